@@ -1,0 +1,144 @@
+//! The one error type. Its text says what was asked, what was found and what to do.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of any call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for code that must tell failures apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, or the order of calls, is wrong. The call did nothing, and the job can go on.
+    Invalid,
+    /// A launcher's variable is missing or malformed.
+    Environment,
+    /// The device or feature that was asked for is not to be had here.
+    Unavailable,
+    /// A buffer does not fit in the device's memory.
+    OutOfMemory,
+    /// Ranks disagree about a mesh, a model or a collective.
+    Mismatch,
+    /// A rank died, failed, or left while others needed it.
+    RankFailed,
+    /// A wait passed its deadline.
+    Timeout,
+    /// The launcher was told to stop the job.
+    Interrupted,
+    /// The operating system or a driver refused a call.
+    System,
+}
+
+/// A failure, as a sentence with a [kind](Error::kind).
+///
+/// It is cheap to clone and travels between ranks, so every survivor of a failed job reports the
+/// same first cause. `Debug` prints the sentence too, which is what `main` shows for an `Err`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    rank: Option<usize>,
+    message: Arc<str>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let message = message.to_string().into();
+        Self { kind, rank: None, message }
+    }
+
+    /// A refusal by the operating system; `action` completes "cannot ...".
+    pub(crate) fn system(action: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
+        Self::new(ErrorKind::System, format_args!("cannot {action}: {}", cause.into()))
+    }
+
+    pub(crate) fn blaming(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// The class of this failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The rank that died, failed or was waited for, if the failure has one.
+    pub fn rank(&self) -> Option<usize> {
+        self.rank
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`] from a kind and a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($message)+))
+    };
+}
+
+/// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!(Invalid, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};
+
+/// Ranks as messages name them: `rank 2`, or `ranks 0, 1, 4-7`.
+pub(crate) struct Ranks<'a>(pub &'a [usize]);
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let runs: Vec<_> = (self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)))
+            .map(|run| match run {
+                [only] => format!("{only}"),
+                [first, second] => format!("{first}, {second}"),
+                _ => format!("{}-{}", run[0], run[run.len() - 1]),
+            })
+            .collect();
+        let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
+        write!(f, "{noun} {}", runs.join(", "))
+    }
+}
+
+/// Says who did what, joining ranks that did the same: `ranks 0, 1 passed A, rank 2 passed B`.
+pub(crate) fn who_did_what(deeds: impl IntoIterator<Item = (usize, String)>) -> String {
+    let mut camps: Vec<(String, Vec<usize>)> = Vec::new();
+    for (rank, deed) in deeds {
+        match camps.iter_mut().find(|(known, _)| *known == deed) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => camps.push((deed, vec![rank])),
+        }
+    }
+    let clauses = camps.iter().map(|(deed, ranks)| format!("{} {deed}", Ranks(ranks)));
+    clauses.collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_that_did_the_same_are_named_together() {
+        let deeds = (0..8).map(|rank| (rank, if rank == 2 { "left" } else { "stayed" }.into()));
+        assert_eq!(who_did_what(deeds), "ranks 0, 1, 3-7 stayed, rank 2 left");
+    }
+}
