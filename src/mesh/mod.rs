@@ -1,1 +1,12 @@
 //! Meshes of ranks.
+//!
+//! A [`Layout`] says which rank sits where, and needs no process. A [`Dim`] picks one of its
+//! dimensions, by name or by index. A [`Shape`] is its sizes as a command line gives them.
+
+mod dim;
+mod layout;
+mod shape;
+
+pub use dim::Dim;
+pub use layout::Layout;
+pub use shape::Shape;
