@@ -2,11 +2,14 @@
 //!
 //! A [`Layout`] says which rank sits where, and needs no process. A [`Dim`] picks one of its
 //! dimensions, by name or by index. A [`Shape`] is its sizes as a command line gives them.
+//! A [`DeviceMesh`] is a layout with a group for each dimension.
 
+mod device_mesh;
 mod dim;
 mod layout;
 mod shape;
 
+pub use device_mesh::DeviceMesh;
 pub use dim::Dim;
 pub use layout::Layout;
 pub use shape::Shape;

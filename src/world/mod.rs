@@ -1,4 +1,212 @@
-//! The ranks of a job.
+//! The ranks of a job, and how each learns that another has failed.
+//!
+//! Ranks find each other through the *store*. From then on each keeps a *link* to the *hub* in
+//! rank 0, which notices deaths, spreads the first cause, and arranges *meetings*, where the
+//! members of a new mesh or group compare what they are building and swap small notes.
 
-#[allow(dead_code, unused_imports)]
+mod env;
+mod hub;
+mod join;
+mod link;
+mod roster;
 pub(crate) mod store;
+mod wire;
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+use std::{fmt, panic, thread};
+
+use once_cell::sync::Lazy;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::env::{MAX_RANKS, SUPERVISED, launched};
+use self::env::{MAX_TIMEOUT, Placement};
+use self::hub::Hub;
+pub(crate) use self::link::Link;
+use self::roster::Roster;
+use self::wire::Meeting;
+use crate::error::{Error, Result, ensure, error};
+
+/// The most ranks that [`World::on_threads`] starts.
+const MAX_THREADS: usize = 256;
+
+/// This rank's membership of a job.
+///
+/// A `World` is a cheap handle, and meshes and groups keep one. Dropping the last says goodbye,
+/// which is how the other ranks tell a clean end from a death. Rank 0 then stays until they have
+/// said goodbye too, or the timeout has passed.
+///
+/// ```
+/// // With no launcher, a program is a world of one.
+/// let world = devicemesh::World::global()?;
+/// assert_eq!((world.rank(), world.size()), (0, 1));
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct World {
+    membership: Arc<Membership>,
+    timeout: Duration,
+}
+
+struct Membership {
+    place: Placement,
+    timeout: Duration,
+    link: Arc<Link>,
+    /// Held by rank 0, or by all ranks if they are threads.
+    hub: Option<Arc<Hub>>,
+}
+
+impl World {
+    /// The job of this process, as its launcher's variables describe it. The first call joins it,
+    /// and returns once all ranks have.
+    pub fn global() -> Result<Self> {
+        // Weak, because a static is never dropped and so would never say goodbye.
+        static GLOBAL: Lazy<Mutex<Weak<Membership>>> = Lazy::new(Mutex::default);
+        let mut global = GLOBAL.lock();
+        if let Some(membership) = global.upgrade() {
+            return Ok(Self::of(membership));
+        }
+        let world = Self::of(Arc::new(join::from_env(env::timeout()?)?));
+        world.meet(&Vec::from_iter(0..world.size()), "join the job", &())?;
+        *global = Arc::downgrade(&world.membership);
+        Ok(world)
+    }
+
+    /// Runs a job of `size` ranks, at most 256, as threads of this process, and returns what each
+    /// returned. It is meant for tests: a rank's panic is passed on to the caller.
+    ///
+    /// ```
+    /// let ranks = devicemesh::World::on_threads(3, |world| world.rank())?;
+    /// assert_eq!(ranks, [0, 1, 2]);
+    /// # Ok::<(), devicemesh::Error>(())
+    /// ```
+    pub fn on_threads<T: Send>(size: usize, main: impl Fn(Self) -> T + Sync) -> Result<Vec<T>> {
+        ensure!(
+            (1..=MAX_THREADS).contains(&size),
+            "a job of threads has 1 to {MAX_THREADS} ranks, not {size}"
+        );
+        let timeout = env::timeout()?;
+        let hub = Arc::new(Hub::start(Ipv4Addr::LOCALHOST.into(), size)?);
+        let join = |rank| {
+            let (place, link) = (Placement::on_one_host(rank, size), Link::new(rank, None));
+            link.connect(hub.invitation(), place, timeout)?;
+            Ok(Self::of(Arc::new(Membership { place, timeout, link, hub: Some(Arc::clone(&hub)) })))
+        };
+        let worlds = (0..size).map(join).collect::<Result<Vec<_>>>()?;
+        // A goodbye reaches only the ranks that the hub has seated.
+        if !hub.wait(Roster::all_arrived, Instant::now() + timeout) {
+            return Err(hub.no_show(timeout));
+        }
+        thread::scope(|scope| {
+            let start = |world: Self| {
+                let thread = thread::Builder::new().name(format!("rank {}", world.rank()));
+                thread
+                    .spawn_scoped(scope, || main(world))
+                    .map_err(|e| Error::system("start a rank's thread", e))
+            };
+            let ranks = worlds.into_iter().map(start).collect::<Result<Vec<_>>>()?;
+            Ok(ranks
+                .into_iter()
+                .map(|rank| rank.join().unwrap_or_else(|p| panic::resume_unwind(p)))
+                .collect())
+        })
+    }
+
+    fn of(membership: Arc<Membership>) -> Self {
+        Self { timeout: membership.timeout, membership }
+    }
+
+    /// This rank's number in the job.
+    pub fn rank(&self) -> usize {
+        self.membership.place.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> usize {
+        self.membership.place.size
+    }
+
+    /// This rank's number on its host.
+    pub fn local_rank(&self) -> usize {
+        self.membership.place.local_rank
+    }
+
+    /// The number of ranks on this host.
+    pub fn local_size(&self) -> usize {
+        self.membership.place.local_size
+    }
+
+    /// The longest that any one wait lasts: `DEVICEMESH_TIMEOUT` seconds, or 10 minutes.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// A handle to the same job with another timeout. Meshes and groups that are built from it
+    /// inherit that, and so does all that is derived from them.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(MAX_TIMEOUT), ..self.clone() }
+    }
+
+    /// Fails the job: every rank gets "rank N failed: `cause`" from its current or next call.
+    ///
+    /// Returns the job's first cause, which is another one if the job had failed already.
+    pub fn abort(&self, cause: impl fmt::Display) -> Error {
+        let rank = self.rank();
+        self.link().fail(error!(RankFailed, "rank {rank} failed: {cause}").blaming(rank))
+    }
+
+    /// Swaps a note with each of `members`, who must all come for the same `purpose`. That
+    /// completes the sentence "rank 3 tried to ...", and so must tell apart what must not be mixed.
+    pub(crate) fn meet<T>(
+        &self,
+        members: &[usize],
+        purpose: impl fmt::Display,
+        note: &T,
+    ) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let meeting = Meeting {
+            members: members.to_vec(),
+            purpose: purpose.to_string(),
+            note: wire::encode(note)?,
+        };
+        self.link().meet(meeting, self.timeout)?.iter().map(|note| wire::decode(note)).collect()
+    }
+
+    pub(crate) fn link(&self) -> &Arc<Link> {
+        &self.membership.link
+    }
+
+    pub(crate) fn is_same_job(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.membership, &other.membership)
+    }
+
+    pub(crate) fn cause_reached_launcher(&self) -> bool {
+        self.link().cause_reached_launcher()
+    }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "World(rank {} of {})", self.rank(), self.size())
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let rank = self.place.rank;
+        if thread::panicking() {
+            self.link.fail(error!(RankFailed, "rank {rank} panicked").blaming(rank));
+        }
+        self.link.say_goodbye();
+        self.link.hang_up();
+        // The others lose their watch on each other when the hub stops.
+        if let Some(hub) = self.hub.take().and_then(Arc::into_inner) {
+            hub.wait(Roster::all_left, Instant::now() + self.timeout);
+        }
+    }
+}

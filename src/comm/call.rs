@@ -1,0 +1,216 @@
+//! One operation on a group, as a value that can be checked, compared and described.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::device::{DType, View, ViewMut};
+use crate::error::{Result, ensure};
+
+/// How a reduction combines the ranks' elements.
+///
+/// On the CPU, adjacent pairs are combined in a tree, in the group's order, so every rank gets the
+/// same bits on every run. `bf16` and `f16` are combined in `f32` and rounded once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The sum divided by the group's size. Integers are summed in 64 bits and round toward zero.
+    Avg,
+    /// The product. Integers wrap.
+    Product,
+    /// The least, or NaN if any is.
+    Min,
+    /// The greatest, or NaN if any is.
+    Max,
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sum => "sum",
+            Self::Avg => "avg",
+            Self::Product => "product",
+            Self::Min => "min",
+            Self::Max => "max",
+        })
+    }
+}
+
+/// An operation and its settings. Roots and peers are places in the group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Kind {
+    AllReduce(ReduceOp),
+    ReduceScatter(ReduceOp),
+    AllGather,
+    Broadcast { root: usize },
+    Reduce { op: ReduceOp, root: usize },
+    Gather { root: usize },
+    Scatter { root: usize },
+    AllToAll,
+    Barrier,
+    Transfer { to: Option<usize>, from: Option<usize> },
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce(_) => "all_reduce",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::AllGather => "all_gather",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reduce { .. } => "reduce",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Barrier => "barrier",
+            Self::Transfer { from: None, .. } => "send",
+            Self::Transfer { to: None, .. } => "recv",
+            Self::Transfer { .. } => "send_recv",
+        }
+    }
+
+    /// The members that the operation singles out.
+    fn peers(self) -> [Option<usize>; 2] {
+        match self {
+            Self::Broadcast { root }
+            | Self::Reduce { root, .. }
+            | Self::Gather { root }
+            | Self::Scatter { root } => [Some(root), None],
+            Self::Transfer { to, from } => [to, from],
+            _ => [None, None],
+        }
+    }
+}
+
+/// An operation with its operands. One that works in place has only an output.
+pub(crate) struct Call<'a> {
+    pub kind: Kind,
+    pub input: Option<View<'a>>,
+    pub output: Option<ViewMut<'a>>,
+    /// The unit that the data belongs to, or nothing. Members must agree on it.
+    pub unit: &'a str,
+}
+
+/// What all members must agree on, besides the unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Signature {
+    pub kind: Kind,
+    pub dtype: DType,
+    /// The elements that one member sends to, or gets from, one other.
+    pub count: usize,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(kind: Kind, input: View<'a>, output: ViewMut<'a>) -> Self {
+        Self { kind, input: Some(input), output: Some(output), unit: "" }
+    }
+
+    pub fn in_place(kind: Kind, data: ViewMut<'a>) -> Self {
+        Self { output: Some(data), ..Self::bare(kind) }
+    }
+
+    pub fn send(data: View<'a>, to: usize) -> Self {
+        Self { input: Some(data), ..Self::bare(Kind::Transfer { to: Some(to), from: None }) }
+    }
+
+    pub fn bare(kind: Kind) -> Self {
+        Self { kind, input: None, output: None, unit: "" }
+    }
+
+    pub fn of_unit(self, unit: &'a str) -> Self {
+        Self { unit, ..self }
+    }
+
+    /// The size of the larger operand.
+    pub(super) fn bytes(&self) -> usize {
+        let operands = [self.input, self.output.as_ref().map(ViewMut::view)];
+        operands.iter().flatten().map(|view| view.len() * view.dtype().size()).max().unwrap_or(0)
+    }
+
+    /// Checks the operands of member `me` of `size`, and drops those that only the root uses.
+    pub(super) fn check(&mut self, me: usize, size: usize) -> Result<Signature> {
+        let (kind, name) = (self.kind, self.kind.name());
+        for peer in kind.peers().into_iter().flatten() {
+            ensure!(
+                peer < size,
+                "{name} names member {peer}, but the group's members are 0 to {}",
+                size - 1
+            );
+        }
+        match kind {
+            Kind::Gather { root } if root != me => self.output = None,
+            Kind::Scatter { root } if root != me => self.input = None,
+            Kind::Transfer { to, from } => {
+                let paired = (to == Some(me)) == (from == Some(me));
+                ensure!(paired, "{name} with this rank itself (member {me}) would wait for ever");
+            }
+            _ => {}
+        }
+
+        let output = self.output.as_ref().map(ViewMut::view);
+        if let (Some(input), Some(output)) = (self.input, output) {
+            let (fits, rule) = match kind {
+                Kind::AllGather | Kind::Gather { .. } => (
+                    input.len().checked_mul(size) == Some(output.len()),
+                    "an output of one input per member",
+                ),
+                Kind::ReduceScatter(_) | Kind::Scatter { .. } => (
+                    output.len().checked_mul(size) == Some(input.len()),
+                    "an input of one output per member",
+                ),
+                Kind::AllToAll => (
+                    input.len() == output.len() && input.len() % size == 0,
+                    "equal lengths that the members can share",
+                ),
+                Kind::Transfer { to, .. } if to != Some(me) => {
+                    return Ok(Signature::of(kind, Some(input)));
+                }
+                _ => (input.len() == output.len(), "equal lengths"),
+            };
+            ensure!(
+                fits && input.dtype() == output.dtype(),
+                "{name} over {size} members needs {rule}, of one type, but the input is {input} and the output is {output}"
+            );
+        }
+        let mut signature = match kind {
+            Kind::ReduceScatter(_) | Kind::Scatter { .. } => Signature::of(kind, output),
+            _ => Signature::of(kind, self.input.or(output)),
+        };
+        if kind == Kind::AllToAll {
+            signature.count /= size;
+        }
+        Ok(signature)
+    }
+}
+
+impl Signature {
+    pub fn of(kind: Kind, data: Option<View<'_>>) -> Self {
+        let (dtype, count) = data.map_or((DType::U8, 0), |data| (data.dtype(), data.len()));
+        Self { kind, dtype, count }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    /// For example `all_reduce (sum) of 1024 x f32 for unit "head"`.
+    pub fn describe(&self, unit: &str) -> String {
+        let Self { kind, dtype, count } = *self;
+        let details = match kind {
+            Kind::AllReduce(op) => format!(" ({op}) of {count} x {dtype}"),
+            Kind::ReduceScatter(op) => format!(" ({op}) of {count} x {dtype} a rank"),
+            Kind::Reduce { op, root } => format!(" ({op}, root {root}) of {count} x {dtype}"),
+            Kind::Broadcast { root } => format!(" (root {root}) of {count} x {dtype}"),
+            Kind::Gather { root } | Kind::Scatter { root } => {
+                format!(" (root {root}) of {count} x {dtype} a rank")
+            }
+            Kind::AllGather | Kind::AllToAll => format!(" of {count} x {dtype} a rank"),
+            Kind::Transfer { .. } => format!(" of {count} x {dtype}"),
+            Kind::Barrier => String::new(),
+        };
+        let unit = if unit.is_empty() { String::new() } else { format!(" for unit {unit:?}") };
+        format!("{}{details}{unit}", kind.name())
+    }
+}

@@ -1,0 +1,167 @@
+//! Making a group, and asking who is in it.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::call::Call;
+use super::channel::{Channel, Members};
+use super::pending::{Outcome, Pending};
+use super::queue::Queue;
+use crate::device::Device;
+use crate::error::{Result, ensure, error};
+use crate::world::World;
+
+/// An ordered list of ranks and their communicator. Clones share it.
+///
+/// Every member must make the same calls in the same order. They check: a difference in kind,
+/// length, type or operation is an error on all of them, as is a member that dies, leaves, or is
+/// late by the [timeout](Self::timeout). Such an error fails the job, and every later call repeats
+/// it. A call whose own arguments do not fit together is refused here and does nothing.
+///
+/// Roots and peers are given by their place in the group, from 0, not by their world rank.
+///
+/// ```
+/// use devicemesh::{Group, ReduceOp, World};
+///
+/// let sums = World::on_threads(3, |world| {
+///     let group = Group::new(&world, "cpu", [0, 1, 2])?;
+///     let mut values = [1.0, world.rank() as f32];
+///     group.all_reduce(&mut values, ReduceOp::Sum).map(|()| values)
+/// })?;
+/// assert_eq!(sums, vec![Ok([3.0, 3.0]); 3]);
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Group(Arc<Inner>);
+
+struct Inner {
+    members: Arc<Members>,
+    device: Device,
+    queue: Queue,
+    world: World,
+}
+
+impl Group {
+    /// Makes a group of these world ranks, in this order. Its members call this, and nobody else.
+    pub fn new(
+        world: &World,
+        device: impl AsRef<str>,
+        ranks: impl IntoIterator<Item = usize>,
+    ) -> Result<Self> {
+        // One more than the world has is enough to find the fault in a list of any length.
+        let ranks = Vec::from_iter(ranks.into_iter().take(world.size() + 1));
+        let device = Device::open(device.as_ref().parse()?, world.local_rank())?;
+        let name = format!("{ranks:?}");
+        let purpose = format!("make the {device} group {name}");
+        Self::open(world, &device, name, ranks, &purpose)
+    }
+
+    /// Makes a group with the other `ranks`, who must come for the same `purpose`.
+    pub(crate) fn open(
+        world: &World,
+        device: &Device,
+        name: String,
+        ranks: Vec<usize>,
+        purpose: &str,
+    ) -> Result<Self> {
+        let (rank, size) = (world.rank(), world.size());
+        let mut seen = HashSet::new();
+        for &member in &ranks {
+            ensure!(
+                member < size,
+                "cannot {purpose}: there is no rank {member} in a job of {size}"
+            );
+            ensure!(seen.insert(member), "cannot {purpose}: rank {member} is listed twice");
+        }
+        let me = ranks.iter().position(|&member| member == rank).ok_or_else(|| {
+            error!(Invalid, "rank {rank} cannot {purpose}: a group is made by its members alone")
+        })?;
+        let link = world.link();
+        let members =
+            Arc::new(Members { name, ranks, me, timeout: world.timeout(), link: Arc::clone(link) });
+        let queue = Queue::new(Channel::open(world, &members, purpose)?, link);
+        Ok(Self(Arc::new(Inner { members, device: device.clone(), queue, world: world.clone() })))
+    }
+
+    /// The name in messages and traces: a mesh dimension's, or the list of ranks.
+    pub fn name(&self) -> &str {
+        &self.0.members.name
+    }
+
+    /// The members' world ranks, in the group's order.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.members.ranks
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.ranks().len()
+    }
+
+    /// This rank's place in the group.
+    pub fn rank(&self) -> usize {
+        self.0.members.me
+    }
+
+    /// Where this rank's operands must be.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The longest that a call waits for another member.
+    pub fn timeout(&self) -> Duration {
+        self.0.members.timeout
+    }
+
+    /// The job that the group is part of.
+    pub fn world(&self) -> &World {
+        &self.0.world
+    }
+
+    pub(crate) fn run(&self, call: Call<'_>) -> Result<()> {
+        self.0.queue.run(call)
+    }
+
+    /// Starts `work` on two sets of operands, which can then be waited for or passed on separately.
+    /// It begins once the operations that now have them, on any group, have ended.
+    pub(crate) fn start_on_both<A: Send + 'static, B: Send + 'static>(
+        &self,
+        first: Pending<A>,
+        second: Pending<B>,
+        work: impl FnOnce(&mut Channel, &mut A, &mut B) -> Result<()> + Send + 'static,
+    ) -> (Pending<A>, Pending<B>) {
+        let outcome = Outcome::default();
+        let ((first, a), (second, b)) = (first.lend(&outcome), second.lend(&outcome));
+        self.0.queue.start(outcome, |channel| a.with(|a| b.with(|b| work(channel, a, b))));
+        (first, second)
+    }
+
+    /// Starts `work`, once the operation that now has the operands has ended.
+    pub(crate) fn start<T: Send + 'static>(
+        &self,
+        operands: Pending<T>,
+        work: impl FnOnce(&mut Channel, &mut T) -> Result<()> + Send + 'static,
+    ) -> Pending<T> {
+        let outcome = Outcome::default();
+        let (operands, loan) = operands.lend(&outcome);
+        self.0.queue.start(outcome, |channel| loan.with(|operands| work(channel, operands)));
+        operands
+    }
+}
+
+/// Groups are equal if they share a communicator.
+impl PartialEq for Group {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Group {}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group({:?}: ranks {:?} on {})", self.name(), self.ranks(), self.device())
+    }
+}

@@ -1,0 +1,19 @@
+//! Groups of ranks and their collectives.
+//!
+//! A [`Group`] is an ordered list of ranks. Each of its operations becomes a *call*, which runs on
+//! the group's *channel*: at once if it blocks, or from the group's *queue* if it was started, in
+//! which case a [`Pending`] value holds its operands. The channel hands calls to a transport.
+
+mod blocking;
+mod call;
+mod channel;
+mod group;
+mod pending;
+mod queue;
+mod shm;
+mod started;
+
+pub use self::call::ReduceOp;
+pub(crate) use self::call::{Call, Kind};
+pub use self::group::Group;
+pub use self::pending::Pending;

@@ -1,0 +1,88 @@
+//! A group's operations, kept in the order in which they were asked for.
+//!
+//! Each group has its own queue and thread, so a slow all-reduce never holds up the next gather.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+
+use parking_lot::Mutex;
+
+use super::call::Call;
+use super::channel::{Caller, Channel};
+use super::pending::Outcome;
+use crate::error::{Error, Result, error};
+use crate::world::Link;
+
+type Job = Box<dyn FnOnce(&mut Channel) + Send>;
+
+pub(super) struct Queue {
+    channel: Arc<Mutex<Channel>>,
+    link: Arc<Link>,
+    backlog: Mutex<Backlog>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    /// The thread starts with the first job, and ends after the last once the group is dropped.
+    thread: Option<Sender<Job>>,
+    last: Option<Outcome>,
+}
+
+impl Queue {
+    pub fn new(channel: Channel, link: &Arc<Link>) -> Self {
+        Self {
+            channel: Arc::new(Mutex::new(channel)),
+            link: Arc::clone(link),
+            backlog: Mutex::default(),
+        }
+    }
+
+    /// Runs a call on this thread, after all that were started before it.
+    pub fn run(&self, call: Call<'_>) -> Result<()> {
+        let mut backlog = self.backlog.lock();
+        if let Some(last) = backlog.last.take() {
+            last.wait();
+        }
+        let mut channel = self.channel.lock();
+        channel.caller = Caller::Blocked;
+        channel.run(call)
+    }
+
+    /// Runs `work` in the background, and leaves its result in `outcome`.
+    pub fn start(
+        &self,
+        outcome: Outcome,
+        work: impl FnOnce(&mut Channel) -> Result<()> + Send + 'static,
+    ) {
+        let mut backlog = self.backlog.lock();
+        let thread = match &mut backlog.thread {
+            Some(thread) => thread,
+            none => match self.spawn() {
+                Ok(thread) => none.insert(thread),
+                Err(cause) => return outcome.set(Err(self.link.fail(cause))).unwrap_or_default(),
+            },
+        };
+        let (link, errand, result) =
+            (Arc::clone(&self.link), self.link.errand(), Arc::clone(&outcome));
+        let job = move |channel: &mut Channel| {
+            channel.caller = Caller::Background;
+            // A container's `as_view` is the user's code. If it panics, waiters must still wake.
+            let panicked = |_| Err(link.fail(error!(RankFailed, "a started collective panicked")));
+            let _ = result
+                .set(catch_unwind(AssertUnwindSafe(|| work(channel))).unwrap_or_else(panicked));
+            drop(errand);
+        };
+        thread.send(Box::new(job)).expect("the thread lives as long as its sender");
+        backlog.last = Some(outcome);
+    }
+
+    fn spawn(&self) -> Result<Sender<Job>> {
+        let (sender, jobs) = mpsc::channel::<Job>();
+        let channel = Arc::clone(&self.channel);
+        let serve = move || jobs.into_iter().for_each(|job| job(&mut channel.lock()));
+        let thread = thread::Builder::new().name("devicemesh-comm".into()).spawn(serve);
+        thread.map(|_| sender).map_err(|cause| Error::system("start a group's thread", cause))
+    }
+}

@@ -1,0 +1,212 @@
+//! The collectives' algorithms.
+//!
+//! In a large all-reduce each member reduces its own slice and *pushes* the result into every
+//! buffer, which saves a second, gathering pass. In all else members *pull*: each makes its own
+//! output from what the others offer. Both go a window at a time if any member's data is staged.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::block::STAGE;
+use super::peer::PeerArena;
+use super::reduce::reduce;
+use super::region::{Source, Target};
+use super::step::{Place, Steps};
+use super::wait::Waiter;
+use crate::comm::call::{Call, Kind, ReduceOp};
+use crate::device::{View, ViewMut};
+use crate::error::Result;
+
+/// Up to this many bytes, a copy to the stage is cheaper than the second step that lending takes.
+const SMALL: usize = 8 << 10;
+
+/// Windows and slices are whole cache lines, and so whole elements.
+const LINE: usize = 64;
+
+type PerMember<T> = SmallVec<[T; 8]>;
+
+pub(super) fn run(
+    waiter: &Waiter<'_>,
+    arenas: &mut [PeerArena],
+    step: &mut u64,
+    call: &mut Call<'_>,
+) -> Result<()> {
+    let data = call.input.or(call.output.as_ref().map(ViewMut::view));
+    let place = data.map_or(Place::Stage, Place::of);
+    let input = call.input.map(View::host_bytes).transpose()?.map(Source::new);
+    let output =
+        call.output.as_mut().map(|output| output.view_mut().into_host_bytes()).transpose()?;
+    let output = Target::new(output.unwrap_or_default());
+    let mut steps = Steps { waiter, step };
+    match call.kind {
+        Kind::AllReduce(op) if waiter.signature.bytes() > SMALL => {
+            push(&mut steps, arenas, op, output, place)
+        }
+        _ => pull(&mut steps, arenas, input.unwrap_or(output.source()), output, place),
+    }
+}
+
+impl Place {
+    pub fn of(data: View<'_>) -> Self {
+        let large = data.len() * data.dtype().size() > SMALL;
+        data.arena_offset().filter(|_| large).map_or(Self::Stage, Self::Arena)
+    }
+}
+
+/// The buffers that members lend, as the first step announced them.
+struct Lent<'a> {
+    /// Empty for this member itself, and for those that stage.
+    buffers: PerMember<Option<Target<'a>>>,
+    any: bool,
+    all: bool,
+}
+
+impl<'a> Lent<'a> {
+    fn find(
+        steps: &Steps<'_>,
+        arenas: &'a mut [PeerArena],
+        bytes: usize,
+        offers: impl Fn(usize) -> bool,
+    ) -> Result<Self> {
+        let mut lent = Self { buffers: PerMember::new(), any: false, all: true };
+        for (member, arena) in arenas.iter_mut().enumerate() {
+            let place = steps.slot(member).place();
+            lent.any |= place != Place::Stage;
+            lent.all &= place != Place::Stage || !offers(member);
+            lent.buffers.push(match place {
+                Place::Arena(offset) if member != steps.waiter.members.me => {
+                    Some(arena.region(offset, bytes)?)
+                }
+                _ => None,
+            });
+        }
+        Ok(lent)
+    }
+
+    /// Cuts `bytes` into what is handled in one go: all of it, unless some member stages.
+    fn windows(&self, bytes: usize, staged: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let width = if self.all { bytes.max(1) } else { staged };
+        (0..bytes).step_by(width).map(move |start| start..bytes.min(start + width))
+    }
+}
+
+fn shifted(range: &Range<usize>, by: usize) -> Range<usize> {
+    range.start + by..range.end + by
+}
+
+fn push(
+    steps: &mut Steps<'_>,
+    arenas: &mut [PeerArena],
+    op: ReduceOp,
+    data: Target<'_>,
+    place: Place,
+) -> Result<()> {
+    let (me, size, signature) = (steps.waiter.members.me, arenas.len(), steps.waiter.signature);
+    let bytes = signature.bytes();
+    // Of a window `len` long, the slice that this member reduces, and the rest.
+    let mine = |len: usize| {
+        let share = len.div_ceil(size).next_multiple_of(LINE);
+        len.min(me * share)..len.min((me + 1) * share)
+    };
+    let copy_rest = |to: Target<'_>, from: Target<'_>, len: usize| {
+        if place == Place::Stage {
+            for rest in [0..mine(len).start, mine(len).end..len] {
+                to.part(rest.clone()).copy_from(from.source().part(rest));
+            }
+        }
+    };
+
+    copy_rest(steps.next_slot().stage, data, bytes.min(STAGE));
+    steps.begin(place)?;
+    let lent = Lent::find(steps, arenas, bytes, |_| true)?;
+    for window in lent.windows(bytes, STAGE) {
+        let (own, len) = (data.part(window.clone()), window.len());
+        if window.start > 0 {
+            copy_rest(steps.next_slot().stage, own, len);
+            steps.advance()?;
+        }
+        let slice_of = |member: usize| match lent.buffers[member] {
+            _ if member == me => own.part(mine(len)),
+            Some(buffer) => buffer.part(shifted(&mine(len), window.start)),
+            None => steps.slot(member).stage.part(mine(len)),
+        };
+        let targets = PerMember::from_iter((0..size).map(slice_of));
+        let sources = PerMember::from_iter(targets.iter().map(|target| target.source()));
+        reduce(signature.dtype, op, &sources, &targets);
+        let stage = steps.slot(me).stage;
+        steps.release()?;
+        copy_rest(own, stage, len);
+    }
+    Ok(())
+}
+
+fn pull(
+    steps: &mut Steps<'_>,
+    arenas: &mut [PeerArena],
+    input: Source<'_>,
+    output: Target<'_>,
+    place: Place,
+) -> Result<()> {
+    let (me, size, signature) = (steps.waiter.members.me, arenas.len(), steps.waiter.signature);
+    let (kind, bytes) = (signature.kind, signature.bytes());
+    let offers = |member: usize| match kind {
+        Kind::Broadcast { root } | Kind::Scatter { root } => member == root,
+        Kind::Reduce { root, .. } | Kind::Gather { root } => member != root,
+        _ => true,
+    };
+    // An input is one block for all, or a block for each member.
+    let (blocks, my_block) = match kind {
+        Kind::ReduceScatter(_) | Kind::Scatter { .. } | Kind::AllToAll => (size, me),
+        _ => (1, 0),
+    };
+    // Blocks lie `pitch` apart on the stage.
+    let pitch = (STAGE / blocks / LINE * LINE).min(bytes.next_multiple_of(LINE));
+    let place = if offers(me) { place } else { Place::Stage };
+    let stage = |stage: Target<'_>, window: &Range<usize>| {
+        if offers(me) && place == Place::Stage {
+            for block in (0..blocks).filter(|&block| blocks == 1 || block != me) {
+                let piece = input.part(shifted(window, block * bytes));
+                stage.part(shifted(&(0..window.len()), block * pitch)).copy_from(piece);
+            }
+        }
+    };
+
+    stage(steps.next_slot().stage, &(0..bytes.min(pitch)));
+    steps.begin(place)?;
+    let lent = Lent::find(steps, arenas, blocks * bytes, offers)?;
+    for window in lent.windows(bytes, pitch.max(LINE)) {
+        if window.start > 0 {
+            stage(steps.next_slot().stage, &window);
+            steps.advance()?;
+        }
+        let piece_of = |member: usize| match lent.buffers[member] {
+            _ if member == me => input.part(shifted(&window, my_block * bytes)),
+            Some(buffer) => buffer.source().part(shifted(&window, my_block * bytes)),
+            None => steps
+                .slot(member)
+                .stage
+                .source()
+                .part(shifted(&(0..window.len()), my_block * pitch)),
+        };
+        match kind {
+            Kind::Reduce { root, .. } | Kind::Gather { root } if root != me => {}
+            Kind::Broadcast { root } if root == me => {}
+            Kind::Broadcast { root } | Kind::Scatter { root } => {
+                output.part(window.clone()).copy_from(piece_of(root))
+            }
+            Kind::AllReduce(op) | Kind::ReduceScatter(op) | Kind::Reduce { op, .. } => {
+                let sources = PerMember::from_iter((0..size).map(piece_of));
+                reduce(signature.dtype, op, &sources, &[output.part(window.clone())]);
+            }
+            Kind::AllGather | Kind::Gather { .. } | Kind::AllToAll => {
+                for member in 0..size {
+                    output.part(shifted(&window, member * bytes)).copy_from(piece_of(member));
+                }
+            }
+            Kind::Barrier | Kind::Transfer { .. } => {}
+        }
+    }
+    // A stage outlasts the call, but a lent buffer must not be reused while others read it.
+    if lent.any { steps.release() } else { Ok(()) }
+}

@@ -1,0 +1,131 @@
+//! Moving a group's members in step, and checking that they make the same call.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+
+use super::block::{LABEL, Slot};
+use super::region::Source;
+use super::wait::Waiter;
+use crate::comm::call::Signature;
+use crate::error::{Error, Result, error, who_did_what};
+use crate::hash::stable_hash;
+
+/// Where a member's data is to be found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    /// On its stage, a piece at a time; or it has none to offer.
+    Stage,
+    /// All of it, at this offset in its arena.
+    Arena(u64),
+}
+
+impl Slot<'_> {
+    /// Says what this member's call is. The post's step must be stored afterwards.
+    pub fn announce(self, signature: Signature, unit: &str, place: Place) -> [u64; 4] {
+        let mut call = [0; 4];
+        postcard::to_slice(&signature, bytemuck::cast_slice_mut(&mut call[..3]))
+            .expect("a signature fits 24 bytes");
+        if !unit.is_empty() {
+            call[3] = stable_hash(unit.as_bytes()) | 1;
+            let (mut label, kept) = ([0; LABEL], unit.floor_char_boundary(LABEL));
+            label[..kept].copy_from_slice(&unit.as_bytes()[..kept]);
+            self.label.copy_from(Source::new(&label));
+        }
+        self.post.call.iter().zip(call).for_each(|(word, value)| word.store(value, Relaxed));
+        self.post
+            .place
+            .store(if let Place::Arena(offset) = place { offset } else { u64::MAX }, Relaxed);
+        call
+    }
+
+    pub fn place(self) -> Place {
+        match self.post.place.load(Relaxed) {
+            u64::MAX => Place::Stage,
+            offset => Place::Arena(offset),
+        }
+    }
+
+    pub fn signature(self) -> Option<Signature> {
+        postcard::from_bytes(bytemuck::cast_slice(&self.call())).ok()
+    }
+
+    fn call(self) -> [u64; 4] {
+        self.post.call.each_ref().map(|word| word.load(Relaxed))
+    }
+
+    fn describe(self) -> String {
+        let label: [u64; LABEL / 8] =
+            if self.call()[3] == 0 { Default::default() } else { self.label.source().load(0) };
+        let unit = String::from_utf8_lossy(bytemuck::cast_slice(&label));
+        self.signature()
+            .map_or("something unknown".into(), |call| call.describe(unit.trim_end_matches('\0')))
+    }
+}
+
+/// This member's progress through one collective.
+pub(super) struct Steps<'a> {
+    pub waiter: &'a Waiter<'a>,
+    /// The last step that this member posted.
+    pub step: &'a mut u64,
+}
+
+impl<'a> Steps<'a> {
+    /// The slot that this member fills for its next step.
+    pub fn next_slot(&self) -> Slot<'a> {
+        self.waiter.block.slot(self.waiter.members.me, *self.step + 1)
+    }
+
+    /// A member's slot for the step that all have just taken.
+    pub fn slot(&self, member: usize) -> Slot<'a> {
+        self.waiter.block.slot(member, *self.step)
+    }
+
+    /// The first step of a call, in which the members compare calls.
+    pub fn begin(&mut self, place: Place) -> Result<()> {
+        let mine = self.next_slot().announce(self.waiter.signature, self.waiter.unit, place);
+        self.advance()?;
+        if (0..self.waiter.members.ranks.len()).any(|member| self.slot(member).call() != mine) {
+            return Err(self.mismatch());
+        }
+        Ok(())
+    }
+
+    /// Posts the next step, and waits until all members have.
+    pub fn advance(&mut self) -> Result<()> {
+        let (block, size) = (self.waiter.block, self.waiter.members.ranks.len());
+        let post = self.next_slot().post;
+        *self.step += 1;
+        let step = *self.step;
+        post.step.store(step, SeqCst);
+        let behind = || {
+            (0..size).filter(move |&member| block.slot(member, step).post.step.load(SeqCst) < step)
+        };
+        let all_here = || behind().next().is_none();
+        // Only the last to come rings, so sleepers wake once a step.
+        if all_here() {
+            block.ring();
+            return Ok(());
+        }
+        self.waiter.until(all_here, || Ok(behind().collect()))
+    }
+
+    /// The step after members have used each other's buffers, which their owners may now take back.
+    pub fn release(&mut self) -> Result<()> {
+        self.advance()?;
+        // A member that gave up may have changed its buffer while this one was still reading it.
+        fence(SeqCst);
+        if self.waiter.block.failed_by(*self.step) {
+            return Err(self.waiter.abandoned());
+        }
+        Ok(())
+    }
+
+    fn mismatch(&self) -> Error {
+        let Waiter { members, number, .. } = self.waiter;
+        let deed = |(member, &rank): (usize, &usize)| {
+            (rank, format!("called {}", self.slot(member).describe()))
+        };
+        let deeds = who_did_what(members.ranks.iter().enumerate().map(deed));
+        error!(Mismatch, "collective #{number} on group {:?} differs: {deeds}", members.name)
+    }
+}

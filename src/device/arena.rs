@@ -1,0 +1,222 @@
+//! The memory behind CPU buffers: one anonymous file per process, which peers map as well.
+//!
+//! A `memfd` has no name, so nothing is left after `kill -9`, and the size of `/dev/shm` does not
+//! limit it. The file is sparse and only ever grows, so a peer's mapping of it never dangles.
+//!
+//! # Who may write
+//!
+//! Peers write to a range only during a collective to which its owner has lent it mutably. If that
+//! collective fails, a stalled peer may still wake and write, so the owner calls
+//! [`Allocation::retire`] before it lets go of the borrow.
+#![allow(unsafe_code)]
+
+use std::alloc::{Layout, handle_alloc_error};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::{io, ptr, slice};
+
+use memmap2::{MmapOptions, MmapRaw};
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+
+use crate::error::{Error, Result, error};
+
+/// Peers map the file anew whenever it grows, so it starts large and doubles.
+const FIRST_SIZE: u64 = 64 << 20;
+
+pub(crate) struct Arena {
+    file: File,
+    /// The host's memory and swap, in bytes.
+    capacity: u64,
+    space: Mutex<Space>,
+}
+
+#[derive(Default)]
+struct Space {
+    /// Freed ranges below `end`, as start and length. No two touch.
+    holes: BTreeMap<u64, u64>,
+    end: u64,
+    file_size: u64,
+    in_use: u64,
+}
+
+/// A file with no name, which other processes can open through `/proc`.
+pub(crate) fn anonymous_file() -> Result<File> {
+    let file = memfd_create("devicemesh", MemfdFlags::CLOEXEC);
+    Ok(file.map_err(|cause| Error::system("create shared memory", cause))?.into())
+}
+
+impl Arena {
+    pub fn get() -> Result<&'static Self> {
+        static ARENA: OnceCell<Arena> = OnceCell::new();
+        ARENA.get_or_try_init(|| {
+            let host = rustix::system::sysinfo();
+            let capacity = (host.totalram + host.totalswap) as u64 * u64::from(host.mem_unit);
+            Ok(Self { file: anonymous_file()?, capacity, space: Mutex::default() })
+        })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// At least `bytes` of zeros, on pages of their own.
+    pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
+        let refuse =
+            |why: String| error!(OutOfMemory, "cannot allocate {bytes} bytes on cpu: {why}");
+        let mut space = self.space.lock();
+        // The kernel would agree to any size, and kill a process when the pages are touched.
+        if space.in_use.saturating_add(bytes as u64) > self.capacity {
+            let (host, used) = (self.capacity >> 20, space.in_use >> 20);
+            return Err(refuse(format!(
+                "this host has {host} MiB, and this rank's buffers hold {used} MiB"
+            )));
+        }
+        let len = bytes.max(1).next_multiple_of(rustix::param::page_size());
+        let offset = space.take(len as u64);
+        let grown = space.grow(&self.file);
+        drop(space);
+        match grown.and_then(|()| {
+            MmapOptions::new().offset(offset).len(len).populate().map_raw(&self.file)
+        }) {
+            Ok(pages) => Ok(Allocation { arena: self, pages, offset: Some(offset) }),
+            Err(cause) => {
+                self.space.lock().give_back(offset, len as u64);
+                Err(refuse(cause.to_string()))
+            }
+        }
+    }
+
+    /// Returns a range's pages to the system, after which it reads as zeros.
+    fn discard(&self, offset: u64, len: usize) -> bool {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        fallocate(&self.file, punch, offset, len as u64).is_ok()
+    }
+}
+
+impl Space {
+    fn take(&mut self, len: u64) -> u64 {
+        self.in_use += len;
+        let Some((&start, &size)) = self.holes.iter().find(|&(_, &size)| size >= len) else {
+            self.end += len;
+            return self.end - len;
+        };
+        self.holes.remove(&start);
+        if size > len {
+            self.holes.insert(start + len, size - len);
+        }
+        start
+    }
+
+    fn give_back(&mut self, mut start: u64, len: u64) {
+        self.in_use -= len;
+        let end = start + len + self.holes.remove(&(start + len)).unwrap_or(0);
+        if let Some((&before, &size)) = self.holes.range(..start).next_back()
+            && before + size == start
+        {
+            self.holes.remove(&before);
+            start = before;
+        }
+        if end == self.end {
+            self.end = start;
+        } else {
+            self.holes.insert(start, end - start);
+        }
+    }
+
+    fn grow(&mut self, file: &File) -> io::Result<()> {
+        if self.end > self.file_size {
+            let size = self.end.next_power_of_two().max(FIRST_SIZE);
+            file.set_len(size)?;
+            self.file_size = size;
+        }
+        Ok(())
+    }
+}
+
+/// Whole pages that belong to one buffer.
+pub(crate) struct Allocation {
+    arena: &'static Arena,
+    pages: MmapRaw,
+    /// Where peers find the pages in the arena's file; `None` once they are private.
+    offset: Option<u64>,
+}
+
+impl Allocation {
+    pub fn offset(&self) -> Option<u64> {
+        self.offset
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the pages are mapped and initialised for as long as `self` lives, and no peer
+        // writes to them while they are borrowed shared (see the module's note).
+        unsafe { slice::from_raw_parts(self.pages.as_ptr(), self.pages.len()) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`; and no other allocation has these pages.
+        unsafe { slice::from_raw_parts_mut(self.pages.as_mut_ptr(), self.pages.len()) }
+    }
+
+    /// Moves the contents to private pages, and leaves the shared range unused for good.
+    pub fn retire(&mut self) {
+        let Some(offset) = self.offset.take() else { return };
+        let len = self.pages.len();
+        // Going on with the shared pages would be unsound, so this ends as a `Vec` that cannot grow does.
+        let private = MmapOptions::new().len(len).no_reserve_swap().map_anon();
+        let private = MmapRaw::from(
+            private.unwrap_or_else(|_| handle_alloc_error(Layout::new::<[u8; 4096]>())),
+        );
+        // SAFETY: both mappings are `len` bytes long. The source is read through a raw pointer
+        // because a peer may be writing to it, and any bytes make a valid element.
+        unsafe { ptr::copy_nonoverlapping(self.pages.as_ptr(), private.as_mut_ptr(), len) };
+        self.pages = private;
+        self.arena.discard(offset, len);
+        self.arena.space.lock().in_use -= len as u64;
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // A range that was not cleared cannot be handed out as zeros.
+        if let Some(offset) = self.offset
+            && self.arena.discard(offset, self.pages.len())
+        {
+            self.arena.space.lock().give_back(offset, self.pages.len() as u64);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    #[test]
+    fn freed_ranges_merge_and_are_used_again() {
+        let mut space = Space::default();
+        let starts = [10, 20, 30, 40].map(|len| space.take(len));
+        assert_eq!(starts, [0, 10, 30, 60]);
+        space.give_back(0, 10);
+        space.give_back(30, 30);
+        space.give_back(10, 20);
+        assert_eq!(space.take(55), 0);
+        space.give_back(60, 40);
+        assert_eq!((space.end, space.in_use, space.holes.len()), (55, 55, 0));
+    }
+
+    #[test]
+    fn a_late_write_reaches_neither_a_retired_buffer_nor_a_new_one() {
+        let arena = Arena::get().unwrap();
+        let mut allocation = arena.allocate(100).unwrap();
+        let offset = allocation.offset().unwrap();
+        arena.file.write_at(&[7], offset).unwrap();
+        allocation.retire();
+        arena.file.write_at(&[9], offset).unwrap();
+        assert_eq!(allocation.bytes()[0], 7);
+        drop(allocation);
+        assert_ne!(arena.allocate(100).unwrap().offset(), Some(offset));
+    }
+}

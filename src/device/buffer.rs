@@ -1,0 +1,118 @@
+//! Flat typed memory that the library owns.
+
+use std::fmt;
+
+use ndarray::{ArrayView1, ArrayViewMut1};
+
+use super::arena::{Allocation, Arena};
+use super::{DType, Device, Element, View, ViewMut, kernels};
+use crate::error::{Result, error};
+
+/// Flat typed memory on a device.
+///
+/// Collectives are fastest on buffers: on the CPU, peers read and write them in place, while slices
+/// and arrays pass through a staging area. A buffer takes whole pages, so make few and keep them.
+///
+/// ```
+/// use devicemesh::{Buffer, Device};
+///
+/// let mut buffer = Buffer::from_slice(&Device::CPU, &[1.0f32, 2.0, 3.0])?;
+/// buffer.as_slice_mut::<f32>()?[0] = 5.0;
+/// assert_eq!(buffer.as_array::<f32>()?.sum(), 10.0);
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
+pub struct Buffer {
+    device: Device,
+    dtype: DType,
+    len: usize,
+    allocation: Allocation,
+}
+
+impl Buffer {
+    /// A buffer of `len` zeros.
+    pub fn zeros(device: &Device, dtype: DType, len: usize) -> Result<Self> {
+        let bytes = (len.checked_mul(dtype.size())).ok_or_else(|| {
+            error!(OutOfMemory, "cannot allocate {len} x {dtype}: the size overflows")
+        })?;
+        Ok(Self { device: device.clone(), dtype, len, allocation: Arena::get()?.allocate(bytes)? })
+    }
+
+    /// A buffer that holds a copy of `values`.
+    pub fn from_slice<T: Element>(device: &Device, values: &[T]) -> Result<Self> {
+        let mut buffer = Self::zeros(device, T::DTYPE, values.len())?;
+        kernels::copy(buffer.view_mut(), values.into())?;
+        Ok(buffer)
+    }
+
+    /// Where the memory is.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Borrows the whole buffer.
+    pub fn view(&self) -> View<'_> {
+        View::shared(&self.allocation, self.dtype, self.len)
+    }
+
+    /// Borrows the whole buffer for writing.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut::shared(&mut self.allocation, self.dtype, self.len)
+    }
+
+    /// Copies the elements to the host.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.view().to_vec()
+    }
+
+    /// The elements of a CPU buffer.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.view().as_slice()
+    }
+
+    /// The elements of a CPU buffer, for writing.
+    pub fn as_slice_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        self.view_mut().into_slice()
+    }
+
+    /// A CPU buffer as an `ndarray` view.
+    pub fn as_array<T: Element>(&self) -> Result<ArrayView1<'_, T>> {
+        self.as_slice().map(ArrayView1::from)
+    }
+
+    /// A CPU buffer as a mutable `ndarray` view.
+    pub fn as_array_mut<T: Element>(&mut self) -> Result<ArrayViewMut1<'_, T>> {
+        self.as_slice_mut().map(ArrayViewMut1::from)
+    }
+
+    /// The bytes that were allocated.
+    pub(super) fn capacity(&self) -> usize {
+        self.allocation.bytes().len()
+    }
+
+    /// The same memory as `len` elements of `dtype`, which must fit.
+    pub(super) fn reshaped(self, dtype: DType, len: usize) -> Self {
+        assert!(len * dtype.size() <= self.capacity());
+        Self { dtype, len, ..self }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} x {} on {})", self.len, self.dtype, self.device)
+    }
+}

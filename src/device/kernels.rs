@@ -1,0 +1,112 @@
+//! The library's kernels. Each checks its operands, then runs where they are.
+
+use super::{View, ViewMut, cpu};
+use crate::error::{Result, ensure};
+
+/// How to draw values from a stream of random numbers that can be entered anywhere.
+#[derive(Clone, Copy)]
+pub(crate) enum Distribution {
+    Constant(f32),
+    Uniform { bound: f32 },
+    Normal { std: f32 },
+}
+
+/// The scalars of one AdamW step, worked out once on the host.
+#[derive(Clone, Copy)]
+pub(crate) struct AdamWStep {
+    pub gradient_scale: f32,
+    /// 1 - lr * weight_decay
+    pub decay: f32,
+    pub one_minus_beta1: f32,
+    pub beta2: f32,
+    pub one_minus_beta2: f32,
+    /// lr / (1 - beta1 ^ t)
+    pub step_size: f32,
+    /// 1 / sqrt(1 - beta2 ^ t)
+    pub correction: f32,
+    pub eps: f32,
+}
+
+/// The scalars of one SGD step.
+#[derive(Clone, Copy)]
+pub(crate) struct SgdStep {
+    pub gradient_scale: f32,
+    pub lr: f32,
+    pub weight_decay: f32,
+    pub momentum: f32,
+    /// The share of the gradient that enters the velocity.
+    pub intake: f32,
+    pub nesterov: bool,
+}
+
+fn alike(first: View<'_>, others: &[View<'_>]) -> Result<()> {
+    for other in others {
+        let same = first.len() == other.len() && first.dtype() == other.dtype();
+        ensure!(same, "expected {first}, but got {other}");
+    }
+    Ok(())
+}
+
+pub(crate) fn copy(to: ViewMut<'_>, from: View<'_>) -> Result<()> {
+    alike(to.view(), &[from])?;
+    to.into_host_bytes()?.copy_from_slice(from.host_bytes()?);
+    Ok(())
+}
+
+pub(crate) fn zero(data: ViewMut<'_>) -> Result<()> {
+    data.into_host_bytes()?.fill(0);
+    Ok(())
+}
+
+/// Fills `data` with the values that the stream `key` has from index `first` on.
+pub(crate) fn draw(
+    data: ViewMut<'_>,
+    distribution: Distribution,
+    key: u64,
+    first: usize,
+) -> Result<()> {
+    cpu::draw(data.into_slice()?, distribution, key, first as u64);
+    Ok(())
+}
+
+pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
+    alike(sum.view(), &[term])?;
+    cpu::add(sum.into_slice()?, term.as_slice()?);
+    Ok(())
+}
+
+/// Adds the squares of f32 `values` to the first element of the f64 `total`.
+pub(crate) fn add_squares(total: ViewMut<'_>, values: View<'_>) -> Result<()> {
+    total.slice(0..1)?.into_slice::<f64>()?[0] += cpu::sum_of_squares(values.as_slice()?);
+    Ok(())
+}
+
+pub(crate) fn adamw(
+    weights: ViewMut<'_>,
+    gradient: View<'_>,
+    mean: ViewMut<'_>,
+    variance: ViewMut<'_>,
+    step: AdamWStep,
+) -> Result<()> {
+    alike(gradient, &[weights.view(), mean.view(), variance.view()])?;
+    cpu::adamw(
+        weights.into_slice()?,
+        gradient.as_slice()?,
+        mean.into_slice()?,
+        variance.into_slice()?,
+        step,
+    );
+    Ok(())
+}
+
+pub(crate) fn sgd(
+    weights: ViewMut<'_>,
+    gradient: View<'_>,
+    velocity: Option<ViewMut<'_>>,
+    step: SgdStep,
+) -> Result<()> {
+    alike(gradient, &[weights.view(), velocity.as_ref().map_or(gradient, ViewMut::view)])?;
+    let velocity = velocity.map(ViewMut::into_slice).transpose()?;
+    cpu::sgd(weights.into_slice()?, gradient.as_slice()?, velocity, step);
+    Ok(())
+}

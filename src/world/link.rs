@@ -1,0 +1,228 @@
+//! A rank's connection to the hub, and what it has learned there.
+
+use std::collections::HashSet;
+use std::io::{self, BufReader};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use once_cell::sync::OnceCell;
+use parking_lot::{Condvar, Mutex};
+
+use super::env::Placement;
+use super::store::{self, FIRST_CAUSE};
+use super::wire::{self, FromHub, Hello, Invitation, MAX_MESSAGE, Meeting, ToHub};
+use crate::error::{Error, Result, error};
+
+/// How long the hub may take over an answer that it can give at once.
+const REPLY: Duration = Duration::from_secs(1);
+
+/// The health of the job, as this rank knows it.
+///
+/// Background work holds this and never a [`World`](super::World), so it cannot put off a goodbye.
+pub(crate) struct Link {
+    rank: usize,
+    /// Empty in a world of one.
+    hub: OnceCell<Mutex<TcpStream>>,
+    /// The store of our own launcher, which prints the first cause.
+    launcher: Option<Mutex<store::Client>>,
+    failure: OnceCell<Failure>,
+    news: Mutex<News>,
+    changed: Condvar,
+    /// Held during a meeting, because the hub allows a rank one at a time.
+    floor: Mutex<()>,
+}
+
+struct Failure {
+    cause: Error,
+    reached_launcher: bool,
+}
+
+#[derive(Default)]
+struct News {
+    notes: Option<Vec<Vec<u8>>>,
+    left: HashSet<usize>,
+    hub_closed: bool,
+    errands: usize,
+}
+
+/// Background work that must end before this rank says goodbye.
+pub(crate) struct Errand(Arc<Link>);
+
+impl Link {
+    pub(super) fn new(rank: usize, launcher: Option<store::Client>) -> Arc<Self> {
+        Arc::new(Self {
+            rank,
+            hub: OnceCell::new(),
+            launcher: launcher.map(Mutex::new),
+            failure: OnceCell::new(),
+            news: Mutex::default(),
+            changed: Condvar::new(),
+            floor: Mutex::new(()),
+        })
+    }
+
+    pub(super) fn connect(
+        self: &Arc<Self>,
+        to: Invitation,
+        place: Placement,
+        timeout: Duration,
+    ) -> Result<()> {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let hello = Hello {
+            token: to.token,
+            rank: place.rank,
+            size: place.size,
+            host,
+            pid: std::process::id(),
+        };
+        let open = || -> io::Result<()> {
+            let stream = TcpStream::connect_timeout(&to.address, timeout)?;
+            stream.set_nodelay(true)?;
+            stream.set_write_timeout(Some(timeout))?;
+            wire::send(&stream, &hello)?;
+            let (link, incoming) = (Arc::clone(self), stream.try_clone()?);
+            self.hub.get_or_init(|| Mutex::new(stream));
+            thread::Builder::new()
+                .name("devicemesh-link".into())
+                .spawn(move || link.listen(incoming))?;
+            Ok(())
+        };
+        open().map_err(|cause| Error::system(format!("reach rank 0 at {}", to.address), cause))
+    }
+
+    /// The first cause, if the job has failed.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.cause.clone()))
+    }
+
+    /// Fails the job on every rank, unless it has failed already, and returns the first cause.
+    pub fn fail(&self, cause: Error) -> Error {
+        let first = self.record(cause);
+        self.tell(&ToHub::Fail(first.clone()));
+        first
+    }
+
+    /// As [`fail`](Self::fail), for what may be the symptom of a death that the hub is about to report.
+    pub fn fail_unless_explained(&self, symptom: Error) -> Error {
+        if self.hub.get().is_some() {
+            self.wait(REPLY, |_| self.check().is_err());
+        }
+        self.fail(symptom)
+    }
+
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.news.lock().left.contains(&rank)
+    }
+
+    pub fn errand(self: &Arc<Self>) -> Errand {
+        self.news.lock().errands += 1;
+        Errand(Arc::clone(self))
+    }
+
+    pub(super) fn cause_reached_launcher(&self) -> bool {
+        self.failure.get().is_some_and(|failure| failure.reached_launcher)
+    }
+
+    /// Returns the notes of all members, once all have come.
+    pub(super) fn meet(&self, meeting: Meeting, timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        self.check()?;
+        if meeting.members == [self.rank] {
+            return Ok(vec![meeting.note]);
+        }
+        let _floor = self.floor.lock();
+        let (rank, purpose) = (self.rank, meeting.purpose.clone());
+        let over = |news: &News| news.notes.is_some() || news.hub_closed || self.check().is_err();
+        self.tell(&ToHub::Meet(meeting));
+        if !self.wait(timeout, over) {
+            // Only the hub knows who is missing.
+            self.tell(&ToHub::Overdue(timeout));
+            self.wait(REPLY, over);
+        }
+        let notes = self.news.lock().notes.take();
+        notes.ok_or_else(|| {
+            let cause = if self.has_left(0) {
+                error!(
+                    RankFailed,
+                    "rank {rank} cannot {purpose}: that needs rank 0, which has left the job"
+                )
+            } else {
+                error!(
+                    Timeout,
+                    "rank {rank} waited {timeout:?} to {purpose}, and rank 0 does not answer"
+                )
+            };
+            self.fail(cause.blaming(0))
+        })
+    }
+
+    pub(super) fn say_goodbye(&self) {
+        // Errands keep their own deadlines.
+        self.changed.wait_while(&mut self.news.lock(), |news| news.errands > 0);
+        if self.hub.get().is_some() {
+            self.tell(&ToHub::Goodbye);
+            // Once the hub has answered, it has passed on all that this rank told it.
+            self.wait(REPLY, |news| news.left.contains(&self.rank) || news.hub_closed);
+            self.update(|news| news.left.insert(self.rank));
+        }
+    }
+
+    pub(super) fn hang_up(&self) {
+        if let Some(hub) = self.hub.get() {
+            let _ = hub.lock().shutdown(Shutdown::Both);
+        }
+    }
+
+    fn listen(&self, stream: TcpStream) {
+        let mut reader = BufReader::new(stream);
+        while let Ok(message) = wire::receive(&mut reader, MAX_MESSAGE) {
+            match message {
+                FromHub::Met(notes) => self.update(|news| news.notes = Some(notes)),
+                FromHub::Left(rank) => _ = self.update(|news| news.left.insert(rank)),
+                FromHub::Failed(cause) => _ = self.record(cause),
+            }
+        }
+        if !self.has_left(0) && !self.has_left(self.rank) {
+            self.record(error!(RankFailed, "rank 0 died").blaming(0));
+        }
+        self.update(|news| news.hub_closed = true);
+    }
+
+    fn record(&self, cause: Error) -> Error {
+        let failure = self.failure.get_or_init(|| {
+            // The launcher hears first, so that no consequence of this failure can overtake it.
+            let reached_launcher = self.launcher.as_ref().is_some_and(|store| {
+                let report = |bytes: Vec<u8>| store.lock().compare_set(FIRST_CAUSE, b"", &bytes);
+                wire::encode(&cause).and_then(report).is_ok()
+            });
+            tracing::error!(rank = self.rank, %cause, "the job has failed");
+            Failure { cause, reached_launcher }
+        });
+        self.update(|_| ());
+        failure.cause.clone()
+    }
+
+    fn tell(&self, message: &ToHub) {
+        if let Some(hub) = self.hub.get() {
+            // `listen` reports a broken connection.
+            let _ = wire::send(&*hub.lock(), message);
+        }
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut News) -> T) -> T {
+        let result = change(&mut self.news.lock());
+        self.changed.notify_all();
+        result
+    }
+
+    fn wait(&self, timeout: Duration, done: impl Fn(&News) -> bool) -> bool {
+        !self.changed.wait_while_for(&mut self.news.lock(), |news| !done(news), timeout).timed_out()
+    }
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        self.0.update(|news| news.errands -= 1);
+    }
+}
