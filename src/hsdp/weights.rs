@@ -1,0 +1,144 @@
+//! This rank's shards, and the units that are whole for the moment.
+//!
+//! # The life of a whole buffer
+//!
+//! It comes from the pool, an all-gather fills it, and parameters are views of it. It goes back
+//! when another unit is entered and it is neither lent nor wanted soon, so the last unit of forward
+//! is still whole for the first of backward. With one shard there is none: the shard is lent itself.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::sharding::Sharding;
+use crate::comm::{Call, Kind, Pending};
+use crate::device::{Buffer, DType, Pool, View, ViewMut, kernels};
+use crate::error::{Error, Result, ensure, error};
+use crate::model::Param;
+
+pub(super) struct Weights {
+    sharding: Arc<Sharding>,
+    shards: Vec<Arc<Buffer>>,
+    wholes: BTreeMap<usize, Whole>,
+    pool: Pool,
+}
+
+enum Whole {
+    Gathering(Pending<Buffer>),
+    Present(Arc<Buffer>),
+}
+
+impl Weights {
+    pub fn new(sharding: &Arc<Sharding>, seed: u64) -> Result<Self> {
+        let device = sharding.mesh.device();
+        let initialise = |unit| {
+            let slice = sharding.slice(unit);
+            let mut shard = Buffer::zeros(device, DType::F32, slice.len())?;
+            for param in sharding.units.params_of(unit) {
+                let first = slice.start.saturating_sub(param.range.start);
+                param.init.fill(
+                    shard.view_mut().slice(param.within(&slice))?,
+                    seed,
+                    param.name(),
+                    first,
+                )?;
+            }
+            Ok(Arc::new(shard))
+        };
+        let shards = (0..sharding.units.units().len()).map(initialise).collect::<Result<_>>()?;
+        Ok(Self {
+            sharding: Arc::clone(sharding),
+            shards,
+            wholes: BTreeMap::new(),
+            pool: Pool::new(device),
+        })
+    }
+
+    /// Starts making a unit whole, unless it is whole or on its way.
+    pub fn start_gather(&mut self, unit: usize) -> Result<()> {
+        let Some(group) = self.sharding.shard.as_ref().filter(|_| !self.wholes.contains_key(&unit))
+        else {
+            return Ok(());
+        };
+        let whole = self.pool.take(DType::F32, self.sharding.padded_len(unit))?;
+        let (shard, name) = (Arc::clone(&self.shards[unit]), self.sharding.name(unit).to_owned());
+        let gathering = group.start(Pending::ready(whole), move |channel, whole| {
+            channel.run(Call::new(Kind::AllGather, shard.view(), whole.view_mut()).of_unit(&name))
+        });
+        self.wholes.insert(unit, Whole::Gathering(gathering));
+        Ok(())
+    }
+
+    /// A unit whose gather has been started.
+    pub fn whole(&mut self, unit: usize) -> Result<Arc<Buffer>> {
+        let buffer = match self.wholes.remove(&unit) {
+            None => return Ok(Arc::clone(&self.shards[unit])),
+            Some(Whole::Gathering(pending)) => Arc::new(self.sharding.wait(pending)?),
+            Some(Whole::Present(buffer)) => buffer,
+        };
+        self.wholes.insert(unit, Whole::Present(Arc::clone(&buffer)));
+        Ok(buffer)
+    }
+
+    /// Frees the whole units that are neither lent nor `wanted`.
+    pub fn reshard(&mut self, wanted: impl Fn(usize) -> bool) -> Result<()> {
+        let lent = |whole: &Whole| matches!(whole, Whole::Present(buffer) if Arc::strong_count(buffer) > 1);
+        for (_, whole) in self.wholes.extract_if(.., |&unit, whole| !wanted(unit) && !lent(whole)) {
+            let buffer = match whole {
+                Whole::Gathering(pending) => Some(self.sharding.wait(pending)?),
+                Whole::Present(buffer) => Arc::into_inner(buffer),
+            };
+            buffer.into_iter().for_each(|buffer| self.pool.give_back(buffer));
+        }
+        Ok(())
+    }
+
+    /// Frees every whole unit, as the shards are about to change.
+    pub fn reshard_all(&mut self) -> Result<()> {
+        self.reshard(|_| false)?;
+        let lent_shard = self.shards.iter().position(|shard| Arc::strong_count(shard) > 1);
+        self.wholes
+            .keys()
+            .next()
+            .copied()
+            .or(lent_shard)
+            .map_or(Ok(()), |unit| Err(lent(&self.sharding, unit)))
+    }
+
+    pub fn shard_mut(&mut self, unit: usize) -> Result<ViewMut<'_>> {
+        Arc::get_mut(&mut self.shards[unit])
+            .map(Buffer::view_mut)
+            .ok_or_else(|| lent(&self.sharding, unit))
+    }
+
+    /// Sets a parameter to the values of the mesh's first rank.
+    pub fn write(&mut self, param: &Param, values: View<'_>) -> Result<()> {
+        let (name, shape, unit) = (param.name(), param.shape(), param.unit_index());
+        ensure!(
+            values.dtype() == DType::F32 && values.len() == param.size(),
+            "parameter {name:?} of shape {shape:?} needs {} x f32, but got {values}",
+            param.size()
+        );
+        self.reshard_all()?;
+        let mut whole = self.pool.take(DType::F32, param.size())?;
+        kernels::copy(whole.view_mut(), values)?;
+        for group in self.sharding.shard.iter().chain(&self.sharding.replicate) {
+            group
+                .run(Call::in_place(Kind::Broadcast { root: 0 }, whole.view_mut()).of_unit(name))?;
+        }
+        let slice = self.sharding.slice(unit);
+        let (mine, first) =
+            (param.within(&slice), slice.start.saturating_sub(param.range.start).min(param.size()));
+        let part = whole.view().slice(first..first + mine.len())?;
+        kernels::copy(self.shard_mut(unit)?.slice(mine)?, part)?;
+        self.pool.give_back(whole);
+        Ok(())
+    }
+}
+
+fn lent(sharding: &Sharding, unit: usize) -> Error {
+    let name = sharding.name(unit);
+    error!(
+        Invalid,
+        "cannot change weights while unit {name:?} is lent; leave its closure, or drop its `Params`, first"
+    )
+}

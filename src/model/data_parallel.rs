@@ -1,0 +1,155 @@
+//! The one trait behind the strategies.
+
+use std::time::Duration;
+
+use ndarray::ArrayD;
+
+use super::{Gradient, Grads, ParamId, Params, Shard, UnitId, Units};
+use crate::device::View;
+use crate::error::Result;
+use crate::mesh::DeviceMesh;
+
+/// Why a unit's weights are wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pass {
+    /// To compute outputs, with a backward to follow.
+    Forward,
+    /// To compute gradients.
+    Backward,
+    /// To compute outputs, or to read them, with no backward to follow.
+    Evaluate,
+}
+
+/// How far a gradient is reduced as backward produces it. Whatever is held back accumulates, and is
+/// reduced by a later backward at a fuller level, or at the latest by the clip or the step.
+///
+/// Gradients of several microbatches add up at every level; divide the loss to average them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GradientSync {
+    /// Over all ranks, each time.
+    #[default]
+    Full,
+    /// Within the shard group, but not between replicas. It costs no memory, and spares the slow links.
+    WithinShard,
+    /// Not at all. Each rank keeps a whole gradient of the model.
+    None,
+}
+
+pub trait Sealed {}
+
+/// A model whose parameters, gradients and communication a strategy manages.
+///
+/// A training loop needs [`forward`](Self::forward), [`backward`](Self::backward) and
+/// [`clip_grad_norm`](Self::clip_grad_norm). They wrap the primitives, from
+/// [`unshard`](Self::unshard) on, which serve code that cannot be put in a closure.
+///
+/// Every rank of the mesh must enter the same units in the same order. Inside a unit, ranks may use
+/// different parameters.
+pub trait DataParallel: Sealed + Send + Sync {
+    /// Lends the whole weights of one unit, or several, to `compute`. A unit's gradient is reduced
+    /// once it has had as many backwards as forwards, so a tied weight's leaves only once.
+    fn forward<T>(
+        &self,
+        units: impl AsRef<[UnitId]>,
+        compute: impl FnOnce(&Params) -> Result<T>,
+    ) -> Result<T>
+    where
+        Self: Sized,
+    {
+        lend(self, units.as_ref(), Pass::Forward, compute)
+    }
+
+    /// As [`forward`](Self::forward), when no backward will follow.
+    fn evaluate<T>(
+        &self,
+        units: impl AsRef<[UnitId]>,
+        compute: impl FnOnce(&Params) -> Result<T>,
+    ) -> Result<T>
+    where
+        Self: Sized,
+    {
+        lend(self, units.as_ref(), Pass::Evaluate, compute)
+    }
+
+    /// Lends the weights and gradients of one unit, or several, to `compute`. The gradients are
+    /// then reduced in the background, while the caller goes on to the next unit.
+    fn backward<T>(
+        &self,
+        units: impl AsRef<[UnitId]>,
+        compute: impl FnOnce(&Params, &mut Grads<'_>) -> Result<T>,
+    ) -> Result<T>
+    where
+        Self: Sized,
+    {
+        let units = units.as_ref();
+        let result = lend(self, units, Pass::Backward, |params| {
+            compute(params, &mut Grads::new(self, units))
+        })?;
+        for unit in units {
+            self.units()
+                .trainable_of(unit.index())
+                .try_for_each(|param| self.gradient_ready(param.id()))?;
+        }
+        Ok(result)
+    }
+
+    /// Completes the gradients' reduction, and scales them by `min(1, max_norm / (norm + 1e-6))`.
+    /// Returns that norm, of all parameters together, which is the same on every rank. To measure
+    /// it alone, pass infinity.
+    fn clip_grad_norm(&self, max_norm: f32) -> Result<f32>;
+
+    /// Discards the gradients, to skip a step. A step clears them by itself.
+    fn zero_grad(&self) -> Result<()>;
+
+    /// Sets how far the gradients of the following backwards are reduced.
+    fn set_gradient_sync(&self, sync: GradientSync);
+
+    /// A copy of a whole parameter. All ranks call it.
+    fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
+        let described = self.units().param(param)?;
+        let values = self.unshard(&[described.unit()], Pass::Evaluate)?.get(param)?.to_vec()?;
+        ArrayD::from_shape_vec(described.shape(), values).map_err(|_| described.wrong_axes())
+    }
+
+    /// Sets a whole parameter to the `values` that the mesh's first rank passes. All ranks call it.
+    fn write(&self, param: ParamId, values: View<'_>) -> Result<()>;
+
+    /// The mesh that the model lives on.
+    fn mesh(&self) -> &DeviceMesh;
+
+    /// The model's description.
+    fn units(&self) -> &Units;
+
+    /// How long this rank has so far been held up by communication.
+    fn waited(&self) -> Duration;
+
+    /// Makes units whole for as long as the result lives, and prefetches those that will follow.
+    fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params>;
+
+    /// The memory for a trainable parameter's gradient, which now counts as used on this rank.
+    fn gradient(&self, param: ParamId) -> Result<Gradient>;
+
+    /// Says that this backward has no more to write to a trainable parameter's gradient, whether or
+    /// not it wrote any.
+    fn gradient_ready(&self, param: ParamId) -> Result<()>;
+
+    /// Ends a backward pass, and starts reducing whatever has not been said to be ready.
+    fn finish_backward(&self) -> Result<()>;
+
+    /// Completes the gradients' reduction, lends each shard that has one to `update`, and clears them.
+    fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()>;
+}
+
+fn lend<T>(
+    model: &dyn DataParallel,
+    units: &[UnitId],
+    pass: Pass,
+    compute: impl FnOnce(&Params) -> Result<T>,
+) -> Result<T> {
+    let params = model.unshard(units, pass)?;
+    let _span = tracing::debug_span!("compute", rank = model.mesh().rank(), ?pass, units = ?params)
+        .entered();
+    compute(&params)
+}

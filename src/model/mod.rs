@@ -1,0 +1,22 @@
+//! What a strategy, an optimizer and a training loop know of a model.
+//!
+//! [`Units`] describes the parameters, grouped into *units* that are gathered and reduced together.
+//! A [`DataParallel`] strategy owns their memory. It lends weights as [`Params`] and gradients as
+//! [`Grads`] to the code that computes, and each [`Shard`] to an [`Optimizer`].
+
+mod agree;
+mod data_parallel;
+mod grads;
+mod init;
+mod optimizer;
+mod params;
+mod units;
+
+pub(crate) use self::agree::agree;
+pub(crate) use self::data_parallel::Sealed;
+pub use self::data_parallel::{DataParallel, GradientSync, Pass};
+pub use self::grads::{Gradient, Grads, Write};
+pub use self::init::Init;
+pub use self::optimizer::{Optimizer, Piece, Shard};
+pub use self::params::Params;
+pub use self::units::{Param, ParamId, UnitId, Units};

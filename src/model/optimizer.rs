@@ -1,0 +1,45 @@
+//! What an optimizer sees of a model: this rank's share of each unit.
+
+use std::ops::Range;
+
+use super::{DataParallel, ParamId, UnitId};
+use crate::device::{View, ViewMut};
+use crate::error::Result;
+
+/// This rank's slice of one unit, with its reduced gradient.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Shard<'a> {
+    /// The unit that it is a slice of.
+    pub unit: UnitId,
+    /// The weights, to be updated in place.
+    pub weights: ViewMut<'a>,
+    /// The sum of all ranks' gradients, as long as the weights.
+    pub gradient: View<'a>,
+    /// What the gradient must be multiplied by. Averaging and clipping are both in it, so neither
+    /// takes a pass over memory.
+    pub gradient_scale: f32,
+    /// The parameters to update, in order: those that are trainable and that some rank used.
+    pub pieces: &'a mut [Piece],
+}
+
+/// The part of one parameter that lies in a [`Shard`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Piece {
+    /// The parameter.
+    pub param: ParamId,
+    /// Where in the shard it lies. Empty if other ranks have all of it, so that all count its steps.
+    pub range: Range<usize>,
+}
+
+/// A rule that updates weights from their gradients.
+pub trait Optimizer {
+    /// Updates one shard.
+    fn update(&mut self, shard: Shard<'_>) -> Result<()>;
+
+    /// Completes the gradients' reduction, updates the weights, and clears the gradients.
+    fn step(&mut self, model: &dyn DataParallel) -> Result<()> {
+        model.update(&mut |shard| self.update(shard))
+    }
+}

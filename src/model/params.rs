@@ -1,0 +1,55 @@
+//! Whole weights, on loan.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ndarray::{ArrayView, Dimension};
+use smallvec::SmallVec;
+
+use super::{ParamId, Units};
+use crate::device::{Buffer, View};
+use crate::error::{Result, error};
+
+/// The whole weights of one or several units. Dropping it lets the strategy reshard them.
+pub struct Params {
+    units: Arc<Units>,
+    /// Each lent unit's index and flat buffer.
+    lent: SmallVec<[(usize, Arc<Buffer>); 2]>,
+}
+
+impl Params {
+    pub(crate) fn new(units: &Arc<Units>, lent: SmallVec<[(usize, Arc<Buffer>); 2]>) -> Self {
+        Self { units: Arc::clone(units), lent }
+    }
+
+    /// A parameter's elements, row-major, on the mesh's device.
+    pub fn get(&self, param: ParamId) -> Result<View<'_>> {
+        let param = self.units.param(param)?;
+        let (_, buffer) =
+            self.lent.iter().find(|(unit, _)| *unit == param.unit_index()).ok_or_else(|| {
+                let (name, unit) = (param.name(), &self.units.units()[param.unit_index()].name);
+                error!(
+                    Invalid,
+                    "parameter {name:?} is in unit {unit:?}, but this call entered {self:?}"
+                )
+            })?;
+        buffer.view().slice(param.range.clone())
+    }
+
+    /// A parameter on the CPU as an `ndarray` view of its own shape.
+    pub fn array<D: Dimension>(&self, param: ParamId) -> Result<ArrayView<'_, f32, D>> {
+        let (values, param) = (self.get(param)?.as_slice()?, self.units.param(param)?);
+        let array =
+            ArrayView::from_shape(param.shape(), values).and_then(ArrayView::into_dimensionality);
+        array.map_err(|_| param.wrong_axes())
+    }
+}
+
+/// Lists the lent units.
+impl fmt::Debug for Params {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(self.lent.iter().map(|(unit, _)| &self.units.units()[*unit].name))
+            .finish()
+    }
+}

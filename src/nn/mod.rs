@@ -1,0 +1,1 @@
+//! A few layers that are differentiated by hand.

@@ -1,0 +1,150 @@
+//! What the optimizers share: options and a step count for each parameter, and state for each unit.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::device::{Buffer, DType, Device, View, ViewMut};
+use crate::error::{Result, ensure};
+use crate::model::{DataParallel, Optimizer, ParamId, Piece, Shard, Units};
+
+/// An optimizer whose rule treats each element alone. Use it as [`AdamW`](super::AdamW) or
+/// [`Sgd`](super::Sgd).
+///
+/// ```
+/// use devicemesh::model::{Init, Units};
+/// use devicemesh::optim::{AdamW, AdamWOptions};
+/// use devicemesh::{DeviceMesh, Hsdp, HsdpConfig};
+///
+/// let mut units = Units::new();
+/// let unit = units.add_unit("norm");
+/// let gain = units.add_param(unit, "gain", [8], Init::Constant(1.0));
+/// let model = Hsdp::new(&DeviceMesh::new("cpu", [1], ["shard"])?, units, HsdpConfig::default())?;
+///
+/// let options = AdamWOptions::default().betas(0.9, 0.95).weight_decay(0.1);
+/// let mut optimizer = AdamW::new(&model, 3e-4, options)?;
+/// optimizer.set_options(gain, options.weight_decay(0.0))?;
+/// optimizer.set_lr(optimizer.lr() / 2.0)?;
+/// assert_eq!(optimizer.lr(), 1.5e-4);
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
+pub struct Fused<O> {
+    units: Units,
+    device: Device,
+    lr: f64,
+    params: Vec<Progress<O>>,
+    /// For each unit, buffers as long as its shard.
+    state: Vec<Vec<Buffer>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Progress<O> {
+    options: O,
+    steps: u64,
+}
+
+/// The settings of an optimizer, which may differ between parameters.
+pub trait Options: Rule {}
+
+pub trait Rule: Copy + PartialEq {
+    fn check(&self) -> Result<()>;
+
+    /// How many values it keeps for each weight.
+    fn state_len(&self) -> usize;
+
+    fn apply(&self, run: Run<'_>) -> Result<()>;
+}
+
+/// Adjacent weights that one call of a kernel updates.
+pub struct Run<'a> {
+    pub weights: ViewMut<'a>,
+    pub gradient: View<'a>,
+    pub gradient_scale: f32,
+    pub lr: f64,
+    /// The step that this is, from 1.
+    pub step: u64,
+    state: &'a mut [Buffer],
+    range: Range<usize>,
+}
+
+impl<'a> Run<'a> {
+    /// The first `N` kinds of state of these weights.
+    pub fn state<const N: usize>(&mut self) -> [Result<ViewMut<'a>>; N] {
+        let state: &mut [Buffer; N] =
+            std::mem::take(&mut self.state).first_chunk_mut().expect("state_len says so");
+        state.each_mut().map(|buffer| buffer.view_mut().slice(self.range.clone()))
+    }
+}
+
+impl<O: Options> Fused<O> {
+    /// An optimizer for `model`, with the same options for all parameters.
+    pub fn new(model: &dyn DataParallel, lr: f64, options: O) -> Result<Self> {
+        non_negative("the learning rate", lr)?;
+        options.check()?;
+        let units = model.units().clone();
+        let params = vec![Progress { options, steps: 0 }; units.params().len()];
+        let state = units.units().iter().map(|_| Vec::new()).collect();
+        Ok(Self { units, device: model.mesh().device().clone(), lr, params, state })
+    }
+
+    /// The learning rate, before each parameter's own scale.
+    pub fn lr(&self) -> f64 {
+        self.lr
+    }
+
+    /// Sets the learning rate of the following steps.
+    pub fn set_lr(&mut self, lr: f64) -> Result<()> {
+        non_negative("the learning rate", lr)?;
+        self.lr = lr;
+        Ok(())
+    }
+
+    /// Gives one parameter options of its own.
+    pub fn set_options(&mut self, param: ParamId, options: O) -> Result<()> {
+        options.check()?;
+        self.params[self.units.param(param)?.index()].options = options;
+        Ok(())
+    }
+}
+
+impl<O: Options> Optimizer for Fused<O> {
+    fn update(&mut self, mut shard: Shard<'_>) -> Result<()> {
+        let state = &mut self.state[self.units.unit_index(shard.unit)?];
+        for piece in &*shard.pieces {
+            let progress = &mut self.params[self.units.param(piece.param)?.index()];
+            while state.len() < progress.options.state_len() {
+                state.push(Buffer::zeros(&self.device, DType::F32, shard.weights.len())?);
+            }
+            progress.steps += 1;
+        }
+
+        // Neighbours that are alike share a call, so that a unit usually takes one.
+        let progress = |piece: &Piece| self.params[piece.param.index()];
+        for pieces in
+            shard.pieces.chunk_by(|a, b| a.range.end == b.range.start && progress(a) == progress(b))
+        {
+            let range = pieces[0].range.start..pieces[pieces.len() - 1].range.end;
+            let Progress { options, steps } = progress(&pieces[0]);
+            options.apply(Run {
+                weights: shard.weights.view_mut().slice(range.clone())?,
+                gradient: shard.gradient.slice(range.clone())?,
+                gradient_scale: shard.gradient_scale,
+                lr: self.lr,
+                step: steps,
+                state,
+                range,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl<O> fmt::Debug for Fused<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fused").field("lr", &self.lr).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn non_negative(what: &str, value: f64) -> Result<()> {
+    ensure!(value.is_finite() && value >= 0.0, "{what} must be finite and at least 0, not {value}");
+    Ok(())
+}
