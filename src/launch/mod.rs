@@ -1,1 +1,79 @@
-//! Starting ranks.
+//! Starting and supervising the ranks of a job on one host.
+//!
+//! A [`Job`] starts a program once for each rank, and is what `devicemesh run` uses. With [`run`],
+//! a program does that for itself. Both end in an [`Exit`], which `main` returns.
+
+mod cause;
+mod event;
+mod exit;
+mod job;
+mod output;
+mod parent_death;
+mod process;
+mod signals;
+mod supervisor;
+
+use std::env;
+use std::io::{self, IsTerminal};
+
+pub use exit::Exit;
+pub use job::Job;
+
+use crate::Error;
+use crate::world::{self, World};
+
+/// Is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
+const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
+
+/// Runs `main` on every rank, and starts the ranks first if no launcher has.
+///
+/// With no launcher, this starts the current program `ranks` times with the same arguments, as a
+/// [`Job`], so whatever precedes the call happens again in each rank. Under any launcher, `ranks`
+/// is ignored and this process joins the job. An error from `main` fails the whole job.
+///
+/// ```no_run
+/// use devicemesh::launch;
+///
+/// fn main() -> launch::Exit {
+///     launch::run(4, |world| {
+///         println!("rank {} of {}", world.rank(), world.size());
+///         Ok(())
+///     })
+/// }
+/// ```
+pub fn run(
+    ranks: usize,
+    main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>,
+) -> Exit {
+    if world::launched() {
+        return run_as_rank(main);
+    }
+    match env::current_exe() {
+        Ok(program) => Job::new(program).args(env::args_os().skip(1)).ranks(ranks).run(),
+        Err(cause) => Error::system("find this program, to start its ranks", cause).into(),
+    }
+}
+
+fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>) -> Exit {
+    let (error, launcher_knows) = match World::global() {
+        Ok(world) => match main(&world) {
+            Ok(()) => return Exit::SUCCESS,
+            // While `world` lives, so that peers hear the cause before they hear the goodbye.
+            Err(error) => (world.abort(error), world.cause_reached_launcher()),
+        },
+        Err(error) => {
+            let told = cause::tell_launcher(&error).is_some();
+            (error, told)
+        }
+    };
+    let exit = Exit::from(error);
+    if launcher_knows { exit.quietly() } else { exit }
+}
+
+/// Whether this process's stderr ends up on a terminal, directly or through our launcher.
+///
+/// If so, text that ends in a lone `\r` is a status line, such as a progress bar: the launcher
+/// keeps it below the lines of all ranks until the next one replaces it. A bare `\r` removes it.
+pub fn stderr_is_terminal() -> bool {
+    io::stderr().is_terminal() || env::var_os(TERMINAL).is_some_and(|value| value == "1")
+}

@@ -1,3 +1,25 @@
 //! The command line.
 
-fn main() {}
+mod run;
+
+use clap::{Parser, Subcommand};
+use devicemesh::launch::Exit;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a program as the ranks of one job, with torchrun's flags
+    Run(run::Args),
+}
+
+fn main() -> Exit {
+    match Cli::parse().command {
+        Command::Run(args) => args.run(),
+    }
+}

@@ -52,9 +52,9 @@ impl Server {
         self.address
     }
 
-    /// Removes `key` and returns what it held.
-    pub fn take(&self, key: &str) -> Option<Vec<u8>> {
-        self.table.lock().remove(&protocol::wire_key(key))
+    /// What `key` holds now.
+    pub fn get(&self, key: &str) -> Option<Vec<u8>> {
+        self.table.lock().get(&protocol::wire_key(key)).cloned()
     }
 }
 

@@ -60,12 +60,12 @@ fn counters_are_shared_and_stored_as_text() {
 }
 
 #[test]
-fn the_first_compare_set_wins_until_the_host_takes_the_key() {
+fn the_first_compare_set_wins() {
     let (server, mut client) = store();
     assert_eq!(client.compare_set("key", b"", b"first").unwrap(), b"first");
     assert_eq!(client.compare_set("key", b"", b"second").unwrap(), b"first");
-    assert_eq!(server.take("key").unwrap(), b"first");
-    assert_eq!(client.compare_set("key", b"", b"third").unwrap(), b"third");
+    assert_eq!(server.get("key").unwrap(), b"first");
+    assert_eq!(client.compare_set("key", b"first", b"third").unwrap(), b"third");
 }
 
 #[test]

@@ -1,0 +1,167 @@
+//! `devicemesh run`: torchrun's flags, turned into a [`Job`].
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::net::Ipv6Addr;
+use std::path::PathBuf;
+use std::thread;
+
+use devicemesh::launch::{Exit, Job};
+
+const LOOPBACK: &str = "127.0.0.1";
+const ONE_HOST: &str = "jobs on several hosts are not supported yet";
+
+#[derive(clap::Args)]
+#[command(args_override_self = true, after_help = "Every flag can also be spelled with _ for -.")]
+pub struct Args {
+    /// Ranks to start: a number, or cpu or auto for one per core
+    #[arg(long, alias = "nproc_per_node", value_name = "N", default_value = "1")]
+    #[arg(value_parser = rank_count)]
+    nproc_per_node: usize,
+
+    /// Hosts in the job; only 1 (or 1:1) is supported
+    #[arg(long, value_name = "N", value_parser = one_host)]
+    nnodes: Option<()>,
+
+    /// This host's place among them, which is 0
+    #[arg(long, alias = "node_rank", value_name = "N", value_parser = first_host)]
+    node_rank: Option<()>,
+
+    /// Address of this host on which the ranks' store listens
+    #[arg(long, alias = "master_addr", value_name = "HOST", default_value = LOOPBACK)]
+    master_addr: String,
+
+    /// The store's port [default: a free one]
+    #[arg(long, alias = "master_port", value_name = "PORT")]
+    master_port: Option<u16>,
+
+    /// The job's name, which ranks find in TORCHELASTIC_RUN_ID
+    #[arg(long, alias = "rdzv_id", value_name = "ID")]
+    rdzv_id: Option<String>,
+
+    /// Where the store listens, in place of --master-addr and --master-port
+    #[arg(long, alias = "rdzv_endpoint", value_name = "HOST[:PORT]", value_parser = endpoint)]
+    rdzv_endpoint: Option<Endpoint>,
+
+    /// Accepted for torchrun's sake: on one host, both do the same
+    #[arg(long, alias = "rdzv_backend", value_name = "NAME", value_parser = ["static", "c10d"])]
+    rdzv_backend: Option<String>,
+
+    /// Listen on a free loopback port, whatever the other flags say
+    #[arg(long)]
+    standalone: bool,
+
+    /// Accepted for torchrun's sake: PROGRAM is always started as it is
+    #[arg(long, alias = "no_python")]
+    no_python: bool,
+
+    /// How many times to start all ranks anew after a failure
+    #[arg(long, alias = "max_restarts", value_name = "N", default_value_t = 0)]
+    max_restarts: usize,
+
+    /// Also write each rank's output to DIR/attempt_N/RANK/{stdout,stderr}.log
+    #[arg(long, alias = "log_dir", value_name = "DIR")]
+    log_dir: Option<PathBuf>,
+
+    /// Show the output of these ranks alone, such as 0,4
+    #[arg(long, alias = "local_ranks_filter", value_name = "RANKS", value_delimiter = ',')]
+    local_ranks_filter: Option<Vec<usize>>,
+
+    /// The program and its own arguments
+    #[arg(required = true, trailing_var_arg = true, value_names = ["PROGRAM", "ARGS"])]
+    #[arg(num_args = 1..)]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    pub fn run(self) -> Exit {
+        let (host, port) = match self.rdzv_endpoint {
+            _ if self.standalone => (LOOPBACK.into(), None),
+            Some(Endpoint { host, port }) => (host, port.or(self.master_port)),
+            None => (self.master_addr, self.master_port),
+        };
+        let max_restarts = self.max_restarts;
+        let mut job = Job::new(&self.command[0])
+            .args(&self.command[1..])
+            .ranks(self.nproc_per_node)
+            .store_at(host, port.unwrap_or(0))
+            .max_restarts(max_restarts)
+            .on_restart(move |cause, restart| {
+                let _ = writeln!(io::stderr(), "restart {restart} of {max_restarts}: {cause}");
+            });
+        if let Some(id) = self.rdzv_id {
+            job = job.id(id);
+        }
+        if let Some(dir) = self.log_dir {
+            job = job.log_dir(dir);
+        }
+        if let Some(ranks) = self.local_ranks_filter {
+            job = job.show_only(ranks);
+        }
+        job.run()
+    }
+}
+
+fn rank_count(text: &str) -> Result<usize, String> {
+    match text {
+        "auto" | "cpu" => Ok(thread::available_parallelism().map_or(1, usize::from)),
+        "gpu" => Err("this build has no CUDA back end to count GPUs; give a number, or cpu".into()),
+        _ => text.parse().map_err(|_| "expected a number of ranks, auto, cpu or gpu".into()),
+    }
+}
+
+fn one_host(text: &str) -> Result<(), String> {
+    let (min, max) = text.split_once(':').unwrap_or((text, text));
+    match (min.parse::<u64>(), max.parse::<u64>()) {
+        (Ok(1), Ok(1)) => Ok(()),
+        (Ok(1..), Ok(2..)) => Err(format!("{ONE_HOST}; use --nnodes 1")),
+        _ => Err("expected 1 or 1:1".into()),
+    }
+}
+
+fn first_host(text: &str) -> Result<(), String> {
+    if text.parse() == Ok(0) { Ok(()) } else { Err(format!("{ONE_HOST}; use --node-rank 0")) }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Endpoint {
+    host: String,
+    port: Option<u16>,
+}
+
+fn endpoint(text: &str) -> Result<Endpoint, String> {
+    // The colons of an IPv6 address introduce no port.
+    let portless = text.ends_with(']') || text.parse::<Ipv6Addr>().is_ok();
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !portless => {
+            (host, Some(port.parse().map_err(|_| format!("{port:?} is no port from 0 to 65535"))?))
+        }
+        _ => (text, None),
+    };
+    let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    if host.is_empty() {
+        return Err("expected a host, as in localhost:29400".into());
+    }
+    Ok(Endpoint { host: host.into(), port })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endpoint_is_a_host_with_or_without_a_port() {
+        for (text, host, port) in [
+            ("localhost", "localhost", None),
+            ("localhost:29400", "localhost", Some(29400)),
+            ("::1", "::1", None),
+            ("[::1]", "::1", None),
+            ("[::1]:29400", "::1", Some(29400)),
+        ] {
+            assert_eq!(endpoint(text), Ok(Endpoint { host: host.into(), port }));
+        }
+        for text in ["", ":29400", "localhost:", "localhost:65536"] {
+            assert!(endpoint(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A failed job's first cause, from two witnesses: the ranks know why, and the kernel knows how.
+
+use std::env;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use super::event::{self, Event};
+use super::process::End;
+use crate::error::error;
+use crate::world::SUPERVISED;
+use crate::world::store::{Client, FIRST_CAUSE, Server};
+use crate::{Error, Result};
+
+/// The first sign that a job has failed.
+pub(super) enum Failure {
+    Reported(Error),
+    /// A process ended badly while no rank had reported anything.
+    Ended {
+        rank: usize,
+        end: End,
+    },
+}
+
+impl Failure {
+    pub fn reported(store: &Server) -> Option<Self> {
+        report(store).map(Self::Reported)
+    }
+
+    /// The sentence for the user. `ends` has an entry for each rank that we did not end ourselves.
+    pub fn explain(self, store: &Server, ends: &[Option<End>]) -> Error {
+        let report = match self {
+            Self::Reported(report) => report,
+            // A later report about any other rank is a consequence, not the cause.
+            Self::Ended { rank, end } => match report(store) {
+                Some(late) if late.rank() == Some(rank) => late,
+                _ => return error!(RankFailed, "rank {rank} {end}").blaming(rank),
+            },
+        };
+        match report.rank().and_then(|culprit| Some((culprit, (*ends.get(culprit)?)?))) {
+            // An error from `main` gives 1 and a panic 101, which add nothing to a report.
+            None | Some((_, End::Status(1 | 101))) => report,
+            Some((culprit, end)) => {
+                Error::new(report.kind(), format_args!("{report}; rank {culprit} {end}"))
+                    .blaming(culprit)
+            }
+        }
+    }
+}
+
+fn report(store: &Server) -> Option<Error> {
+    postcard::from_bytes(&store.get(FIRST_CAUSE)?).ok()
+}
+
+/// Sends an event for the first report, since a failed job may be stuck with no rank ending.
+pub(super) fn watch(store: &Server, events: Sender<Event>) -> Result<()> {
+    let address = store.address();
+    let mut client = Client::connect(&address.ip().to_string(), address.port(), Duration::ZERO)?;
+    event::spawn_source("reports", move || {
+        // This wait ends with the store at the latest.
+        if client.get(FIRST_CAUSE, Duration::MAX).is_ok() {
+            let _ = events.send(Event::Reported);
+        }
+    })
+}
+
+/// Reports for a rank that could not join its world. `None` if no launcher of ours heard it.
+pub(super) fn tell_launcher(error: &Error) -> Option<()> {
+    env::var_os(SUPERVISED)?;
+    let (host, port) = (env::var("MASTER_ADDR").ok()?, env::var("MASTER_PORT").ok()?.parse().ok()?);
+    // The launcher's store is up before any rank, so there is nothing to wait for.
+    let mut store = Client::connect(&host, port, Duration::ZERO).ok()?;
+    store.compare_set(FIRST_CAUSE, b"", &postcard::to_stdvec(error).ok()?).ok().map(drop)
+}

@@ -1,0 +1,68 @@
+//! How a job ended, in the form that `main` returns.
+
+use std::io::{self, Write};
+use std::process::{ExitCode, Termination};
+
+use rustix::process::Signal;
+
+use crate::{Error, ErrorKind, Result};
+
+/// How a job, or this process's part in it, ended.
+///
+/// Returned from `main`, it prints a failure to stderr as `error: <sentence>`, unless the launcher
+/// is about to, and sets the exit status: 0, 1 for a failure, or 128 plus the signal that stopped
+/// the job. Any error or message converts into one, for what goes wrong before the launch:
+///
+/// ```
+/// use devicemesh::launch::Exit;
+///
+/// let exit = Exit::from("--batch must be at least 1");
+/// assert_eq!(exit.into_result().unwrap_err().to_string(), "--batch must be at least 1");
+/// ```
+#[derive(Debug)]
+#[must_use = "return this from `main`, or a failed job looks like a success"]
+pub struct Exit {
+    result: Result<()>,
+    status: u8,
+    quiet: bool,
+}
+
+impl Exit {
+    /// Nothing went wrong.
+    pub const SUCCESS: Self = Self { result: Ok(()), status: 0, quiet: false };
+
+    /// The outcome, for a caller that reports it in its own way.
+    pub fn into_result(self) -> Result<()> {
+        self.result
+    }
+
+    /// With the status that a shell gives to a command which `signal` ended.
+    pub(super) fn by_signal(self, signal: Signal) -> Self {
+        Self { status: 128 + signal.as_raw() as u8, ..self }
+    }
+
+    pub(super) fn quietly(self) -> Self {
+        Self { quiet: true, ..self }
+    }
+}
+
+/// A failure. One that is not this crate's [`Error`] becomes an [`ErrorKind::Invalid`].
+impl<E: Into<Box<dyn std::error::Error>>> From<E> for Exit {
+    fn from(error: E) -> Self {
+        let error = match error.into().downcast::<Error>() {
+            Ok(ours) => *ours,
+            Err(other) => Error::new(ErrorKind::Invalid, other),
+        };
+        Self { result: Err(error), status: 1, quiet: false }
+    }
+}
+
+impl Termination for Exit {
+    fn report(self) -> ExitCode {
+        if let (Err(error), false) = (self.result, self.quiet) {
+            // In one write, since other launchers let ranks share a stderr.
+            let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
+        }
+        self.status.into()
+    }
+}
