@@ -50,7 +50,8 @@ use crate::model::{
 /// let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
 /// let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
 /// model.backward(unit, |_, grads| {
-///     *grads.add_to_array(point)? += &ndarray::array![3.0, 4.0];
+///     let mut gradient = grads.add_to_array::<ndarray::Ix1>(point)?;
+///     gradient += &ndarray::array![3.0, 4.0];
 ///     Ok(())
 /// })?;
 /// assert_eq!(model.clip_grad_norm(f32::INFINITY)?, 5.0);

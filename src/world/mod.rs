@@ -22,8 +22,8 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::env::{MAX_RANKS, SUPERVISED, launched};
 use self::env::{MAX_TIMEOUT, Placement};
+pub(crate) use self::env::{SUPERVISED, launched};
 use self::hub::Hub;
 pub(crate) use self::link::Link;
 use self::roster::Roster;

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{Layout, joined};
+use crate::hash::stable_hash;
 
 /// The most rows or columns in a grid, and the most ranks in a summary.
 const MOST_SHOWN: usize = 16;
@@ -23,7 +24,7 @@ impl Layout {
         match ranks[..] {
             _ if ranks.iter().copied().eq(0..ranks.len()) => summary,
             [first, second, .., last] if ranks.len() > MOST_SHOWN => {
-                let hash = fnv1a(&ranks);
+                let hash = stable_hash(bytemuck::cast_slice(&ranks));
                 format!(
                     "{summary} over ranks [{first}, {second}, {GAP}, {last}] (hash {hash:016x})"
                 )
@@ -103,12 +104,4 @@ fn aligned(rows: &[Vec<String>]) -> Vec<String> {
 
 fn width(text: &str) -> usize {
     text.chars().count()
-}
-
-/// Ranks compare this hash, and the standard library's may differ between their builds.
-fn fnv1a(ranks: &[usize]) -> u64 {
-    let bytes = ranks.iter().flat_map(|&rank| (rank as u64).to_le_bytes());
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
-    })
 }
