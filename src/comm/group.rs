@@ -165,3 +165,27 @@ impl fmt::Debug for Group {
         write!(f, "Group({:?}: ranks {:?} on {})", self.name(), self.ranks(), self.device())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn operands_come_back_only_after_their_earlier_operations_even_if_others_failed() -> Result<()>
+    {
+        let world = World::global()?;
+        let (slow, quick) = (Group::new(&world, "cpu", [0])?, Group::new(&world, "cpu", [0])?);
+        let _busy = slow.start(Pending::ready(()), |_, ()| {
+            std::thread::sleep(Duration::from_millis(100));
+            Ok(())
+        });
+        let queued = slow.start(Pending::ready(0), |_, runs| {
+            *runs += 1;
+            Ok(())
+        });
+        let failed = quick.start(Pending::ready(()), |_, ()| Err(error!(Invalid, "refused")));
+        let (_, queued) = quick.start_on_both(failed, queued, |_, (), _| Ok(()));
+        assert_eq!(queued.recover(), (1, Err(error!(Invalid, "refused"))));
+        Ok(())
+    }
+}

@@ -69,6 +69,13 @@ impl<T> Loan<T> {
     }
 }
 
+/// An operation that never uses its operands must still not end before the previous one on them.
+impl<T> Drop for Loan<T> {
+    fn drop(&mut self) {
+        self.previous.wait();
+    }
+}
+
 impl<T> fmt::Debug for Pending<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pending").field("outcome", &self.outcome.get()).finish_non_exhaustive()
