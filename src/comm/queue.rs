@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::call::Call;
 use super::channel::{Caller, Channel};
 use super::pending::Outcome;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::world::Link;
 
 type Job = Box<dyn FnOnce(&mut Channel) + Send>;
@@ -69,7 +69,7 @@ impl Queue {
         let job = move |channel: &mut Channel| {
             channel.caller = Caller::Background;
             // A container's `as_view` is the user's code. If it panics, waiters must still wake.
-            let panicked = |_| Err(link.fail(error!(RankFailed, "a started collective panicked")));
+            let panicked = |_| Err(link.fail_by_itself("panicked in a started collective"));
             let _ = result
                 .set(catch_unwind(AssertUnwindSafe(|| work(channel))).unwrap_or_else(panicked));
             drop(errand);

@@ -1,6 +1,7 @@
 //! A rank's connection to the hub, and what it has learned there.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::io::{self, BufReader};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
@@ -102,6 +103,11 @@ impl Link {
         let first = self.record(cause);
         self.tell(&ToHub::Fail(first.clone()));
         first
+    }
+
+    /// As [`fail`](Self::fail), for this rank's own fault. `deed` completes "rank 3 ...".
+    pub fn fail_by_itself(&self, deed: impl fmt::Display) -> Error {
+        self.fail(error!(RankFailed, "rank {} {deed}", self.rank).blaming(self.rank))
     }
 
     /// As [`fail`](Self::fail), for what may be the symptom of a death that the hub is about to report.

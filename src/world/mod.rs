@@ -28,7 +28,7 @@ use self::hub::Hub;
 pub(crate) use self::link::Link;
 use self::roster::Roster;
 use self::wire::Meeting;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 
 /// The most ranks that [`World::on_threads`] starts.
 const MAX_THREADS: usize = 256;
@@ -154,8 +154,7 @@ impl World {
     ///
     /// Returns the job's first cause, which is another one if the job had failed already.
     pub fn abort(&self, cause: impl fmt::Display) -> Error {
-        let rank = self.rank();
-        self.link().fail(error!(RankFailed, "rank {rank} failed: {cause}").blaming(rank))
+        self.link().fail_by_itself(format_args!("failed: {cause}"))
     }
 
     /// Swaps a note with each of `members`, who must all come for the same `purpose`. That
@@ -198,9 +197,8 @@ impl fmt::Debug for World {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let rank = self.place.rank;
         if thread::panicking() {
-            self.link.fail(error!(RankFailed, "rank {rank} panicked").blaming(rank));
+            self.link.fail_by_itself("panicked");
         }
         self.link.say_goodbye();
         self.link.hang_up();

@@ -122,11 +122,13 @@ impl Shm {
         result.map_err(|cause| {
             // The mark comes before the operands are given back, for peers that are still reading.
             self.block.mark_failed(self.step);
+            // Peers that see the mark wait only briefly for its reason, and retiring can take long.
+            let cause = self.members.link.fail(cause);
             // Only an all-reduce lets peers write, and a stalled one may yet wake and do so.
             if let (Kind::AllReduce(_), Some(data)) = (call.kind, &mut call.output) {
                 data.retire();
             }
-            self.members.link.fail(cause)
+            cause
         })
     }
 }

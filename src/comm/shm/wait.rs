@@ -57,7 +57,7 @@ impl Waiter<'_> {
                 return Ok(());
             }
             if self.block.has_failed() {
-                return Err(self.abandoned());
+                return Err(self.abandoned_awaiting(&awaited().unwrap_or_default()));
             }
             let trouble = awaited().and_then(|awaited| self.can_still_come(&awaited, start));
             // A member may have done its part, and left, since `ready` was asked.
@@ -72,11 +72,28 @@ impl Waiter<'_> {
         self.members.link.fail_unless_explained(error!(RankFailed, "another rank gave up {self}"))
     }
 
+    /// As [`abandoned`](Self::abandoned). The reason cannot arrive if rank 0, which would pass it
+    /// on, is the one that has stalled, so this also says what is known here.
+    fn abandoned_awaiting(&self, awaited: &[usize]) -> Error {
+        let Members { ranks, me, link, .. } = self.members;
+        let awaited = self.world_ranks(awaited);
+        let Some(&late) = awaited.first() else { return self.abandoned() };
+        let (rank, who) = (ranks[*me], Ranks(&awaited));
+        let symptom = error!(
+            RankFailed,
+            "rank {rank} was waiting for {who} in {self} when another rank gave that up"
+        );
+        link.fail_unless_explained(symptom.blaming(late))
+    }
+
+    fn world_ranks(&self, members: &[usize]) -> Vec<usize> {
+        members.iter().map(|&member| self.members.ranks[member]).collect()
+    }
+
     fn can_still_come(&self, awaited: &[usize], since: Instant) -> Result<()> {
         let Members { ranks, me, timeout, link, .. } = self.members;
         link.check()?;
-        let (rank, awaited) =
-            (ranks[*me], Vec::from_iter(awaited.iter().map(|&member| ranks[member])));
+        let (rank, awaited) = (ranks[*me], self.world_ranks(awaited));
         if let Some(&gone) = awaited.iter().find(|&&peer| link.has_left(peer)) {
             let cause = error!(
                 RankFailed,
