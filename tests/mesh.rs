@@ -219,6 +219,19 @@ fn a_mesh_can_be_made_after_rank_0_has_finished() -> Result<()> {
 }
 
 #[test]
+fn a_program_that_drops_its_only_mesh_can_make_another() -> Result<()> {
+    let make = || DeviceMesh::new(device(), [3], ["a"]);
+    // Inside the closure the harness holds the world, so ranks join and leave before it.
+    if std::env::var_os("RANK").is_some() {
+        (0..3).try_for_each(|_| make()?.group("a")?.barrier())?;
+    }
+    on_processes(3, |_| {
+        assert_is(&make()?, array![0, 1, 2].into_dyn());
+        Ok(())
+    })
+}
+
+#[test]
 fn a_flattened_dimension_inherits_the_timeout() {
     let done = std::sync::Barrier::new(4);
     let results = on_threads(4, |world| {
