@@ -31,8 +31,9 @@ fn lose(victim: usize, fate: fn() -> Outcome) -> Outcome {
     Ok(())
 }
 
+/// Signals this very thread. One that signals its process may run on for a moment.
 fn raise(signal: Signal) -> Outcome {
-    Ok(kill_process(getpid(), signal)?)
+    Ok(signal_hook::low_level::raise(signal.as_raw())?)
 }
 
 /// Asserts that all ranks but `victim` got an error with these words, and so ended by themselves.
