@@ -5,7 +5,7 @@ use std::fmt;
 use ndarray::{ArrayView1, ArrayViewMut1};
 
 use super::arena::{Allocation, Arena};
-use super::{DType, Device, Element, View, ViewMut, kernels};
+use super::{AsView, DType, Device, Element, View, ViewMut, kernels};
 use crate::error::{Result, error};
 
 /// Flat typed memory on a device.
@@ -40,7 +40,7 @@ impl Buffer {
     /// A buffer that holds a copy of `values`.
     pub fn from_slice<T: Element>(device: &Device, values: &[T]) -> Result<Self> {
         let mut buffer = Self::zeros(device, T::DTYPE, values.len())?;
-        kernels::copy(buffer.view_mut(), values.into())?;
+        buffer.copy_from(values)?;
         Ok(buffer)
     }
 
@@ -72,6 +72,11 @@ impl Buffer {
     /// Borrows the whole buffer for writing.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut::shared(&mut self.allocation, self.dtype, self.len)
+    }
+
+    /// Replaces the elements with as many of the same type, from the host or from a device.
+    pub fn copy_from(&mut self, source: &(impl AsView + ?Sized)) -> Result<()> {
+        kernels::copy(self.view_mut(), source.as_view()?)
     }
 
     /// Copies the elements to the host.

@@ -46,6 +46,10 @@ vectorised! {
         }
     }
 
+    pub(super) fn scale(values: &mut [f32], factor: f32) {
+        values.iter_mut().for_each(|value| *value *= factor);
+    }
+
     pub(super) fn sum_of_squares(values: &[f32]) -> f64 {
         // A fixed number of partial sums, so that the order does not depend on the vector width.
         let mut sums = [0.0f64; 32];

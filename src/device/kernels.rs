@@ -75,6 +75,11 @@ pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn scale(data: ViewMut<'_>, factor: f32) -> Result<()> {
+    cpu::scale(data.into_slice()?, factor);
+    Ok(())
+}
+
 /// Adds the squares of f32 `values` to the first element of the f64 `total`.
 pub(crate) fn add_squares(total: ViewMut<'_>, values: View<'_>) -> Result<()> {
     total.slice(0..1)?.into_slice::<f64>()?[0] += cpu::sum_of_squares(values.as_slice()?);

@@ -10,16 +10,21 @@ mod cpu;
 mod dtype;
 pub(crate) mod kernels;
 mod pool;
+mod scratch;
 mod view;
 
-use std::fmt;
 use std::str::FromStr;
+use std::{fmt, fs, io};
+
+use once_cell::sync::Lazy;
+use parking_lot::Mutex;
 
 pub use self::buffer::Buffer;
 pub use self::convert::{AsView, AsViewMut};
 pub(crate) use self::dtype::with_element;
 pub use self::dtype::{DType, Element};
 pub(crate) use self::pool::Pool;
+pub(crate) use self::scratch::Scratch;
 pub use self::view::{View, ViewMut};
 use crate::error::{Error, Result, error};
 
@@ -104,6 +109,29 @@ impl Device {
             Backend::Cpu => DeviceKind::Cpu,
         }
     }
+
+    /// The bytes that this process now uses here. On the CPU that is its proportional set size, in
+    /// which a page that `n` ranks share counts `1/n` for each.
+    pub fn memory_used(&self) -> Result<usize> {
+        match self.0 {
+            Backend::Cpu => proportional_set_size()
+                .map_err(|cause| Error::system("read this process's memory use", cause)),
+        }
+    }
+
+    fn scratch(&self) -> &'static Mutex<Pool> {
+        static HOST: Lazy<Mutex<Pool>> = Lazy::new(|| Mutex::new(Pool::new(&Device::CPU)));
+        match self.0 {
+            Backend::Cpu => &HOST,
+        }
+    }
+}
+
+fn proportional_set_size() -> io::Result<usize> {
+    let maps = fs::read_to_string("/proc/self/smaps")?;
+    let kib =
+        |line: &str| line.strip_prefix("Pss:")?.strip_suffix("kB")?.trim().parse::<usize>().ok();
+    Ok(maps.lines().filter_map(kib).sum::<usize>() << 10)
 }
 
 impl fmt::Display for Device {

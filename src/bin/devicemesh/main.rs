@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod run;
 
 use clap::{Parser, Subcommand};
@@ -16,10 +17,14 @@ struct Cli {
 enum Command {
     /// Start a program as the ranks of one job, with torchrun's flags
     Run(run::Args),
+    /// Time a collective or a training step, on ranks that it starts itself
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
 }
 
 fn main() -> Exit {
     match Cli::parse().command {
         Command::Run(args) => args.run(),
+        Command::Bench(benchmark) => benchmark.run(),
     }
 }

@@ -1,0 +1,62 @@
+//! `devicemesh bench`
+
+mod collective;
+mod mlp;
+mod step;
+
+use std::error::Error;
+
+use devicemesh::launch::Exit;
+use devicemesh::{Buffer, DeviceKind, Group, ReduceOp};
+
+use self::collective::Collective;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// The most calls or steps that are timed; each one's time is kept.
+const MAX_REPEATS: i64 = 10_000_000;
+
+#[derive(clap::Subcommand)]
+pub enum Benchmark {
+    /// Sum a buffer over all ranks, in place
+    AllReduce(collective::Args),
+    /// Sum a buffer over all ranks, and leave each with one slice
+    ReduceScatter(collective::Args),
+    /// Fill a buffer with one slice from each rank
+    AllGather(collective::Args),
+    /// Forward, backward and AdamW of a multi-layer perceptron
+    Step(step::Args),
+}
+
+#[derive(clap::Args)]
+struct Common {
+    /// cpu or cuda
+    #[arg(long, default_value = "cpu")]
+    device: DeviceKind,
+    /// Print one line of JSON for each result
+    #[arg(long)]
+    json: bool,
+}
+
+impl Benchmark {
+    pub fn run(self) -> Exit {
+        match self {
+            Self::AllReduce(args) => args.run(Collective::AllReduce),
+            Self::ReduceScatter(args) => args.run(Collective::ReduceScatter),
+            Self::AllGather(args) => args.run(Collective::AllGather),
+            Self::Step(args) => args.run(),
+        }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
+
+/// One figure from each rank's.
+fn combine(everyone: &Group, op: ReduceOp, figure: f64) -> Result<f64> {
+    let mut buffer = Buffer::from_slice(everyone.device(), &[figure])?;
+    everyone.all_reduce(&mut buffer, op)?;
+    Ok(buffer.to_vec()?[0])
+}

@@ -1,0 +1,178 @@
+//! The time and memory of a training step.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use clap::value_parser;
+use devicemesh::launch::{self, Exit};
+use devicemesh::mesh::{Layout, Shape};
+use devicemesh::model::Shard;
+use devicemesh::nn::Matrix;
+use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer, ReduceOp, World};
+use serde::Serialize;
+
+use super::mlp::Mlp;
+use super::{Common, MAX_REPEATS, Result, combine, median};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Replicas x shards
+    #[arg(long, default_value = "1x2")]
+    mesh: Shape,
+    #[arg(long, default_value = "hsdp")]
+    strategy: Strategy,
+    /// Timed steps
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=MAX_REPEATS))]
+    steps: u32,
+    /// Untimed steps before those
+    #[arg(long, default_value_t = 2)]
+    warmup: u32,
+    /// Linear layers, each with a ReLU
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..))]
+    layers: u16,
+    /// The inputs and outputs of each layer
+    #[arg(long, default_value_t = 2048, value_parser = value_parser!(u16).range(1..))]
+    width: u16,
+    /// Samples on each rank
+    #[arg(long, default_value_t = 32, value_parser = value_parser!(u16).range(1..=8192))]
+    rows: u16,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Clone, Copy, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Strategy {
+    /// Shard within a row of the mesh, and replicate across rows
+    Hsdp,
+    /// The same work on as many ranks, with the optimizer on one shard and no communication
+    Local,
+}
+
+/// Times are medians over the steps, and memory is the most that any rank had.
+#[derive(Serialize)]
+struct Report {
+    mesh: String,
+    strategy: Strategy,
+    device: String,
+    parameters: usize,
+    step_ms: f64,
+    /// The part of a step in which the average rank was held up by communication.
+    wait_ms: f64,
+    /// With the mesh built, before the model.
+    idle_mib: f64,
+    /// After the first timed step.
+    first_mib: f64,
+    peak_mib: f64,
+    first_loss: f64,
+    last_loss: f64,
+}
+
+impl Args {
+    pub fn run(self) -> Exit {
+        launch::run(self.mesh.size(), |world| {
+            let report = self.measure(world)?;
+            if world.rank() == 0 {
+                writeln!(io::stdout(), "{}", report.show(self.common.json)?)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn measure(&self, world: &World) -> Result<Report> {
+        let mesh = DeviceMesh::from_layout(world, self.common.device, Layout::new(&self.mesh)?)?;
+        let (device, everyone) = (mesh.device(), mesh.flatten(0..mesh.ndim())?.group(0)?.clone());
+        // Between barriers, because a shared page's weight depends on who else maps it.
+        let mib = || -> Result<f64> {
+            let used = everyone.barrier().and_then(|()| device.memory_used())?;
+            combine(&everyone, ReduceOp::Max, used as f64 / f64::from(1 << 20))
+        };
+        let idle_mib = mib()?;
+
+        let (mlp, units) = Mlp::describe(self.layers.into(), self.width.into());
+        let parameters = units.params().iter().map(|param| param.size()).sum();
+        let (home, parts) = match self.strategy {
+            Strategy::Hsdp => (mesh.clone(), 1),
+            Strategy::Local => {
+                let alone = Layout::from_ranks(&ndarray::arr1(&[world.rank()]))?;
+                (DeviceMesh::subset(world, device.kind(), alone)?, mesh.dim_size(mesh.ndim() - 1)?)
+            }
+        };
+        let model = Hsdp::new(&home, units, HsdpConfig::default())?;
+        let mut optimizer = AdamW::new(&model, 1e-4, AdamWOptions::default())?;
+        let shape = [self.rows, self.width].map(usize::from);
+        let [input, target] = [1.0, 2.0].map(|pitch| {
+            let wave = |index: usize| (pitch * (index + mesh.rank()) as f32).sin();
+            Matrix::from_slice(device, shape, &Vec::from_iter((0..shape[0] * shape[1]).map(wave)))
+        });
+        let (input, target) = (input?, target?);
+
+        // One column for each figure, filled beforehand so that keeping them grows nothing.
+        let total = self.warmup as usize + self.steps as usize;
+        let [mut times, mut waits, mut mibs, mut losses] =
+            [(); 4].map(|()| vec![f64::NAN; self.steps as usize]);
+        for step in 0..total {
+            let (start, waited) = (Instant::now(), model.waited());
+            let loss = mlp.forward_and_backward(&model, &input, &target)?;
+            model.update(&mut |shard| optimizer.update(first_part(shard, parts)?))?;
+            everyone.barrier()?;
+            let figures =
+                [start.elapsed(), model.waited() - waited].map(|time| time.as_secs_f64() * 1e3);
+            let (loss, used) = (loss.value()?, mib()?);
+            if let Some(at) = step.checked_sub(self.warmup as usize) {
+                ([times[at], waits[at]], mibs[at], losses[at]) = (figures, used, loss);
+            }
+        }
+        Ok(Report {
+            mesh: self.mesh.to_string(),
+            strategy: self.strategy,
+            device: device.to_string(),
+            parameters,
+            step_ms: combine(&everyone, ReduceOp::Max, median(times))?,
+            wait_ms: combine(&everyone, ReduceOp::Avg, median(waits))?,
+            idle_mib,
+            first_mib: mibs[0],
+            peak_mib: mibs.iter().copied().fold(0.0, f64::max),
+            first_loss: combine(&everyone, ReduceOp::Avg, losses[0])?,
+            last_loss: combine(&everyone, ReduceOp::Avg, losses[losses.len() - 1])?,
+        })
+    }
+}
+
+/// The first of so many equal parts of a shard.
+fn first_part(mut shard: Shard<'_>, parts: usize) -> devicemesh::Result<Shard<'_>> {
+    let len = shard.weights.len().div_ceil(parts);
+    shard.weights = shard.weights.slice(0..len)?;
+    shard.gradient = shard.gradient.slice(0..len)?;
+    for piece in &mut *shard.pieces {
+        piece.range = piece.range.start.min(len)..piece.range.end.min(len);
+    }
+    Ok(shard)
+}
+
+impl Report {
+    fn show(&self, json: bool) -> Result<String> {
+        if json {
+            return Ok(serde_json::to_string(self)?);
+        }
+        let Self {
+            mesh,
+            device,
+            parameters,
+            step_ms,
+            wait_ms,
+            idle_mib,
+            peak_mib,
+            first_loss,
+            last_loss,
+            ..
+        } = self;
+        Ok(format!(
+            "{parameters} parameters on a {mesh} {device} mesh\n\
+             step    {step_ms:.1} ms, of which {wait_ms:.1} ms waiting\n\
+             memory  {peak_mib:.1} MiB a rank at most, {idle_mib:.1} MiB when idle\n\
+             loss    {first_loss:.6} to {last_loss:.6}"
+        ))
+    }
+}

@@ -1,0 +1,45 @@
+//! A table with one row for each token.
+
+use super::{Linear, Matrix, Tokens, kernels};
+use crate::error::Result;
+use crate::model::{Grads, Init, ParamId, Params, UnitId, Units};
+
+/// A lookup table, as `torch.nn.Embedding`.
+#[derive(Clone, Copy, Debug)]
+pub struct Embedding {
+    weight: ParamId,
+    shape: [usize; 2],
+}
+
+impl Embedding {
+    /// Declares `{name}.weight`, of shape `[tokens, width]`.
+    pub fn new(units: &mut Units, unit: UnitId, name: &str, shape: [usize; 2], init: Init) -> Self {
+        Self { weight: units.add_param(unit, format!("{name}.weight"), shape, init), shape }
+    }
+
+    /// The table's id.
+    pub fn weight(&self) -> ParamId {
+        self.weight
+    }
+
+    /// A layer from `width` values to a score for each token, whose weight is tied to this table.
+    pub fn head(&self) -> Linear {
+        Linear::tied(self.weight, self.shape)
+    }
+
+    /// The row of each token.
+    pub fn forward(&self, params: &Params, tokens: &Tokens) -> Result<Matrix> {
+        let mut y = Matrix::blank(tokens.device(), [tokens.len(), self.shape[1]])?;
+        kernels::look_up(&mut y, params.get(self.weight)?, tokens)?;
+        Ok(y)
+    }
+
+    /// Adds each row of `dy` to the gradient of its token's row.
+    pub fn backward(&self, grads: &mut Grads<'_>, tokens: &Tokens, dy: &Matrix) -> Result<()> {
+        dy.expect([tokens.len(), self.shape[1]], "the gradient of an embedding's output")?;
+        if grads.wants(self.weight)? {
+            kernels::add_to_table(grads.add_to(self.weight)?, dy, tokens)?;
+        }
+        Ok(())
+    }
+}

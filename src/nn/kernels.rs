@@ -1,0 +1,138 @@
+//! The layers' kernels. Each checks its operands, then runs where they are.
+
+use super::{Activation, Matrix, Tokens, cpu};
+use crate::device::{View, ViewMut};
+use crate::error::{Result, ensure};
+use crate::model::Write;
+
+/// One side of a matrix product.
+#[derive(Clone, Copy)]
+pub(super) struct Factor<'a> {
+    pub values: View<'a>,
+    /// As the product sees it.
+    pub shape: [usize; 2],
+    /// Whether the values lie column by column.
+    pub transposed: bool,
+}
+
+impl<'a> Factor<'a> {
+    pub fn new(values: View<'a>, shape: [usize; 2]) -> Result<Self> {
+        holds(values, shape).map(|()| Self { values, shape, transposed: false })
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { shape: [self.shape[1], self.shape[0]], transposed: !self.transposed, ..self }
+    }
+}
+
+impl<'a> From<&'a Matrix> for Factor<'a> {
+    fn from(matrix: &'a Matrix) -> Self {
+        Self { values: matrix.view(), shape: matrix.shape(), transposed: false }
+    }
+}
+
+fn holds(values: View<'_>, shape: [usize; 2]) -> Result<()> {
+    let fits = shape[0].checked_mul(shape[1]) == Some(values.len());
+    ensure!(fits, "{values} do not make a matrix of shape {shape:?}");
+    Ok(())
+}
+
+pub(super) fn multiply(
+    (product, write): (ViewMut<'_>, Write),
+    left: Factor<'_>,
+    right: Factor<'_>,
+) -> Result<()> {
+    let ([rows, inner], [other, columns]) = (left.shape, right.shape);
+    ensure!(inner == other, "cannot multiply {:?} by {:?}", left.shape, right.shape);
+    holds(product.view(), [rows, columns])?;
+    let kept = f32::from(write == Write::Add);
+    cpu::multiply(product.into_slice()?, kept, left, right)
+}
+
+/// Sets each row of `y` to `row`.
+pub(super) fn fill_rows(y: &mut Matrix, row: View<'_>) -> Result<()> {
+    holds(row, [1, y.shape()[1]])?;
+    cpu::fill_rows(y.view_mut().into_slice()?, row.as_slice()?);
+    Ok(())
+}
+
+/// Adds each row of `x` to `sum`.
+pub(super) fn add_rows(sum: ViewMut<'_>, x: &Matrix) -> Result<()> {
+    holds(sum.view(), [1, x.shape()[1]])?;
+    cpu::add_rows(sum.into_slice()?, x.view().as_slice()?);
+    Ok(())
+}
+
+pub(super) fn activate(function: Activation, y: &mut Matrix, x: &Matrix) -> Result<()> {
+    y.expect(x.shape(), "an activation's output")?;
+    cpu::activate(function, y.view_mut().into_slice()?, x.view().as_slice()?);
+    Ok(())
+}
+
+pub(super) fn activate_backward(
+    function: Activation,
+    dx: &mut Matrix,
+    x: &Matrix,
+    dy: &Matrix,
+) -> Result<()> {
+    dx.expect(x.shape(), "the gradient of an activation's input")?;
+    dy.expect(x.shape(), "the gradient of an activation's output")?;
+    let (x, dy) = (x.view().as_slice()?, dy.view().as_slice()?);
+    cpu::activate_backward(function, dx.view_mut().into_slice()?, x, dy);
+    Ok(())
+}
+
+/// The ids of a token for each row of `rows`, and the width of both that and the table.
+fn indexing<'a>(table: View<'_>, rows: &Matrix, tokens: &'a Tokens) -> Result<(View<'a>, usize)> {
+    let width = rows.shape()[1];
+    ensure!(width > 0, "an embedding needs a width of at least 1");
+    rows.expect([tokens.len(), width], "an embedding's output")?;
+    Ok((tokens.below(table.len() / width)?, width))
+}
+
+pub(super) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Result<()> {
+    let (ids, width) = indexing(table, y, tokens)?;
+    cpu::look_up(y.view_mut().into_slice()?, table.as_slice()?, ids.as_slice()?, width);
+    Ok(())
+}
+
+pub(super) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> Result<()> {
+    let (ids, width) = indexing(table.view(), dy, tokens)?;
+    cpu::add_to_table(table.into_slice()?, dy.view().as_slice()?, ids.as_slice()?, width);
+    Ok(())
+}
+
+/// The shape of a loss's argument `y`, if its outputs fit it.
+fn loss_shape(shares: &Matrix, dy: &Matrix, y: &Matrix) -> Result<[usize; 2]> {
+    let shape @ [rows, columns] = y.shape();
+    ensure!(columns > 0, "a loss needs at least one column, but got shape {shape:?}");
+    shares.expect([rows, 1], "the rows' losses")?;
+    dy.expect(shape, "a loss's gradient").map(|()| shape)
+}
+
+pub(super) fn squared_error(
+    shares: &mut Matrix,
+    dy: &mut Matrix,
+    y: &Matrix,
+    target: &Matrix,
+) -> Result<()> {
+    let shape @ [_, columns] = loss_shape(shares, dy, y)?;
+    target.expect(shape, "the target of a mean squared error")?;
+    let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
+    cpu::squared_error(shares, dy, y.view().as_slice()?, target.view().as_slice()?, columns);
+    Ok(())
+}
+
+pub(super) fn cross_entropy(
+    shares: &mut Matrix,
+    dy: &mut Matrix,
+    scores: &Matrix,
+    targets: &Tokens,
+) -> Result<()> {
+    let [rows, columns] = loss_shape(shares, dy, scores)?;
+    ensure!(targets.len() == rows, "{rows} rows of scores need as many targets, not {targets:?}");
+    let targets = targets.below(columns)?;
+    let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
+    cpu::cross_entropy(shares, dy, scores.view().as_slice()?, targets.as_slice()?, columns);
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! `y = x Wᵀ + b`
+
+use super::Matrix;
+use super::kernels::{self, Factor};
+use crate::error::Result;
+use crate::model::{Grads, Init, ParamId, Params, UnitId, Units, Write};
+
+/// A fully connected layer, laid out and initialised as `torch.nn.Linear`.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    weight: ParamId,
+    bias: Option<ParamId>,
+    /// The weight's: outputs, then inputs.
+    shape: [usize; 2],
+}
+
+impl Linear {
+    /// Declares `{name}.weight`, of shape `[outputs, inputs]`, and `{name}.bias`.
+    pub fn new(units: &mut Units, unit: UnitId, name: &str, inputs: usize, outputs: usize) -> Self {
+        let init = Init::Uniform { bound: (inputs.max(1) as f32).sqrt().recip() };
+        let shape = [outputs, inputs];
+        let weight = units.add_param(unit, format!("{name}.weight"), shape, init);
+        let bias = units.add_param(unit, format!("{name}.bias"), [outputs], init);
+        Self { weight, bias: Some(bias), shape }
+    }
+
+    pub(super) fn tied(weight: ParamId, shape: [usize; 2]) -> Self {
+        Self { weight, bias: None, shape }
+    }
+
+    /// The weight's id.
+    pub fn weight(&self) -> ParamId {
+        self.weight
+    }
+
+    /// The bias's id. The [head](super::Embedding::head) of an embedding has none.
+    pub fn bias(&self) -> Option<ParamId> {
+        self.bias
+    }
+
+    /// Maps `[rows, inputs]` to `[rows, outputs]`.
+    pub fn forward(&self, params: &Params, x: &Matrix) -> Result<Matrix> {
+        let rows = self.rows(x)?;
+        let mut y = Matrix::blank(x.device(), [rows, self.shape[0]])?;
+        let write = match self.bias {
+            Some(bias) => kernels::fill_rows(&mut y, params.get(bias)?).map(|()| Write::Add)?,
+            None => Write::Fill,
+        };
+        let weight = Factor::new(params.get(self.weight)?, self.shape)?;
+        kernels::multiply((y.view_mut(), write), x.into(), weight.transposed())?;
+        Ok(y)
+    }
+
+    /// Writes the parameters' gradients, and returns the gradient of `x`.
+    pub fn backward(
+        &self,
+        params: &Params,
+        grads: &mut Grads<'_>,
+        x: &Matrix,
+        dy: &Matrix,
+    ) -> Result<Matrix> {
+        self.backward_params(grads, x, dy)?;
+        let mut dx = Matrix::blank(x.device(), x.shape())?;
+        let weight = Factor::new(params.get(self.weight)?, self.shape)?;
+        kernels::multiply((dx.view_mut(), Write::Fill), dy.into(), weight)?;
+        Ok(dx)
+    }
+
+    /// Writes the parameters' gradients alone, which is all that a model's first layer needs.
+    pub fn backward_params(&self, grads: &mut Grads<'_>, x: &Matrix, dy: &Matrix) -> Result<()> {
+        dy.expect([self.rows(x)?, self.shape[0]], "the gradient of a linear layer's output")?;
+        if grads.wants(self.weight)? {
+            let dy = Factor::from(dy).transposed();
+            kernels::multiply(grads.overwrite(self.weight)?, dy, x.into())?;
+        }
+        match self.bias {
+            Some(bias) if grads.wants(bias)? => kernels::add_rows(grads.add_to(bias)?, dy),
+            _ => Ok(()),
+        }
+    }
+
+    fn rows(&self, x: &Matrix) -> Result<usize> {
+        let [rows, _] = x.shape();
+        x.expect([rows, self.shape[1]], "the input of a linear layer").map(|()| rows)
+    }
+}

@@ -1,0 +1,48 @@
+//! Losses, each computed together with its gradient.
+
+use super::{Matrix, Tokens, kernels};
+use crate::error::Result;
+
+/// The mean loss of a batch, and its gradient.
+#[derive(Debug)]
+pub struct Loss {
+    /// Each row's share of the mean. It stays on the device unless it is asked for.
+    shares: Matrix,
+    gradient: Matrix,
+}
+
+impl Loss {
+    /// The mean over all elements of `(y - target)²`.
+    pub fn mean_squared_error(y: &Matrix, target: &Matrix) -> Result<Self> {
+        let mut loss = Self::blank(y)?;
+        kernels::squared_error(&mut loss.shares, &mut loss.gradient, y, target)?;
+        Ok(loss)
+    }
+
+    /// The mean over rows of `-log softmax(scores)[target]`.
+    pub fn cross_entropy(scores: &Matrix, targets: &Tokens) -> Result<Self> {
+        let mut loss = Self::blank(scores)?;
+        kernels::cross_entropy(&mut loss.shares, &mut loss.gradient, scores, targets)?;
+        Ok(loss)
+    }
+
+    /// Copies the loss to the host.
+    pub fn value(&self) -> Result<f64> {
+        Ok(self.shares.to_array()?.iter().copied().map(f64::from).sum())
+    }
+
+    /// The gradient of the loss with respect to its first argument.
+    pub fn gradient(&self) -> &Matrix {
+        &self.gradient
+    }
+
+    /// As [`gradient`](Self::gradient), to keep or to change.
+    pub fn into_gradient(self) -> Matrix {
+        self.gradient
+    }
+
+    fn blank(y: &Matrix) -> Result<Self> {
+        let shares = Matrix::blank(y.device(), [y.shape()[0], 1])?;
+        Ok(Self { shares, gradient: Matrix::blank(y.device(), y.shape())? })
+    }
+}

@@ -1,0 +1,99 @@
+//! Activations and their gradients.
+
+use std::fmt;
+
+use ndarray::Array2;
+
+use crate::device::{AsView, AsViewMut, DType, Device, Scratch, View, ViewMut, kernels};
+use crate::error::{Result, ensure, error};
+
+/// Row-major `f32` values on a device. Its memory is pooled, so a steady step allocates none.
+pub struct Matrix {
+    shape: [usize; 2],
+    values: Scratch,
+}
+
+impl Matrix {
+    /// A copy of `values`, as `[rows, columns]`.
+    pub fn from_slice(device: &Device, shape: [usize; 2], values: &[f32]) -> Result<Self> {
+        let found = values.len();
+        ensure!(size(shape)? == found, "{found} values do not make a matrix of shape {shape:?}");
+        let mut matrix = Self::blank(device, shape)?;
+        kernels::copy(matrix.view_mut(), values.into())?;
+        Ok(matrix)
+    }
+
+    /// A matrix of leftovers, for a kernel to fill.
+    pub(super) fn blank(device: &Device, shape: [usize; 2]) -> Result<Self> {
+        Ok(Self { shape, values: Scratch::new(device, DType::F32, size(shape)?)? })
+    }
+
+    /// Copies the values to the host.
+    pub fn to_array(&self) -> Result<Array2<f32>> {
+        let array = Array2::from_shape_vec(self.shape, self.values.to_vec()?);
+        array.map_err(|cause| error!(Invalid, "cannot make an array of {self:?}: {cause}"))
+    }
+
+    /// The number of rows and of columns.
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// Where the values are.
+    pub fn device(&self) -> &Device {
+        self.values.device()
+    }
+
+    /// The same values in another shape.
+    pub fn reshape(self, shape: [usize; 2]) -> Result<Self> {
+        ensure!(size(shape)? == self.values.len(), "cannot reshape {self:?} to {shape:?}");
+        Ok(Self { shape, ..self })
+    }
+
+    /// Adds a matrix of the same shape, as a residual connection does.
+    pub fn add(&mut self, term: &Self) -> Result<()> {
+        term.expect(self.shape, "the term of a sum")?;
+        kernels::add(self.view_mut(), term.view())
+    }
+
+    /// Multiplies every value, as for the loss of one of several microbatches.
+    pub fn scale(&mut self, factor: f32) -> Result<()> {
+        kernels::scale(self.view_mut(), factor)
+    }
+
+    pub(super) fn view(&self) -> View<'_> {
+        self.values.view()
+    }
+
+    pub(super) fn view_mut(&mut self) -> ViewMut<'_> {
+        self.values.view_mut()
+    }
+
+    pub(super) fn expect(&self, shape: [usize; 2], role: impl fmt::Display) -> Result<()> {
+        ensure!(self.shape == shape, "{role} must have shape {shape:?}, not {:?}", self.shape);
+        Ok(())
+    }
+}
+
+fn size(shape: [usize; 2]) -> Result<usize> {
+    let size = shape[0].checked_mul(shape[1]);
+    size.ok_or_else(|| error!(Invalid, "the size of a matrix of shape {shape:?} overflows"))
+}
+
+impl AsView for Matrix {
+    fn as_view(&self) -> Result<View<'_>> {
+        Ok(self.view())
+    }
+}
+
+impl AsViewMut for Matrix {
+    fn as_view_mut(&mut self) -> Result<ViewMut<'_>> {
+        Ok(self.view_mut())
+    }
+}
+
+impl fmt::Debug for Matrix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Matrix({:?} on {})", self.shape, self.device())
+    }
+}
