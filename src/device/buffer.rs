@@ -5,7 +5,7 @@ use std::fmt;
 use ndarray::{ArrayView1, ArrayViewMut1};
 
 use super::arena::{Allocation, Arena};
-use super::{AsView, DType, Device, Element, View, ViewMut, kernels};
+use super::{AsView, DType, Device, Element, View, ViewMut};
 use crate::error::{Result, error};
 
 /// Flat typed memory on a device.
@@ -76,7 +76,7 @@ impl Buffer {
 
     /// Replaces the elements with as many of the same type, from the host or from a device.
     pub fn copy_from(&mut self, source: &(impl AsView + ?Sized)) -> Result<()> {
-        kernels::copy(self.view_mut(), source.as_view()?)
+        self.view_mut().copy_from(source)
     }
 
     /// Copies the elements to the host.

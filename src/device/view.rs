@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use super::arena::Allocation;
-use super::{DType, Element, kernels};
+use super::{AsView, DType, Element, kernels};
 use crate::error::{Result, ensure};
 
 /// Elements that are borrowed for reading.
@@ -133,6 +133,11 @@ impl<'a> ViewMut<'a> {
             }
         };
         Ok(Self { memory, ..self })
+    }
+
+    /// Replaces the elements with as many of the same type, from the host or from a device.
+    pub fn copy_from(&mut self, source: &(impl AsView + ?Sized)) -> Result<()> {
+        kernels::copy(self.view_mut(), source.as_view()?)
     }
 
     /// The elements, if they are on the CPU and of type `T`.

@@ -1,0 +1,161 @@
+//! Faults that users of other libraries have met, each on the smallest model that shows it.
+
+use devicemesh::model::{GradientSync, Init, Units};
+use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::{DataParallel, Hsdp, HsdpConfig, Optimizer};
+
+use crate::support::{
+    assert_close, backward, descend, hsdp, noise, on_mesh, read, vectors, weights,
+};
+use crate::toy::{Batch, Toy};
+
+#[test]
+fn replicas_start_equal_whatever_their_seeds() {
+    on_mesh(&[2, 2], |mesh| {
+        let start =
+            |seed| weights(&Hsdp::new(mesh, Toy::describe().1, HsdpConfig::default().seed(seed))?);
+        assert_eq!(start(7 + mesh.rank() as u64)?, start(7)?);
+        assert_ne!(start(8)?, start(7)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_norm_counts_every_shard_and_each_replica_once() {
+    on_mesh(&[2, 2], |mesh| {
+        let (units, [param]) = vectors([2]);
+        let model = hsdp(mesh, units)?;
+        backward(&model, param, &[3.0, 4.0])?;
+        assert_eq!(model.clip_grad_norm(f32::INFINITY)?, 5.0);
+        assert_eq!(model.clip_grad_norm(1.0)?, 5.0);
+        descend(&model)?;
+        assert_close(&read(&model, param)?, &[0.4, 0.2], 1e-6);
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_may_use_different_parameters_of_a_unit() {
+    for (shape, lens) in [([1, 2], [3, 3]), ([1, 2], [2, 5]), ([2, 1], [3, 3]), ([2, 1], [2, 5])] {
+        on_mesh(&shape, |mesh| {
+            let (units, params) = vectors(lens);
+            let (model, rank) = (hsdp(mesh, units)?, mesh.rank());
+            // In the second step the ranks swap, and find the first step's values in their buffers.
+            for mine in [rank, 1 - rank] {
+                backward(&model, params[mine], &vec![[2.0, 8.0][mine]; lens[mine]])?;
+                descend(&model)?;
+            }
+            assert_eq!(weights(&model)?, [vec![-1.0; lens[0]], vec![-7.0; lens[1]]].concat());
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_parameter_that_no_rank_uses_does_not_decay() {
+    on_mesh(&[2, 2], |mesh| {
+        let (units, [used, unused, last]) = vectors([3, 4, 1]);
+        let model = hsdp(mesh, units)?;
+        let mut optimizer = AdamW::new(&model, 0.1, AdamWOptions::default().weight_decay(0.5))?;
+        match mesh.rank() {
+            3 => backward(&model, last, &[0.0])?,
+            _ => backward(&model, used, &[0.0; 3])?,
+        }
+        optimizer.step(&model)?;
+        assert_eq!(read(&model, unused)?, [1.0; 4]);
+        assert_eq!([read(&model, used)?, read(&model, last)?].concat(), [0.95; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn frozen_parameters_stay_and_add_nothing_to_the_norm() {
+    on_mesh(&[2, 2], |mesh| {
+        let (toy, mut units) = Toy::describe();
+        // All of the first unit, and a part of the second.
+        let (net1, net2) = (toy.net1.1, toy.net2.1);
+        [net1.weight(), net1.bias().unwrap(), net2.weight()]
+            .into_iter()
+            .for_each(|id| units.freeze(id));
+        let model = hsdp(mesh, units)?;
+        let before = weights(&model)?;
+        toy.learn(&model, &Batch::random(4, mesh.rank()), 1.0)?;
+        let norm = model.clip_grad_norm(f32::INFINITY)?;
+        descend(&model)?;
+
+        let moves =
+            Vec::from_iter(weights(&model)?.iter().zip(&before).map(|(new, old)| new - old));
+        let (frozen, bias) = moves.split_at(moves.len() - 5);
+        assert!(frozen.iter().all(|&moved| moved == 0.0) && norm > 0.01);
+        assert_close(&[bias.iter().map(|moved| moved * moved).sum::<f32>().sqrt()], &[norm], 1e-6);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_tied_weight_gets_the_sum_of_its_gradients() {
+    on_mesh(&[2, 2], |mesh| {
+        let (mut units, [tied]) = vectors([3]);
+        let (ends, middle) = (units.param(tied)?.unit(), units.add_unit("middle"));
+        let between = units.add_param(middle, "between", [1], Init::Constant(1.0));
+        let model = hsdp(mesh, units)?;
+        [ends, middle, ends].iter().try_for_each(|unit| model.forward(unit, |_| Ok(())))?;
+        backward(&model, tied, &[1.0, 2.0, 3.0])?;
+        backward(&model, between, &[4.0])?;
+        backward(&model, tied, &[10.0, 20.0, 30.0])?;
+        descend(&model)?;
+        assert_eq!(weights(&model)?, [-10.0, -21.0, -32.0, -3.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn parameters_smaller_than_the_shard_count_work() {
+    for shards in [1, 4, 8] {
+        on_mesh(&[shards], |mesh| {
+            let mut units = Units::new();
+            let [weight, bias] = [("weight", &[5, 10][..]), ("bias", &[1])].map(|(name, shape)| {
+                let unit = units.add_unit(name);
+                units.add_param(unit, name, shape, Init::Normal { std: 1.0 })
+            });
+            let model = hsdp(mesh, units)?;
+            let (before, gradient) = (weights(&model)?, noise(51, 0));
+            assert!(before.iter().all(|&value| value != 0.0));
+            backward(&model, bias, &gradient[50..])?;
+            backward(&model, weight, &gradient[..50])?;
+            descend(&model)?;
+            let expected = Vec::from_iter(before.iter().zip(gradient).map(|(w, g)| w - g));
+            assert_close(&weights(&model)?, &expected, 1e-6);
+            assert_eq!(model.read(weight)?.shape(), [5, 10]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn written_values_come_from_the_first_rank_and_touch_no_neighbour() {
+    on_mesh(&[2, 3], |mesh| {
+        let (units, [_, middle, _]) = vectors([2, 7, 1]);
+        let model = hsdp(mesh, units)?;
+        model.write(middle, noise(7, mesh.rank()).as_slice().into())?;
+        assert_eq!(weights(&model)?, [vec![1.0; 2], noise(7, 0), vec![1.0]].concat());
+        Ok(())
+    });
+}
+
+#[test]
+fn discarded_gradients_leave_no_trace() {
+    on_mesh(&[2, 2], |mesh| {
+        let (units, [param]) = vectors([3]);
+        let model = Hsdp::new(mesh, units, HsdpConfig::default().divisor(2.0))?;
+        for sync in [GradientSync::Full, GradientSync::WithinShard, GradientSync::None] {
+            model.set_gradient_sync(sync);
+            backward(&model, param, &[f32::NAN; 3])?;
+            model.zero_grad()?;
+            backward(&model, param, &[1.0; 3])?;
+            descend(&model)?;
+        }
+        assert_eq!(read(&model, param)?, [1.0 - 3.0 * 4.0 / 2.0; 3]);
+        Ok(())
+    });
+}

@@ -1,0 +1,191 @@
+//! The layers: known values forward, and finite differences backward.
+
+use devicemesh::ErrorKind::Invalid;
+use devicemesh::model::{Init, Units};
+use devicemesh::nn::Activation::{Relu, Silu};
+use devicemesh::nn::{Embedding, Linear, Loss, Matrix, Tokens};
+use devicemesh::{DataParallel, Device, Hsdp, Result};
+
+use crate::common::assert_error;
+use crate::support::{assert_close, descend, hsdp, noise, on_mesh, read, weights};
+
+const ROWS: usize = 5;
+
+fn values(matrix: &Matrix) -> Result<Vec<f32>> {
+    Ok(matrix.to_array()?.into_iter().collect())
+}
+
+fn random(device: &Device, shape: [usize; 2], seed: usize) -> Result<Matrix> {
+    Matrix::from_slice(device, shape, &noise(shape[0] * shape[1], seed))
+}
+
+/// Checks `gradient` against central differences of `loss` around `point`.
+#[track_caller]
+fn assert_slope(gradient: &[f32], point: &[f32], loss: impl Fn(&[f32]) -> Result<f64>) {
+    const STEP: f32 = 5e-3;
+    let slope = |index: usize| {
+        let [above, below] = [STEP, -STEP].map(|step| {
+            let mut moved = point.to_vec();
+            moved[index] += step;
+            loss(&moved).unwrap()
+        });
+        (above - below) as f32 / (2.0 * STEP)
+    };
+    assert!(gradient.iter().any(|slope| slope.abs() > 0.02), "too flat to tell: {gradient:?}");
+    assert_close(gradient, &Vec::from_iter((0..point.len()).map(slope)), 2e-4);
+}
+
+/// Checks the gradient of a function of one matrix, which returns its value and that gradient.
+#[track_caller]
+fn assert_input_slope(
+    x: &Matrix,
+    function: impl Fn(&Matrix) -> Result<(f64, Matrix)>,
+) -> Result<()> {
+    let loss = |moved: &[f32]| Ok(function(&Matrix::from_slice(x.device(), x.shape(), moved)?)?.0);
+    assert_slope(&values(&function(x)?.1)?, &values(x)?, loss);
+    Ok(())
+}
+
+/// Checks the gradients that one call of `learn` gives the parameters. It returns the loss.
+#[track_caller]
+fn assert_param_slopes(model: &Hsdp, learn: impl Fn() -> Result<f64>) -> Result<()> {
+    for param in model.units().params().iter().map(|param| param.id()) {
+        let point = read(model, param)?;
+        let mut gradient = Vec::new();
+        model.zero_grad()?;
+        learn()?;
+        model.update(&mut |shard| {
+            let pieces = shard.pieces.iter().filter(|piece| piece.param == param);
+            for piece in pieces {
+                gradient = shard.gradient.slice(piece.range.clone())?.to_vec()?;
+            }
+            Ok(())
+        })?;
+        assert_slope(&gradient, &point, |moved| {
+            model.write(param, moved.into()).and_then(|()| learn())
+        });
+        model.write(param, point.as_slice().into())?;
+    }
+    Ok(())
+}
+
+fn with_gradient(loss: Loss) -> Result<(f64, Matrix)> {
+    Ok((loss.value()?, loss.into_gradient()))
+}
+
+#[test]
+fn losses_and_activations_have_the_right_slopes() {
+    on_mesh(&[1], |mesh| {
+        let (x, target) =
+            (random(mesh.device(), [ROWS, 7], 1)?, random(mesh.device(), [ROWS, 7], 2)?);
+        let labels = Tokens::new(mesh.device(), [6u8, 0, 3, 3, 1])?;
+        assert_input_slope(&x, |x| with_gradient(Loss::mean_squared_error(x, &target)?))?;
+        assert_input_slope(&x, |x| with_gradient(Loss::cross_entropy(x, &labels)?))?;
+        for function in [Relu, Silu] {
+            assert_input_slope(&x, |x| {
+                let loss = Loss::mean_squared_error(&function.forward(x)?, &target)?;
+                Ok((loss.value()?, function.backward(x, loss.gradient())?))
+            })?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_linear_layer_has_the_right_slopes() {
+    on_mesh(&[1], |mesh| {
+        let mut units = Units::new();
+        let unit = units.add_unit("layer");
+        let layer = Linear::new(&mut units, unit, "layer", 4, 3);
+        let model = hsdp(mesh, units)?;
+        let (x, target) =
+            (random(mesh.device(), [ROWS, 4], 1)?, random(mesh.device(), [ROWS, 3], 2)?);
+        let learn = |x: &Matrix| {
+            model.backward(unit, |params, grads| {
+                let loss = Loss::mean_squared_error(&layer.forward(params, x)?, &target)?;
+                Ok((loss.value()?, layer.backward(params, grads, x, loss.gradient())?))
+            })
+        };
+        assert_input_slope(&x, learn)?;
+        Ok(assert_param_slopes(&model, || Ok(learn(&x)?.0))?)
+    });
+}
+
+#[test]
+fn an_embedding_and_its_tied_head_have_the_right_slopes() {
+    on_mesh(&[1], |mesh| {
+        let mut units = Units::new();
+        let unit = units.add_unit("table");
+        let table = Embedding::new(&mut units, unit, "table", [6, 3], Init::Uniform { bound: 1.0 });
+        let model = hsdp(mesh, units)?;
+        let tokens = Tokens::new(mesh.device(), [5u8, 2, 0, 2, 2])?;
+        let labels = Tokens::new(mesh.device(), [1u8, 4, 0, 3, 5])?;
+        let learn = || {
+            model.backward(unit, |params, grads| {
+                let x = table.forward(params, &tokens)?;
+                let loss = Loss::cross_entropy(&table.head().forward(params, &x)?, &labels)?;
+                let dx = table.head().backward(params, grads, &x, loss.gradient())?;
+                table.backward(grads, &tokens, &dx).and(loss.value())
+            })
+        };
+        Ok(assert_param_slopes(&model, learn)?)
+    });
+}
+
+#[test]
+fn known_values() {
+    on_mesh(&[1], |mesh| {
+        let mut x = Matrix::from_slice(mesh.device(), [1, 3], &[-1000.0, 1.0, 1000.0])?;
+        assert_eq!(values(&Relu.forward(&x)?)?, [0.0, 1.0, 1000.0]);
+        assert_close(&values(&Silu.forward(&x)?)?, &[0.0, 0.731_058_6, 1000.0], 1e-6);
+        assert_eq!(Loss::cross_entropy(&x, &Tokens::new(mesh.device(), [1u8])?)?.value()?, 999.0);
+        x.add(&Relu.forward(&x)?)?;
+        x.scale(0.5)?;
+        assert_eq!(values(&x)?, [-500.0, 1.0, 1000.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_rank_with_no_rows_gives_a_zero_gradient() {
+    on_mesh(&[1], |mesh| {
+        let mut units = Units::new();
+        let unit = units.add_unit("layer");
+        let layer = Linear::new(&mut units, unit, "layer", 4, 4);
+        let model = hsdp(mesh, units)?;
+        // The first step leaves values in the gradient's buffer.
+        for rows in [3, 0] {
+            let (x, before) = (random(mesh.device(), [rows, 4], 1)?, weights(&model)?);
+            model.backward(unit, |params, grads| {
+                layer.backward(params, grads, &x, &layer.forward(params, &x)?)
+            })?;
+            descend(&model)?;
+            assert_eq!(weights(&model)? == before, rows == 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn wrong_shapes_and_tokens_are_refused() {
+    on_mesh(&[1], |mesh| {
+        let (device, mut units) = (mesh.device(), Units::new());
+        let unit = units.add_unit("table");
+        let table = Embedding::new(&mut units, unit, "table", [6, 3], Init::Constant(0.0));
+        let (model, x, six) =
+            (hsdp(mesh, units)?, random(device, [1, 4], 0)?, Tokens::new(device, [6u8])?);
+        let head = model.evaluate(unit, |params| table.head().forward(params, &x));
+        assert_error(head, Invalid, "must have shape [1, 3], not [1, 4]");
+        let rows = model.evaluate(unit, |params| table.forward(params, &six));
+        assert_error(rows, Invalid, "no token 6 among 6");
+        assert_error(Loss::cross_entropy(&x, &six), Invalid, "no token 6 among 4");
+        assert_error(
+            Loss::mean_squared_error(&x, &random(device, [4, 1], 0)?),
+            Invalid,
+            "the target",
+        );
+        assert_error(Matrix::from_slice(device, [2, 2], &[0.0]), Invalid, "1 values");
+        assert_error(x.reshape([usize::MAX, 2]), Invalid, "overflows");
+        Ok(())
+    });
+}

@@ -1,0 +1,12 @@
+//! Models, strategies and optimizers together, on the device under test.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod gradients;
+mod layers;
+mod misuse;
+mod optimizers;
+mod reference;
+mod schedule;
+mod support;
+mod toy;
