@@ -34,8 +34,11 @@ fn main() -> launch::Exit {
     let args = Args::parse();
     launch::run(args.mesh.size(), |world| {
         let text = Text::load(args.text.as_deref())?;
-        let names =
-            if args.mesh.as_ref().len() == 1 { &["shard"][..] } else { &["replicate", "shard"] };
+        let names: &[_] = match args.mesh.as_ref() {
+            [_] => &["shard"],
+            [_, _] => &["replicate", "shard"],
+            _ => Err(format!("--mesh takes replicas x shards, such as 2x4, not {}", args.mesh))?,
+        };
         let mesh = DeviceMesh::new(args.device.pick(world), &args.mesh, names)?;
         let batches = Batches::new(&text, args.batch, &mesh)?;
 

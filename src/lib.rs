@@ -1,4 +1,27 @@
 //! Distributed training on an n-dimensional mesh of ranks.
+//!
+//! | Noun | What it is |
+//! |---|---|
+//! | [`World`] | This process's rank, and its peers. [`launch`] starts them. |
+//! | [`Buffer`] | Flat typed memory on a [`Device`] |
+//! | [`Group`] | Ordered ranks, and their collectives |
+//! | [`DeviceMesh`] | A named n-dimensional arrangement of ranks, with a group for each dimension |
+//! | [`Units`](model::Units) | A model's parameters, in blocks that are gathered and reduced together |
+//! | [`DataParallel`] | What a training loop and an [`Optimizer`] see of a strategy, such as [`Hsdp`] |
+//!
+//! ```no_run
+//! use devicemesh::{DeviceMesh, ReduceOp, launch};
+//!
+//! fn main() -> launch::Exit {
+//!     launch::run(8, |_| {
+//!         let mesh = DeviceMesh::new("cpu", [2, 4], ["replicate", "shard"])?;
+//!         let mut count = [1];
+//!         mesh.group("shard")?.all_reduce(&mut count, ReduceOp::Sum)?;
+//!         assert_eq!(count, [4]);
+//!         Ok(())
+//!     })
+//! }
+//! ```
 
 pub mod comm;
 pub mod device;
@@ -20,3 +43,11 @@ pub use mesh::DeviceMesh;
 pub use model::{DataParallel, Optimizer};
 pub use world::World;
 pub use {half, ndarray};
+
+/// Makes the manual's code a part of the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/mesh.md")]
+#[doc = include_str!("../docs/hsdp.md")]
+#[doc = include_str!("../docs/launching.md")]
+struct Manual;

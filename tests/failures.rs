@@ -62,6 +62,7 @@ fn a_killed_rank_is_named_by_the_launcher_and_by_every_survivor() {
             text.starts_with(&death_of(victim)) && text.contains("killed by SIGKILL"),
             "{text}"
         );
+        assert_eq!(text.matches("rank ").count(), 1, "{text}");
         // The launcher prints the cause, so no rank does.
         assert!(!report.stderr.concat().contains("error: "));
     }

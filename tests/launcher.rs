@@ -2,6 +2,8 @@
 
 #![cfg(feature = "cli")]
 
+mod common;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
@@ -9,6 +11,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use common::command::{Ended, run, stderr_on_a_terminal};
 use rustix::process::{Pid, Signal, kill_process};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_devicemesh");
@@ -33,37 +36,6 @@ fn after(setup: &str, job: &Command) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!("{setup}; exec \"$0\" \"$@\""), BINARY]).args(job.get_args());
     command
-}
-
-#[derive(Debug)]
-struct Ended {
-    status: Option<i32>,
-    stdout: String,
-    stderr: String,
-}
-
-impl Ended {
-    /// The lines of stdout in sorted order, from a job that must have succeeded.
-    #[track_caller]
-    fn lines(&self) -> Vec<&str> {
-        assert_eq!(self.status, Some(0), "{}", self.stderr);
-        let mut lines: Vec<_> = self.stdout.lines().collect();
-        lines.sort_unstable();
-        lines
-    }
-
-    #[track_caller]
-    fn assert_error(&self, words: &str) {
-        assert!(matches!(self.status, Some(1 | 2)), "{self:?}");
-        assert_eq!(self.stderr.matches("error: ").count(), 1, "{self:?}");
-        assert_eq!(self.stderr.matches(words).count(), 1, "{self:?}");
-    }
-}
-
-fn run(command: &mut Command) -> Ended {
-    let output = command.output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ended { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
 }
 
 /// A launcher in the background, which a failing test does not leave behind.
@@ -259,22 +231,12 @@ mod output {
 
     #[test]
     fn a_status_line_stays_below_other_lines_on_a_terminal() {
-        use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-
         let script = r"printf 'half\rterminal=%s\n' $DEVICEMESH_STDERR_IS_TERMINAL >&2";
         assert_eq!(run(&mut job("", script)).stderr, "half\rterminal=0\n");
 
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let screen = openpt(flags).unwrap();
-        unlockpt(&screen).unwrap();
-        let terminal = ioctl_tiocgptpeer(&screen, flags).unwrap();
-        assert!(job("", script).stderr(terminal).status().unwrap().success());
-        let mut shown = Vec::new();
-        // A terminal that nobody holds any more ends with an error.
-        fs::File::from(screen).read_to_end(&mut shown).unwrap_err();
         let drawn_and_erased = "\x1b[?7lhalf\x1b[?7h\r\x1b[K";
         let expected = format!("{drawn_and_erased}terminal=1\r\n{drawn_and_erased}");
-        assert_eq!(String::from_utf8(shown).unwrap(), expected);
+        assert_eq!(stderr_on_a_terminal(job("", script)), expected);
     }
 }
 

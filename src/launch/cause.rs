@@ -40,8 +40,9 @@ impl Failure {
             // An error from `main` gives 1 and a panic 101, which add nothing to a report.
             None | Some((_, End::Status(1 | 101))) => report,
             Some((culprit, end)) => {
-                Error::new(report.kind(), format_args!("{report}; rank {culprit} {end}"))
-                    .blaming(culprit)
+                let name = format!("rank {culprit} ");
+                let who = if report.to_string().starts_with(&name) { "it " } else { &name };
+                Error::new(report.kind(), format_args!("{report}; {who}{end}")).blaming(culprit)
             }
         }
     }

@@ -6,6 +6,8 @@
 
 #![allow(dead_code, reason = "no test binary uses all of it")]
 
+pub mod command;
+
 use std::cell::RefCell;
 use std::fmt::Debug;
 use std::process::{self, ExitCode, Termination};

@@ -1,0 +1,80 @@
+//! What `devicemesh bench` reports. How fast anything is does not matter here.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use std::process::Command;
+
+use common::command::{Ended, run};
+use common::device;
+use serde_json::Value;
+
+fn bench(flags: &str) -> Ended {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_devicemesh"));
+    run(command.arg("bench").args(flags.split(' ')).args(["--device", &device()]))
+}
+
+fn json(flags: &str) -> Vec<Value> {
+    let ended = bench(&format!("{flags} --json"));
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    ended.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn figure(row: &Value, name: &str) -> f64 {
+    row[name].as_f64().unwrap()
+}
+
+#[test]
+fn a_sweep_has_one_checked_row_for_each_size() {
+    for (collective, counts, passes) in [
+        ("all-reduce", [24.0, 1536.0, 98_304.0], 2.0),
+        ("reduce-scatter", [8.0, 512.0, 32_768.0], 1.0),
+        ("all-gather", [8.0, 512.0, 32_768.0], 1.0),
+    ] {
+        let rows = json(&format!("{collective} --ranks 3 -b 96 -e 1MiB -f 64 -n 3 -w 1"));
+        let column = |name| Vec::from_iter(rows.iter().map(|row| figure(row, name)));
+        assert_eq!(column("bytes"), [96.0, 6144.0, 393_216.0]);
+        assert_eq!((column("count"), column("wrong")), (counts.to_vec(), vec![0.0; 3]));
+        let [bytes, time, busbw] = ["bytes", "time_us", "busbw"].map(|name| figure(&rows[2], name));
+        assert!((busbw * time * 1e3 / bytes - passes * 2.0 / 3.0).abs() < 1e-9);
+    }
+}
+
+#[test]
+fn the_table_has_the_columns_of_nccl_tests() {
+    let plain = if device() == "cpu" { " --plain" } else { "" };
+    let ended = bench(&format!("all-reduce -b 300K -e 300k -d bfloat16{plain}"));
+    let rows =
+        Vec::from_iter(ended.stdout.lines().map(|line| Vec::from_iter(line.split_whitespace())));
+    assert_eq!(
+        rows[1],
+        ["#", "size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong"]
+    );
+    assert_eq!((&rows[3][..4], rows[3][7]), (&["307200", "153600", "bf16", "sum"][..], "0"));
+}
+
+#[test]
+fn a_step_learns_and_stays_within_its_memory() {
+    let model = "step --mesh 2x2 --width 1024 --layers 6 --rows 2 --warmup 1 --steps 3";
+    let [hsdp, local] =
+        ["hsdp", "local"].map(|name| json(&format!("{model} --strategy {name}")).remove(0));
+    for report in [&hsdp, &local] {
+        assert!(figure(report, "last_loss") < figure(report, "first_loss"), "{report}");
+        assert!(figure(report, "wait_ms") < figure(report, "step_ms"), "{report}");
+    }
+    // Shards of weights, gradients and AdamW's two moments; and four whole units.
+    let unit = 1025.0 * 1024.0 * 4.0 / f64::from(1 << 20);
+    let (shards, used) =
+        (4.0 * 6.0 * unit / 2.0, figure(&hsdp, "peak_mib") - figure(&hsdp, "idle_mib"));
+    assert!(shards < used && used < 1.1 * (shards + 4.0 * unit), "{hsdp}");
+}
+
+#[test]
+fn impossible_requests_are_refused() {
+    bench("all-reduce -b 2K -e 1K").assert_error("more than -e");
+    bench("all-reduce -b lots").assert_error("'lots'");
+    bench("all-gather -b 900T").assert_error("cannot allocate");
+    bench("all-reduce --ranks 0").assert_error("cannot start 0 ranks");
+    bench("step --mesh 2x2x2").assert_error("1 or 2 dimensions");
+}

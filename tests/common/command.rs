@@ -1,0 +1,53 @@
+//! Running a program as a user would, and looking at what it printed.
+
+use std::fs::File;
+use std::io::Read;
+use std::process::{Command, Stdio};
+
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+#[derive(Debug)]
+pub struct Ended {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ended {
+    /// The lines of stdout in sorted order, from a job that must have succeeded.
+    #[track_caller]
+    pub fn lines(&self) -> Vec<&str> {
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
+        let mut lines: Vec<_> = self.stdout.lines().collect();
+        lines.sort_unstable();
+        lines
+    }
+
+    #[track_caller]
+    pub fn assert_error(&self, words: &str) {
+        assert!(matches!(self.status, Some(1 | 2)), "{self:?}");
+        assert_eq!(self.stderr.matches("error: ").count(), 1, "{self:?}");
+        assert_eq!(self.stderr.matches(words).count(), 1, "{self:?}");
+    }
+}
+
+pub fn run(command: &mut Command) -> Ended {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ended { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+/// What a command, which must succeed, draws on a terminal that is its stderr.
+pub fn stderr_on_a_terminal(mut command: Command) -> String {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let screen = openpt(flags).unwrap();
+    unlockpt(&screen).unwrap();
+    let terminal = ioctl_tiocgptpeer(&screen, flags).unwrap();
+    let mut child = command.stdout(Stdio::null()).stderr(terminal).spawn().unwrap();
+    drop(command);
+    let mut shown = Vec::new();
+    // A terminal that nobody holds any more ends with an error.
+    File::from(screen).read_to_end(&mut shown).unwrap_err();
+    assert!(child.wait().unwrap().success());
+    String::from_utf8(shown).unwrap()
+}

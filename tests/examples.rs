@@ -1,0 +1,139 @@
+//! The examples, run as the manual says.
+
+mod common;
+
+use std::process::Command;
+use std::{env, fs};
+
+use common::command::{Ended, run, stderr_on_a_terminal};
+use common::device;
+
+fn bare(name: &str) -> Command {
+    let path = env::current_exe().unwrap().with_file_name("../examples").join(name);
+    assert!(path.exists(), "`cargo build --examples` makes {path:?}, and so does `cargo test`");
+    Command::new(path)
+}
+
+fn example(name: &str, flags: &str) -> Command {
+    let mut command = bare(name);
+    command.args(["--device", &device()]).args(flags.split_whitespace());
+    command
+}
+
+/// The number, loss and gradient norm of each step that was printed.
+fn steps(ended: &Ended) -> Vec<[f64; 3]> {
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    let step = |line: &str| match Vec::from_iter(line.split(' '))[..] {
+        ["step", step, "loss", loss, "grad_norm", norm] => {
+            Some([step, loss, norm].map(|n| n.parse().unwrap()))
+        }
+        _ => None,
+    };
+    ended.stdout.lines().filter_map(step).collect()
+}
+
+#[test]
+fn a_mesh_makes_the_groups_that_are_made_by_hand() {
+    let ended = run(&mut example("2d_setup", ""));
+    assert_eq!(ended.lines().len(), 8);
+    assert_eq!(ended.lines()[5], "rank 5: replicate [1, 5] shard [4, 5, 6, 7]");
+    assert_eq!(run(&mut example("2d_setup_manual", "")).lines(), ended.lines());
+}
+
+#[test]
+fn slices_have_the_groups_of_their_mesh() {
+    let ended = run(&mut example("3d_slicing", ""));
+    assert_eq!(ended.lines()[5], "rank 5: replicate [1, 5] shard [5, 7] tp [4, 5]");
+    let whole = run(&mut example("2d_setup", "--mesh 2x2x2 --names replicate,shard,tp"));
+    assert_eq!(whole.lines(), ended.lines());
+}
+
+#[test]
+fn the_device_that_was_picked_is_named_once() {
+    let ended = run(bare("2d_setup").args(["--mesh", "3"]));
+    assert_eq!(ended.lines()[2], "rank 2: dim0 [0, 1, 2]");
+    assert_eq!(ended.stderr.matches("using device ").count(), 1, "{ended:?}");
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn the_launcher_starts_an_example_if_the_mesh_fits() {
+    let launch = |flags: &str| {
+        let (mut launcher, program) =
+            (Command::new(env!("CARGO_BIN_EXE_devicemesh")), example("2d_setup", ""));
+        run(launcher
+            .arg("run")
+            .args(flags.split(' '))
+            .arg(program.get_program())
+            .args(program.get_args()))
+    };
+    let recipe = launch("--nnodes=1 --nproc_per_node=8 --rdzv_id=100 --rdzv_endpoint=localhost:0");
+    assert_eq!(recipe.lines(), run(&mut example("2d_setup", "")).lines());
+    launch("--nproc-per-node 3").assert_error("mesh [2, 4] needs 8 ranks, but this job has 3");
+}
+
+#[test]
+fn the_loss_falls_alike_on_every_mesh() {
+    let ended = run(&mut example("hsdp", "--steps 40"));
+    let all = steps(&ended);
+    let ([first, start, _], [last, end, _]) = (all[0], all[all.len() - 1]);
+    assert_eq!([first, last], [1.0, 40.0]);
+    assert!(end < 0.9 * start, "{all:?}");
+    assert!(ended.stdout.contains("memory per rank") && ended.stdout.contains("sample: \""));
+
+    for mesh in ["1x1", "2x3"] {
+        let other = steps(&run(&mut example("hsdp", &format!("--steps 40 --mesh {mesh}"))));
+        let differences =
+            all.as_flattened().iter().zip(other.as_flattened()).map(|(a, b)| (a - b).abs());
+        assert!(
+            other.len() == all.len() && differences.fold(0.0, f64::max) < 1e-3,
+            "{all:?} {other:?}"
+        );
+    }
+    assert_eq!(steps(&run(&mut example("hsdp", "--steps 20"))), all[..2]);
+}
+
+#[test]
+fn a_text_trains_alike_however_it_was_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let train = |name: &str, text: &[u8]| {
+        fs::write(folder.path().join(name), text).unwrap();
+        run(example("hsdp", "--mesh 2 --steps 2 --batch 8 --text").arg(folder.path().join(name)))
+    };
+    let clean = steps(&train("clean.txt", "naïve café\nopens\nlate\n".as_bytes()));
+    assert_eq!(clean.len(), 2);
+    assert_eq!(
+        steps(&train("my notes.txt", "\u{feff}naïve café\r\nopens\r\nlate\r\n".as_bytes())),
+        clean
+    );
+    assert_ne!(steps(&train("other.txt", b"thirteen byte")), clean);
+    train("latin1.txt", b"na\xefve caf\xe9\nopens\nlate\n").assert_error("valid UTF-8");
+    train("short.txt", b"twelve bytes").assert_error("too short: it has 12 bytes");
+}
+
+#[test]
+fn mistakes_are_named_once() {
+    for (name, flags, words) in [
+        ("hsdp", "--text /no/such.txt", r#""/no/such.txt": No such file"#),
+        ("hsdp", "--text /dev/zero", "not a regular file"),
+        ("hsdp", "--batch 100", "8 ranks cannot share a batch of 100"),
+        ("hsdp", "--batch 0", "--batch must be from 1 to 65536"),
+        ("hsdp", "--mesh 2x0", "zero dimension"),
+        ("hsdp", "--mesh 2x2x2", "replicas x shards"),
+        ("2d_setup", "--mesh 4294967296x4294967296", "overflows"),
+        ("2d_setup", "--mesh 100x100", "cannot start 10000 ranks"),
+        ("2d_setup", "--names dp,dp", r#""dp" is repeated"#),
+    ] {
+        run(&mut example(name, flags)).assert_error(words);
+    }
+    run(bare("hsdp").args(["--device", "tpu"])).assert_error(r#"unknown device "tpu""#);
+    run(bare("hsdp").envs([("RANK", "first"), ("WORLD_SIZE", "8")]))
+        .assert_error(r#"RANK is "first""#);
+}
+
+#[test]
+fn only_a_terminal_gets_a_progress_bar() {
+    let short = || example("hsdp", "--mesh 2 --steps 4 --batch 8");
+    assert!(stderr_on_a_terminal(short()).contains("[##########..........] 2/4"));
+    assert_eq!(run(&mut short()).stderr, "");
+}
