@@ -1,29 +1,7 @@
 //! The layers' kernels on the CPU. Their operands have been checked.
 
-use ndarray::linalg::general_mat_mul;
-use ndarray::{ArrayView2, ArrayViewMut2, ShapeBuilder};
-
 use super::Activation;
-use super::kernels::Factor;
 use crate::device::vectorised;
-use crate::error::{Result, error};
-
-/// `product = kept * product + left * right`
-pub(super) fn multiply(
-    product: &mut [f32],
-    kept: f32,
-    left: Factor<'_>,
-    right: Factor<'_>,
-) -> Result<()> {
-    let too_large = |cause| error!(Invalid, "cannot multiply these matrices: {cause}");
-    let mut product =
-        ArrayViewMut2::from_shape([left.shape[0], right.shape[1]], product).map_err(too_large)?;
-    let [left, right] = [left, right].map(|Factor { values, shape, transposed }| {
-        ArrayView2::from_shape(shape.set_f(transposed), values.as_slice()?).map_err(too_large)
-    });
-    general_mat_mul(1.0, &left?, &right?, kept, &mut product);
-    Ok(())
-}
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-x))

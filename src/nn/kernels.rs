@@ -1,6 +1,6 @@
 //! The layers' kernels. Each checks its operands, then runs where they are.
 
-use super::{Activation, Matrix, Tokens, cpu};
+use super::{Activation, Matrix, Tokens, cpu, product};
 use crate::device::{View, ViewMut};
 use crate::error::{Result, ensure};
 use crate::model::Write;
@@ -45,8 +45,7 @@ pub(super) fn multiply(
     let ([rows, inner], [other, columns]) = (left.shape, right.shape);
     ensure!(inner == other, "cannot multiply {:?} by {:?}", left.shape, right.shape);
     holds(product.view(), [rows, columns])?;
-    let kept = f32::from(write == Write::Add);
-    cpu::multiply(product.into_slice()?, kept, left, right)
+    product::multiply(product.into_slice()?, write, left, right)
 }
 
 /// Sets each row of `y` to `row`.

@@ -34,6 +34,7 @@ mod kernels;
 mod linear;
 mod loss;
 mod matrix;
+mod product;
 mod tokens;
 
 pub use self::activation::Activation;

@@ -1,0 +1,43 @@
+//! Matrix products on the CPU.
+
+#![allow(unsafe_code)]
+
+use super::kernels::Factor;
+use crate::error::Result;
+use crate::model::Write;
+
+/// Writes `left * right` to `product`.
+pub(super) fn multiply(
+    product: &mut [f32],
+    write: Write,
+    left: Factor<'_>,
+    right: Factor<'_>,
+) -> Result<()> {
+    let ([rows, inner], columns) = (left.shape, right.shape[1]);
+    let (a, b) = (left.values.as_slice::<f32>()?, right.values.as_slice::<f32>()?);
+    let sizes = [(rows, columns), (rows, inner), (inner, columns)].map(|(m, n)| m.checked_mul(n));
+    assert_eq!(sizes, [product.len(), a.len(), b.len()].map(Some));
+    if product.is_empty() {
+        return Ok(());
+    }
+    // From one column to the next, and from one row to the next.
+    let strides = |[rows, columns]: [usize; 2], transposed| {
+        if transposed { (rows.cast_signed(), 1) } else { (1, columns.cast_signed()) }
+    };
+    let (p_column, p_row) = strides([rows, columns], false);
+    let (a_column, a_row) = strides([rows, inner], left.transposed);
+    let (b_column, b_row) = strides([inner, columns], right.transposed);
+    // SAFETY: Each slice holds exactly its matrix, as asserted, and the strides are those of a dense
+    // one. `product` is borrowed exclusively, so it overlaps neither factor.
+    #[rustfmt::skip]
+    unsafe {
+        gemm::gemm(
+            rows, columns, inner,
+            product.as_mut_ptr(), p_column, p_row, write == Write::Add,
+            a.as_ptr(), a_column, a_row,
+            b.as_ptr(), b_column, b_row,
+            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+        );
+    };
+    Ok(())
+}
