@@ -57,6 +57,14 @@ impl Gradients {
         }
     }
 
+    /// Has a unit take part in the next reduction, whether or not this rank writes to it.
+    pub fn enter(&mut self, unit: usize) -> Result<()> {
+        if self.sharding.units.trainable_of(unit).next().is_some() {
+            self.local(unit)?;
+        }
+        Ok(())
+    }
+
     pub fn lend(&mut self, param: &Param) -> Result<Gradient> {
         let name = param.name();
         ensure!(

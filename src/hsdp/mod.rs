@@ -27,7 +27,7 @@ use self::sharding::Sharding;
 use self::tally::Tally;
 use self::weights::Weights;
 use crate::device::View;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::mesh::DeviceMesh;
 use crate::model::{
     self, DataParallel, Gradient, GradientSync, ParamId, Params, Pass, Piece, Sealed, Shard,
@@ -85,6 +85,8 @@ enum Phase {
         norm: f64,
         scale: f64,
     },
+    /// A backward or a step failed halfway.
+    Spoiled,
 }
 
 impl Hsdp {
@@ -126,6 +128,7 @@ impl Hsdp {
                 "there are no gradients: no backward has run since the last step"
             )),
             Phase::Reduced { norm, scale } => Ok((norm, scale)),
+            Phase::Spoiled => Err(spoiled()),
             Phase::Accumulating => {
                 state.gradients.complete()?;
                 state.schedule.end_pass();
@@ -140,13 +143,17 @@ impl Hsdp {
 
 impl State {
     fn accumulate(&mut self) -> Result<()> {
-        let clipped = matches!(self.phase, Phase::Reduced { .. });
-        ensure!(
-            !clipped,
-            "the gradients have been clipped; step, or call zero_grad, before the next backward"
-        );
-        self.phase = Phase::Accumulating;
-        Ok(())
+        match self.phase {
+            Phase::Clear | Phase::Accumulating => {
+                self.phase = Phase::Accumulating;
+                Ok(())
+            }
+            Phase::Reduced { .. } => Err(error!(
+                Invalid,
+                "the gradients have been clipped; step, or call zero_grad, before the next backward"
+            )),
+            Phase::Spoiled => Err(spoiled()),
+        }
     }
 
     fn clear_gradients(&mut self) -> Result<()> {
@@ -157,7 +164,17 @@ impl State {
     }
 }
 
-impl Sealed for Hsdp {}
+fn spoiled() -> Error {
+    error!(Invalid, "a backward or a step failed halfway; call zero_grad to discard its gradients")
+}
+
+impl Sealed for Hsdp {
+    fn spoil_gradients(&self) {
+        if let Ok(mut state) = self.state() {
+            state.phase = Phase::Spoiled;
+        }
+    }
+}
 
 impl DataParallel for Hsdp {
     fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params> {
@@ -175,6 +192,7 @@ impl DataParallel for Hsdp {
         let state = &mut *self.state()?;
         if pass == Pass::Backward {
             state.accumulate()?;
+            entered.iter().try_for_each(|&unit| state.gradients.enter(unit))?;
         }
         let State { schedule, weights, .. } = state;
         let coming = schedule.enter(&entered, pass, self.config.prefetch);
@@ -213,7 +231,9 @@ impl DataParallel for Hsdp {
         ensure!(max_norm >= 0.0, "cannot clip gradients to a norm of {max_norm}");
         let state = &mut *self.state()?;
         let (norm, scale) = self.reduce(state, true)?;
-        let factor = (f64::from(max_norm) / (norm * scale + 1e-6)).min(1.0);
+        // Unlike `min`, `clamp` passes a NaN on.
+        let limit = f64::from(max_norm) / (norm * scale + 1e-6);
+        let factor = if max_norm.is_infinite() { 1.0 } else { limit.clamp(0.0, 1.0) };
         state.phase = Phase::Reduced { norm, scale: scale * factor };
         Ok((norm * scale) as f32)
     }
@@ -222,6 +242,8 @@ impl DataParallel for Hsdp {
         let state = &mut *self.state()?;
         state.weights.reshard_all()?;
         let (_, scale) = self.reduce(state, false)?;
+        // Until every shard is done, since a second attempt would update some of them twice.
+        state.phase = Phase::Spoiled;
         let units = &self.sharding.units;
         let mut pieces = Vec::new();
         for (unit, gradient) in state.gradients.reduced() {

@@ -37,7 +37,10 @@ pub enum GradientSync {
     None,
 }
 
-pub trait Sealed {}
+pub trait Sealed {
+    /// Notes that a gradient was left half written.
+    fn spoil_gradients(&self);
+}
 
 /// A model whose parameters, gradients and communication a strategy manages.
 ///
@@ -75,6 +78,9 @@ pub trait DataParallel: Sealed + Send + Sync {
 
     /// Lends the weights and gradients of one unit, or several, to `compute`. The gradients are
     /// then reduced in the background, while the caller goes on to the next unit.
+    ///
+    /// If `compute` fails after it has taken a gradient, only [`zero_grad`](Self::zero_grad) lets
+    /// training go on.
     fn backward<T>(
         &self,
         units: impl AsRef<[UnitId]>,
@@ -85,7 +91,12 @@ pub trait DataParallel: Sealed + Send + Sync {
     {
         let units = units.as_ref();
         let result = lend(self, units, Pass::Backward, |params| {
-            compute(params, &mut Grads::new(self, units))
+            let mut grads = Grads::new(self, units);
+            let result = compute(params, &mut grads);
+            if result.is_err() && grads.any_taken() {
+                self.spoil_gradients();
+            }
+            result
         })?;
         for unit in units {
             self.units()
@@ -97,7 +108,8 @@ pub trait DataParallel: Sealed + Send + Sync {
 
     /// Completes the gradients' reduction, and scales them by `min(1, max_norm / (norm + 1e-6))`.
     /// Returns that norm, of all parameters together, which is the same on every rank. To measure
-    /// it alone, pass infinity.
+    /// it alone, pass infinity. A norm that is NaN makes every gradient so; skip such a step with
+    /// [`zero_grad`](Self::zero_grad).
     fn clip_grad_norm(&self, max_norm: f32) -> Result<f32>;
 
     /// Discards the gradients, to skip a step. A step clears them by itself.
@@ -132,10 +144,10 @@ pub trait DataParallel: Sealed + Send + Sync {
     fn gradient(&self, param: ParamId) -> Result<Gradient>;
 
     /// Says that this backward has no more to write to a trainable parameter's gradient, whether or
-    /// not it wrote any.
+    /// not it wrote any. All ranks must say the last of a unit's between the same two other calls.
     fn gradient_ready(&self, param: ParamId) -> Result<()>;
 
-    /// Ends a backward pass, and starts reducing whatever has not been said to be ready.
+    /// Ends a backward pass, and starts reducing whatever was entered and not said to be ready.
     fn finish_backward(&self) -> Result<()>;
 
     /// Completes the gradients' reduction, lends each shard that has one to `update`, and clears them.

@@ -72,11 +72,12 @@ pub struct Grads<'a> {
     model: &'a dyn DataParallel,
     entered: &'a [UnitId],
     current: Option<Gradient>,
+    any_taken: bool,
 }
 
 impl<'a> Grads<'a> {
     pub(super) fn new(model: &'a dyn DataParallel, entered: &'a [UnitId]) -> Self {
-        Self { model, entered, current: None }
+        Self { model, entered, current: None, any_taken: false }
     }
 
     /// Whether a parameter has a gradient, which a frozen one does not.
@@ -104,6 +105,10 @@ impl<'a> Grads<'a> {
         array.and_then(ArrayViewMut::into_dimensionality).map_err(|_| described.wrong_axes())
     }
 
+    pub(super) fn any_taken(&self) -> bool {
+        self.any_taken
+    }
+
     fn take(&mut self, param: ParamId) -> Result<&mut Gradient> {
         let units = self.model.units();
         let described = units.param(param)?;
@@ -114,7 +119,9 @@ impl<'a> Grads<'a> {
             units.units()[described.unit_index()].name
         );
         self.current = None;
-        Ok(self.current.insert(self.model.gradient(param)?))
+        let gradient = self.current.insert(self.model.gradient(param)?);
+        self.any_taken = true;
+        Ok(gradient)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Faults that users of other libraries have met, each on the smallest model that shows it.
 
-use devicemesh::model::{GradientSync, Init, Units};
+use devicemesh::model::{GradientSync, Init, Pass, Units};
 use devicemesh::optim::{AdamW, AdamWOptions};
 use devicemesh::{DataParallel, Hsdp, HsdpConfig, Optimizer};
 
@@ -156,6 +156,35 @@ fn discarded_gradients_leave_no_trace() {
             descend(&model)?;
         }
         assert_eq!(read(&model, param)?, [1.0 - 3.0 * 4.0 / 2.0; 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote() {
+    on_mesh(&[2, 2], |mesh| {
+        let (units, [param]) = vectors([2]);
+        let (unit, model) = (units.param(param)?.unit(), hsdp(mesh, units)?);
+        drop(model.unshard(&[unit], Pass::Backward)?);
+        if mesh.rank() == 0 {
+            model.gradient(param)?.overwrite()?.0.copy_from(&[4.0f32, 8.0])?;
+        }
+        model.finish_backward()?;
+        descend(&model)?;
+        assert_eq!(read(&model, param)?, [0.0, -1.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn clipping_passes_a_nan_on() {
+    on_mesh(&[2], |mesh| {
+        let (units, [param]) = vectors([2]);
+        let model = hsdp(mesh, units)?;
+        backward(&model, param, &[f32::NAN, 400.0])?;
+        assert!(model.clip_grad_norm(1.0)?.is_nan());
+        descend(&model)?;
+        assert!(read(&model, param)?.iter().all(|weight| weight.is_nan()));
         Ok(())
     });
 }

@@ -1,6 +1,9 @@
 //! Mistakes in a model or a training loop are errors that name them.
 
+use std::str::FromStr;
+
 use devicemesh::ErrorKind::{Invalid, Mismatch, OutOfMemory};
+use devicemesh::mesh::Shape;
 use devicemesh::model::{Init, Pass, Units};
 use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
 use devicemesh::{DataParallel, Hsdp, HsdpConfig};
@@ -86,6 +89,30 @@ fn calls_out_of_order_are_refused_and_lose_nothing() {
         assert_error(model.evaluate(unit, |_| descend(&model)), Invalid, r#"unit "only" is lent"#);
         model.clip_grad_norm(10.0)?;
         assert_error(backward(&model, param, &[1.0; 2]), Invalid, "have been clipped");
+        descend(&model)?;
+        assert_eq!(read(&model, param)?, [-2.0, -3.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backward_or_a_step_that_fails_halfway_is_never_applied() {
+    on_mesh(&[2], |mesh| {
+        let (units, [param]) = vectors([2]);
+        let (unit, model) = (units.param(param)?.unit(), hsdp(mesh, units)?);
+        let refusal = Shape::from_str("many").unwrap_err();
+        let in_backward =
+            || model.backward(unit, |_, grads| grads.overwrite(param).and(Err(refusal.clone())));
+        let in_step = || model.update(&mut |_| Err(refusal.clone()));
+        for fail in [&in_backward as &dyn Fn() -> _, &in_step] {
+            backward(&model, param, &[300.0, 400.0])?;
+            assert_eq!(fail(), Err(refusal.clone()));
+            assert_error(backward(&model, param, &[1.0; 2]), Invalid, "failed halfway");
+            assert_error(model.clip_grad_norm(1.0), Invalid, "failed halfway");
+            assert_error(descend(&model), Invalid, "failed halfway");
+            model.zero_grad()?;
+        }
+        backward(&model, param, &[3.0, 4.0])?;
         descend(&model)?;
         assert_eq!(read(&model, param)?, [-2.0, -3.0]);
         Ok(())

@@ -128,8 +128,13 @@ impl Args {
         let sizes = iter::successors(Some(first), |size| {
             size.checked_mul(self.stepfactor).map(|next| next.max(1))
         });
+        let mut last_count = None;
         for bytes in sizes.take_while(|&size| size <= last) {
             let case = Case::new(&group, collective, bytes as usize / size_of::<T>(), number);
+            // Small sizes can round to the same elements.
+            if last_count.replace(case.count) == Some(case.count) {
+                continue;
+            }
             let row = case.measure(self)?;
             if self.common.json {
                 writeln!(out, "{}", serde_json::to_string(&row)?)?;

@@ -81,6 +81,9 @@ impl Args {
     }
 
     fn measure(&self, world: &World) -> Result<Report> {
+        if self.mesh.as_ref().len() > 2 {
+            Err(format!("--mesh takes 1 or 2 dimensions, such as 2x4, not {}", self.mesh))?;
+        }
         let mesh = DeviceMesh::from_layout(world, self.common.device, Layout::new(&self.mesh)?)?;
         let (device, everyone) = (mesh.device(), mesh.flatten(0..mesh.ndim())?.group(0)?.clone());
         // Between barriers, because a shared page's weight depends on who else maps it.
