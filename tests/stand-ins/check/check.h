@@ -27,13 +27,14 @@ struct Case {
 
 inline std::vector<Case> cases;
 
-#define REJECTS(name, report)                                              \
-    static void name();                                                    \
+#define REJECTS(name, report)                                                 \
+    static void name();                                                       \
     static const Case& name##_case = cases.emplace_back(#name, report, name); \
     static void name()
 #define PASSES(name) REJECTS(name, nullptr)
 
-#define EXPECT(condition) ((condition) ? void() : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), _exit(1)))
+#define EXPECT(condition) \
+    ((condition) ? void() : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), _exit(1)))
 #define OK(call) EXPECT((call) == 0)
 
 using Floats = std::vector<float>;

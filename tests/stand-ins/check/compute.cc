@@ -55,7 +55,9 @@ PASSES(kernels_with_and_without_barriers) {
 PASSES(disjoint_parts_of_a_buffer_do_not_race) {
     Gpu gpu;
     CUdeviceptr x = gpu.upload({4, 4, 4});
-    struct { CUdeviceptr first, second; } pair = {x, x + 8};
+    struct {
+        CUdeviceptr first, second;
+    } pair = {x, x + 8};
     OK(launch("ends", 1, 1, gpu.a, pair) || launch("root", 1, 32, gpu.b, x + 4, 1ul) || cuCtxSynchronize());
     EXPECT(gpu.download(x, 3) == Floats({5, 2, 5}));
 }
@@ -106,7 +108,8 @@ static cublasStatus_t multiply(const Gpu& gpu, bool transposed, CUdeviceptr a, i
     OK(cublasCreate(&handle) || cublasSetStream(handle, gpu.a));
     cublasOperation_t op = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     float alpha = 2;
-    return cublasSgemm(handle, op, op, 2, 2, 3, &alpha, floats(a), lda, floats(b), transposed ? 2 : 3, &beta, floats(c), 2);
+    return cublasSgemm(handle, op, op, 2, 2, 3, &alpha, floats(a), lda, floats(b), transposed ? 2 : 3, &beta, floats(c),
+                       2);
 }
 
 PASSES(matrix_products) {

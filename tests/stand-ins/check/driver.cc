@@ -176,6 +176,7 @@ PASSES(the_log_marks_syncs_and_allocations) {
     FILE* file = fopen(path.c_str(), "r");
     EXPECT(file && fread(log, 1, sizeof log - 1, file));
     OK(unlink(path.c_str()) || rmdir(folder));
-    EXPECT(strstr(log, "\ncuMemAllocAsync bytes=4 stream=0x101 [alloc]\ncuMemcpyHtoDAsync bytes=4 stream=0x101 [sync]\n"));
+    EXPECT(
+        strstr(log, "\ncuMemAllocAsync bytes=4 stream=0x101 [alloc]\ncuMemcpyHtoDAsync bytes=4 stream=0x101 [sync]\n"));
     EXPECT(!strstr(log, "cuEventQuery"));
 }

@@ -20,7 +20,8 @@ static bool run(const Case& test) {
     bool rejected = WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT && output.starts_with("stand-in: ");
     bool passed = test.report ? rejected && output.find(test.report) != std::string::npos : status == 0;
     if (!passed)
-        printf("FAILED %s: expected %s, got wait status %d\n%s", test.name, test.report ?: "success", status, output.c_str());
+        printf("FAILED %s: expected %s, got wait status %d\n%s", test.name, test.report ?: "success", status,
+               output.c_str());
     return passed;
 }
 

@@ -98,7 +98,8 @@ static void use_a_mesh(Rank me) {
         OK(sum(me.world, x, n, me.a));
         EXPECT(me.download(x, n) == Floats(n, 56));
     }
-    for (ncclComm_t comm : {row, column, alone, me.world}) OK(settle(comm, ncclCommFinalize(comm)) || ncclCommDestroy(comm));
+    for (ncclComm_t comm : {row, column, alone, me.world})
+        OK(settle(comm, ncclCommFinalize(comm)) || ncclCommDestroy(comm));
 }
 
 PASSES(a_mesh_of_processes) { as_processes(8, use_a_mesh); }
@@ -304,7 +305,15 @@ static void init_with(void (*spoil)(ncclConfig_t&)) {
     begin_init(fresh_id(), 0, 1, config);
 }
 
-REJECTS(a_config_with_no_magic, "magic") { init_with([](ncclConfig_t& c) { c.magic = 0; }); }
-REJECTS(a_config_of_the_wrong_size, "size") { init_with([](ncclConfig_t& c) { c.size -= 8; }); }
-REJECTS(a_config_from_the_future, "version is") { init_with([](ncclConfig_t& c) { c.version = 23007; }); }
-REJECTS(a_config_with_a_zeroed_field, "must be unset") { init_with([](ncclConfig_t& c) { c.nvlsCTAs = 0; }); }
+REJECTS(a_config_with_no_magic, "magic") {
+    init_with([](ncclConfig_t& c) { c.magic = 0; });
+}
+REJECTS(a_config_of_the_wrong_size, "size") {
+    init_with([](ncclConfig_t& c) { c.size -= 8; });
+}
+REJECTS(a_config_from_the_future, "version is") {
+    init_with([](ncclConfig_t& c) { c.version = 23007; });
+}
+REJECTS(a_config_with_a_zeroed_field, "must be unset") {
+    init_with([](ncclConfig_t& c) { c.nvlsCTAs = 0; });
+}

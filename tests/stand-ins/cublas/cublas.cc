@@ -120,7 +120,8 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t op_a, cublas
         return CUBLAS_STATUS_INVALID_VALUE;
     if (!m || !n) return CUBLAS_STATUS_SUCCESS;
 
-    Product product = {stored(a, ta, m, k, lda), stored(b, tb, k, n, ldb), stored(c, false, m, n, ldc), ta, tb, *alpha, *beta};
+    Product product = {
+        stored(a, ta, m, k, lda), stored(b, tb, k, n, ldb), stored(c, false, m, n, ldc), ta, tb, *alpha, *beta};
     if (overlap(product.a, product.c) || overlap(product.b, product.c)) violation("%s: C overlaps A or B", call);
     runtime().enqueue(call, context.device, context.stream, product);
     return CUBLAS_STATUS_SUCCESS;

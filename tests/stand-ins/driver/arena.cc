@@ -76,10 +76,14 @@ static const char* verb(Access kind) { return kind == Access::write ? "writes" :
 Allocation& checked_allocation(uintptr_t address, size_t bytes, Access kind) {
     Allocation* found = find_allocation(address);
     const char* fault = nullptr;
-    if (!in_arena(address)) fault = "is not device memory";
-    else if (!found) fault = "was freed or is out of bounds";
-    else if (bytes > found->end - address) fault = "runs out of bounds";
-    else if (!found->usable) fault = "is unordered with its allocation";
+    if (!in_arena(address))
+        fault = "is not device memory";
+    else if (!found)
+        fault = "was freed or is out of bounds";
+    else if (bytes > found->end - address)
+        fault = "runs out of bounds";
+    else if (!found->usable)
+        fault = "is unordered with its allocation";
     else if (found->device != Allocation::pinned && found->device != driver.running->device)
         fault = "belongs to another device";
     if (fault)
@@ -99,17 +103,19 @@ void Driver::access(const void* address, size_t bytes, Access kind) {
         if (use.end <= begin || end <= use.begin) return false;
         bool ordered = operation.clock.at(use.stream) >= use.tick;
         if (!ordered && (kind == Access::write || use.kind == Access::write))
-            violation("race: %s on stream %p %s bytes %lu..%lu of allocation %#lx, unordered with %s on stream %p, "
-                      "which %s bytes %lu..%lu",
-                      operation.call, running->handle, verb(kind), begin - allocation.begin, end - allocation.begin,
-                      allocation.begin, use.call, use.handle, verb(use.kind), use.begin - allocation.begin,
-                      use.end - allocation.begin);
+            violation(
+                "race: %s on stream %p %s bytes %lu..%lu of allocation %#lx, unordered with %s on stream %p, "
+                "which %s bytes %lu..%lu",
+                operation.call, running->handle, verb(kind), begin - allocation.begin, end - allocation.begin,
+                allocation.begin, use.call, use.handle, verb(use.kind), use.begin - allocation.begin,
+                use.end - allocation.begin);
         // Whatever would race with the old use also races with this one.
         return ordered && begin <= use.begin && use.end <= end && (kind == Access::write || use.kind == Access::read);
     });
     constexpr size_t remembered = 1024;
     if (allocation.uses.size() == remembered) allocation.uses.erase(allocation.uses.begin());
-    allocation.uses.push_back({begin, end, kind, operation.call, running->index, running->handle, running->finished + 1});
+    allocation.uses.push_back(
+        {begin, end, kind, operation.call, running->index, running->handle, running->finished + 1});
 }
 
 }  // namespace stand_in

@@ -96,7 +96,7 @@ constexpr ErrorText error_texts[] = {
     ERROR_TEXT(CUDA_ERROR_NOT_READY, "device not ready"),
 };
 
-static CUresult describe(CUresult code, const char* ErrorText::*field, const char** out) {
+static CUresult describe(CUresult code, const char* ErrorText::* field, const char** out) {
     *out = nullptr;
     for (const ErrorText& entry : error_texts)
         if (entry.code == code) *out = entry.*field;

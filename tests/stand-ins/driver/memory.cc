@@ -37,7 +37,8 @@ static bool is_pageable(const char* call, const void* host) {
     return !in_arena(address);
 }
 
-static Clock copy(const char* call, void* to, const void* from, size_t bytes, CUstream stream, bool to_pageable = false) {
+static Clock copy(const char* call, void* to, const void* from, size_t bytes, CUstream stream,
+                  bool to_pageable = false) {
     return driver.enqueue(call, driver.current_device(call), stream, [=] {
         driver.access(from, bytes, Access::read);
         if (!to_pageable) driver.access(to, bytes, Access::write);

@@ -40,7 +40,8 @@ static void check_group(const ncclComm& comm, const std::vector<Call>& calls) {
                 violation("%s writes a buffer that %s in the same group uses", call.name, other.name);
         }
     }
-    if (sent_to_self != received_from_self) violation("a rank's sends to itself need matching receives in the same group");
+    if (sent_to_self != received_from_self)
+        violation("a rank's sends to itself need matching receives in the same group");
 }
 
 // What a launch must run after. NCCL serialises one communicator's operations, and with NCCL_LAUNCH_ORDER_IMPLICIT
@@ -50,11 +51,13 @@ static Clock predecessors(const char* call, const ncclComm& comm, CUstream strea
     Clock after = comm.last, position = runtime().position(call, comm.device, stream);
     for (const ncclComm* other : live_comms) {
         if (other == &comm || other->device != comm.device) continue;
-        if (implicit_order) after.join(other->last);
+        if (implicit_order)
+            after.join(other->last);
         else if (!position.covers(other->last))
-            violation("%s on communicator %d is unordered with an operation of communicator %d, and "
-                      "NCCL_LAUNCH_ORDER_IMPLICIT is not 1",
-                      call, comm.serial, other->serial);
+            violation(
+                "%s on communicator %d is unordered with an operation of communicator %d, and "
+                "NCCL_LAUNCH_ORDER_IMPLICIT is not 1",
+                call, comm.serial, other->serial);
     }
     return after;
 }
@@ -116,8 +119,14 @@ static ncclResult_t submit(const char* name, Kind kind, const void* in, void* ou
     ncclComm& comm = ready(name, handle);
     log_call("%s comm=%d count=%zu type=%d op=%d peer=%d stream=%p", name, comm.serial, count, type, op, peer, stream);
     require_device(name, comm);
-    Call call = {name, kind, count * size_of(type), type, op, peer,
-                 {static_cast<char*>(const_cast<void*>(in))}, {static_cast<char*>(out)}};
+    Call call = {name,
+                 kind,
+                 count * size_of(type),
+                 type,
+                 op,
+                 peer,
+                 {static_cast<char*>(const_cast<void*>(in))},
+                 {static_cast<char*>(out)}};
     if (ncclResult_t error = check_arguments(comm, call)) {
         if (in_group()) group.error = error;
         return error;
@@ -153,8 +162,8 @@ ncclResult_t ncclGroupEnd() {
     return launch(ready(__func__, ended.comm), ended.stream, std::move(ended.calls));
 }
 
-ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
-                           cudaStream_t stream) {
+ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream) {
     return submit(__func__, all_reduce, in, out, count, type, op, 0, comm, stream);
 }
 
@@ -178,7 +187,8 @@ ncclResult_t ncclReduce(const void* in, void* out, size_t count, ncclDataType_t 
     return submit(__func__, reduce, in, out, count, type, op, root, comm, stream);
 }
 
-ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclSend(const void* in, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
     return submit(__func__, send_to, in, nullptr, count, type, ncclSum, peer, comm, stream);
 }
 

@@ -71,7 +71,8 @@ static Step join(ncclComm& comm) {
         }
         if (!round.advance(comm.links)) return false;
         for (int i = 0; i < comm.size; i++) {
-            if (round.received[i].substr(sizeof(CUuuid)) == identity.substr(sizeof(CUuuid))) comm.neighbours.push_back(i);
+            if (round.received[i].substr(sizeof(CUuuid)) == identity.substr(sizeof(CUuuid)))
+                comm.neighbours.push_back(i);
             for (int j = 0; j < i; j++)
                 if (round.received[i] == round.received[j])
                     fail(&comm, ncclInvalidUsage,

@@ -30,10 +30,12 @@ bool check_config(const char* call, const ncclConfig_t& given) {
     for (int value : {config.cgaClusterSize, config.minCTAs, config.maxCTAs, config.splitShare, config.trafficClass,
                       config.collnetEnable, config.CTAPolicy, config.shrinkShare, config.nvlsCTAs,
                       config.nChannelsPerNetPeer, config.nvlinkCentricSched})
-        if (value != NCCL_CONFIG_UNDEF_INT) violation("%s: the config has %d in a field that must be unset", call, value);
+        if (value != NCCL_CONFIG_UNDEF_INT)
+            violation("%s: the config has %d in a field that must be unset", call, value);
     if (config.netName) violation("%s: the config's netName is not modelled", call);
     if (config.blocking == NCCL_CONFIG_UNDEF_INT) return true;
-    if (config.blocking != 0 && config.blocking != 1) violation("%s: the config's blocking is %d", call, config.blocking);
+    if (config.blocking != 0 && config.blocking != 1)
+        violation("%s: the config's blocking is %d", call, config.blocking);
     return config.blocking;
 }
 

@@ -20,7 +20,8 @@ Slice slice_of(const Call& call, int rank, int size) {
 
 class Exchange {
 public:
-    Exchange(ncclComm& comm, std::vector<Call> calls, bool doomed) : comm(comm), calls(std::move(calls)), doomed(doomed) {
+    Exchange(ncclComm& comm, std::vector<Call> calls, bool doomed)
+        : comm(comm), calls(std::move(calls)), doomed(doomed) {
         // All transfers of a group are one phase.
         for (size_t i = 0; i < this->calls.size(); i++) {
             Kind kind = this->calls[i].kind;

@@ -38,8 +38,10 @@ Links::Progress Links::connect(const std::string& name, int rank, int size) {
         int& fd = links[peer].fd;
         if (fd >= 0) continue;
         fd = open_socket(name, peer, ::connect);
-        if (fd >= 0) ::send(fd, &rank, sizeof rank, MSG_NOSIGNAL);
-        else runtime().wake_at(now() + 3000);
+        if (fd >= 0)
+            ::send(fd, &rank, sizeof rank, MSG_NOSIGNAL);
+        else
+            runtime().wake_at(now() + 3000);
     }
     for (int fd; (fd = accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) unnamed.push_back(fd);
     std::erase_if(unnamed, [&](int fd) {
@@ -49,8 +51,10 @@ Links::Progress Links::connect(const std::string& name, int rank, int size) {
             runtime().wake_on(fd, POLLIN);
             return false;
         }
-        if (got == sizeof peer && peer > rank && peer < size && links[peer].fd < 0) links[peer].fd = fd;
-        else ::close(fd);
+        if (got == sizeof peer && peer > rank && peer < size && links[peer].fd < 0)
+            links[peer].fd = fd;
+        else
+            ::close(fd);
         return true;
     });
     for (int peer = 0; peer < size; peer++) {
@@ -94,8 +98,10 @@ bool Links::flush() {
             continue;
         }
         flushed = false;
-        if (errno == EAGAIN) runtime().wake_on(link.fd, POLLOUT);
-        else lost = true;
+        if (errno == EAGAIN)
+            runtime().wake_on(link.fd, POLLOUT);
+        else
+            lost = true;
     }
     return flushed;
 }
@@ -104,8 +110,10 @@ void Links::read(Link& link, Channel awaited) {
     static char chunk[1 << 16];
     for (ssize_t got = sizeof chunk; got == sizeof chunk && link.fd >= 0 && !link.ended;) {
         got = recv(link.fd, chunk, sizeof chunk, 0);
-        if (got > 0) link.in.append(chunk, got);
-        else link.ended = got == 0 || errno != EAGAIN;
+        if (got > 0)
+            link.in.append(chunk, got);
+        else
+            link.ended = got == 0 || errno != EAGAIN;
     }
     size_t used = 0;
     for (Header header; link.in.size() - used >= sizeof header; used += sizeof header + header.length) {
@@ -129,8 +137,10 @@ bool Links::receive(int peer, Tag tag, Bytes& payload) {
     std::deque<Message>& inbox = link.inbox[tag.channel];
     if (inbox.empty()) read(link, tag.channel);
     if (inbox.empty()) {
-        if (link.ended) lost = true;
-        else runtime().wake_on(link.fd, POLLIN);
+        if (link.ended)
+            lost = true;
+        else
+            runtime().wake_on(link.fd, POLLIN);
         return false;
     }
     if (inbox.front().tag != tag) return false;

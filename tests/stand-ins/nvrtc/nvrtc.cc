@@ -29,9 +29,16 @@ namespace stand_in {
 
 using std::string;
 
-constexpr const char* module_flags[] = {"-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing",
-                                        "-fno-exceptions", "-fno-semantic-interposition", "-fPIC", "-fsanitize=thread",
-                                        "--param=tsan-instrument-func-entry-exit=0", "-c"};
+constexpr const char* module_flags[] = {"-O2",
+                                        "-ffp-contract=off",
+                                        "-fno-math-errno",
+                                        "-fno-strict-aliasing",
+                                        "-fno-exceptions",
+                                        "-fno-semantic-interposition",
+                                        "-fPIC",
+                                        "-fsanitize=thread",
+                                        "--param=tsan-instrument-func-entry-exit=0",
+                                        "-c"};
 
 static string read_file(const string& path) {
     string text;
@@ -53,7 +60,8 @@ static string folder_of(const string& path) { return path.substr(0, path.rfind('
 static string cache_folder() {
     Dl_info library;
     char path[4096];
-    if (!dladdr(stand_in_prelude, &library) || !realpath(library.dli_fname, path)) violation("cannot find libnvrtc: %m");
+    if (!dladdr(stand_in_prelude, &library) || !realpath(library.dli_fname, path))
+        violation("cannot find libnvrtc: %m");
     string folder = folder_of(path) + "/kernels";
     mkdir(folder.c_str(), 0755);
     return folder;
@@ -74,7 +82,8 @@ static bool run_compiler(std::vector<string> options, const std::vector<string>&
     if ((errno = posix_spawn(&child, COMPILER, &actions, nullptr, argv.data(), environ))) violation(COMPILER ": %m");
     posix_spawn_file_actions_destroy(&actions);
     int status = -1;
-    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {}
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+    }
     return status == 0;
 }
 
@@ -88,7 +97,8 @@ static string kernel_table(const string& text) {
         if (head.find("template") != string::npos) continue;
         if (size_t keyword = head.find("__launch_bounds__"); keyword != string::npos) {
             size_t open = head.find('(', keyword), close = open + 1;
-            for (int depth = 1; depth && close < head.size(); close++) depth += (head[close] == '(') - (head[close] == ')');
+            for (int depth = 1; depth && close < head.size(); close++)
+                depth += (head[close] == '(') - (head[close] == ')');
             if (open == string::npos) continue;
             bounds = head.substr(open, close - open);
             head.erase(keyword, close - keyword);
@@ -122,20 +132,21 @@ static string compile(_nvrtcProgram& program, const std::vector<string>& options
 
     int lock = open((stem + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644);
     if (lock < 0) violation("cannot open %s.lock: %m", stem.c_str());
-    while (flock(lock, LOCK_EX) && errno == EINTR) {}
+    while (flock(lock, LOCK_EX) && errno == EINTR) {
+    }
     bool built = access(module.c_str(), R_OK) == 0 || build(stem, program.source, options);
     if (!built) program.log = read_file(stem + ".log");
     close(lock);
     return built ? module : "";
 }
 
-static nvrtcResult get_size(nvrtcProgram program, string _nvrtcProgram::*field, size_t* size) {
+static nvrtcResult get_size(nvrtcProgram program, string _nvrtcProgram::* field, size_t* size) {
     if (!program) return NVRTC_ERROR_INVALID_PROGRAM;
     *size = (program->*field).size();
     return NVRTC_SUCCESS;
 }
 
-static nvrtcResult get_text(nvrtcProgram program, string _nvrtcProgram::*field, char* out) {
+static nvrtcResult get_text(nvrtcProgram program, string _nvrtcProgram::* field, char* out) {
     if (!program) return NVRTC_ERROR_INVALID_PROGRAM;
     (program->*field).copy(out, string::npos);
     return NVRTC_SUCCESS;
@@ -181,10 +192,14 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     std::vector<string> options = {"-std=c++20"};
     for (int i = 0; i < count; i++) {
         string option = given[i], value = option.substr(option.find('=') + 1);
-        if (option.starts_with("--gpu-architecture=") || option.starts_with("-arch=")) architecture = value;
-        else if (option.starts_with("--define-macro=")) options.push_back("-D" + value);
-        else if (option.starts_with("-D")) options.push_back(option);
-        else if (!option.starts_with("-")) return NVRTC_ERROR_INVALID_OPTION;
+        if (option.starts_with("--gpu-architecture=") || option.starts_with("-arch="))
+            architecture = value;
+        else if (option.starts_with("--define-macro="))
+            options.push_back("-D" + value);
+        else if (option.starts_with("-D"))
+            options.push_back(option);
+        else if (!option.starts_with("-"))
+            return NVRTC_ERROR_INVALID_OPTION;
     }
     log_call("nvrtcCompileProgram architecture=%s", architecture.c_str());
     bool real = architecture.starts_with("sm_");

@@ -31,7 +31,7 @@ void* memcpy(void*, const void*, size_t);
 
 // -fsanitize=thread makes the compiler call these before each load and store. No sanitizer is linked in.
 #define STAND_IN_HOOK [[gnu::no_sanitize("thread"), gnu::visibility("hidden"), gnu::used]] void
-#define STAND_IN_SIZED_HOOKS(n)                                                      \
+#define STAND_IN_SIZED_HOOKS(n)                                                          \
     STAND_IN_HOOK __tsan_read##n(void* p) { stand_in_hooks.touch(size_t(p), n, false); } \
     STAND_IN_HOOK __tsan_write##n(void* p) { stand_in_hooks.touch(size_t(p), n, true); }
 STAND_IN_SIZED_HOOKS(1)
@@ -56,10 +56,13 @@ inline bool isfinite(double x) { return __builtin_isfinite(x); }
 
 namespace stand_in {
 
-template <class T> constexpr bool is_pointer = false;
-template <class T> constexpr bool is_pointer<T*> = true;
+template <class T>
+constexpr bool is_pointer = false;
+template <class T>
+constexpr bool is_pointer<T*> = true;
 
-template <auto kernel> struct Entry;
+template <auto kernel>
+struct Entry;
 template <class... Parameters, void (*kernel)(Parameters...)>
 struct Entry<kernel> {
     template <size_t... i>
