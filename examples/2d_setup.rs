@@ -27,7 +27,7 @@ fn main() -> launch::Exit {
     });
     launch::run(shape.size(), |world| {
         let mesh =
-            DeviceMesh::new(device.pick(world), shape, names.iter().map(|name| name.trim()))?;
+            DeviceMesh::new(device.pick(world)?, shape, names.iter().map(|name| name.trim()))?;
         let groups =
             mesh.groups()?.iter().map(|group| format!("{} {:?}", group.name(), group.ranks()));
         println!("rank {}: {}", mesh.rank(), Vec::from_iter(groups).join(" "));

@@ -18,7 +18,7 @@ struct Args {
 fn main() -> launch::Exit {
     let args = Args::parse();
     launch::run(REPLICAS * SHARDS, |world| {
-        let (rank, size, device) = (world.rank(), world.size(), args.device.pick(world));
+        let (rank, size, device) = (world.rank(), world.size(), args.device.pick(world)?);
         if size != REPLICAS * SHARDS {
             Err(format!("these groups need {} ranks, but this job has {size}", REPLICAS * SHARDS))?;
         }

@@ -15,7 +15,7 @@ struct Args {
 fn main() -> launch::Exit {
     let args = Args::parse();
     launch::run(8, |world| {
-        let device = args.device.pick(world);
+        let device = args.device.pick(world)?;
         let mesh = DeviceMesh::new(device, [2, 2, 2], ["replicate", "shard", "tp"])?;
         // Slices share their parent's groups, so neither line communicates.
         let hsdp = mesh.slice(["replicate", "shard"])?;

@@ -39,7 +39,7 @@ fn main() -> launch::Exit {
             [_, _] => &["replicate", "shard"],
             _ => Err(format!("--mesh takes replicas x shards, such as 2x4, not {}", args.mesh))?,
         };
-        let mesh = DeviceMesh::new(args.device.pick(world), &args.mesh, names)?;
+        let mesh = DeviceMesh::new(args.device.pick(world)?, &args.mesh, names)?;
         let batches = Batches::new(&text, args.batch, &mesh)?;
 
         let (network, units) = Network::describe();

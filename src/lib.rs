@@ -25,6 +25,9 @@
 
 pub mod comm;
 pub mod device;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod doctor;
 mod error;
 mod hash;
 pub mod hsdp;
@@ -36,6 +39,8 @@ pub mod optim;
 mod world;
 
 pub use comm::{Group, Pending, ReduceOp};
+#[cfg(feature = "cuda")]
+pub use cudarc;
 pub use device::{Buffer, DType, Device, DeviceKind};
 pub use error::{Error, ErrorKind, Result};
 pub use hsdp::{Hsdp, HsdpConfig};

@@ -1,6 +1,6 @@
 //! The flag that every example takes.
 
-use devicemesh::{DeviceKind, World};
+use devicemesh::{DeviceKind, Result, World};
 
 #[derive(clap::Args)]
 pub struct DeviceFlag {
@@ -11,13 +11,14 @@ pub struct DeviceFlag {
 
 impl DeviceFlag {
     /// The device that was asked for, or else the best one, which rank 0 announces.
-    pub fn pick(&self, world: &World) -> DeviceKind {
-        self.device.unwrap_or_else(|| {
-            let best = DeviceKind::best_for(world.local_size());
-            if world.rank() == 0 {
-                eprintln!("using device {best}; choose with --device");
-            }
-            best
-        })
+    pub fn pick(&self, world: &World) -> Result<DeviceKind> {
+        if let Some(device) = self.device {
+            return Ok(device);
+        }
+        let best = world.best_device()?;
+        if world.rank() == 0 {
+            eprintln!("using device {best}; choose with --device");
+        }
+        Ok(best)
     }
 }

@@ -47,7 +47,7 @@ impl Report {
         let mut all = Buffer::zeros(device, DType::F64, self.everyone.size())?;
         self.everyone.all_gather(&mine, &mut all)?;
         if self.everyone.rank() == 0 {
-            println!("memory per rank on {device}, in MiB: {:.1?}", all.to_vec::<f64>()?);
+            println!("memory per rank on {}, in MiB: {:.1?}", device.kind(), all.to_vec::<f64>()?);
             // Quoted, so that no byte of it can steer the terminal.
             println!("sample: {:?}", String::from_utf8_lossy(sample));
         }

@@ -11,6 +11,9 @@ use crate::error::{Result, ensure};
 ///
 /// On the CPU, adjacent pairs are combined in a tree, in the group's order, so every rank gets the
 /// same bits on every run. `bf16` and `f16` are combined in `f32` and rounded once.
+///
+/// On GPUs the order is NCCL's. It rounds `bf16` and `f16` at every step, except in an average, and its
+/// least and greatest pass over a NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -123,10 +126,13 @@ impl<'a> Call<'a> {
         Self { unit, ..self }
     }
 
+    pub(super) fn operands(&self) -> impl Iterator<Item = View<'_>> {
+        [self.input, self.output.as_ref().map(ViewMut::view)].into_iter().flatten()
+    }
+
     /// The size of the larger operand.
     pub(super) fn bytes(&self) -> usize {
-        let operands = [self.input, self.output.as_ref().map(ViewMut::view)];
-        operands.iter().flatten().map(|view| view.len() * view.dtype().size()).max().unwrap_or(0)
+        self.operands().map(|view| view.len() * view.dtype().size()).max().unwrap_or(0)
     }
 
     /// Checks the operands of member `me` of `size`, and drops those that only the root uses.

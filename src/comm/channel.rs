@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::call::Call;
 use super::shm::Shm;
-use crate::device::{View, ViewMut, kernels};
+#[cfg(feature = "cuda")]
+use super::{nccl::Nccl, pending::Outcome};
+use crate::device::{Device, View, ViewMut, kernels};
 use crate::error::Result;
 use crate::world::{Link, World};
 
@@ -18,6 +20,14 @@ pub(super) struct Members {
     pub me: usize,
     pub timeout: Duration,
     pub link: Arc<Link>,
+}
+
+/// Who takes part in making a group.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Members,
+    /// All ranks of the job, each for its own group of one dimension.
+    World,
 }
 
 /// Whether the thread that runs a call has its core to itself.
@@ -41,12 +51,25 @@ enum Transport {
     /// A group of one has nobody to talk to.
     Alone,
     Shm(Shm),
+    #[cfg(feature = "cuda")]
+    Nccl(Nccl),
 }
 
 impl Channel {
     /// Meets the other members, who must all come for the same `purpose`.
-    pub(super) fn open(world: &World, members: &Arc<Members>, purpose: &str) -> Result<Self> {
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(super) fn open(
+        world: &World,
+        device: &Device,
+        members: &Arc<Members>,
+        purpose: &str,
+        origin: Origin,
+    ) -> Result<Self> {
         let transport = match members.ranks.len() {
+            #[cfg(feature = "cuda")]
+            _ if let Some(gpu) = device.gpu() => {
+                Transport::Nccl(Nccl::connect(world, gpu, Arc::clone(members), purpose, origin)?)
+            }
             1 => Transport::Alone,
             _ => Transport::Shm(Shm::connect(world, Arc::clone(members), purpose)?),
         };
@@ -69,7 +92,12 @@ impl Channel {
         )
         .entered();
         match (&mut self.transport, call) {
-            (Transport::Shm(shm), call) => shm.run(call, signature, self.caller),
+            #[cfg(feature = "cuda")]
+            (Transport::Nccl(nccl), call) => nccl.run(call, signature),
+            (Transport::Shm(shm), call) => {
+                call.operands().try_for_each(|operand| operand.host_bytes().map(drop))?;
+                shm.run(call, signature, self.caller)
+            }
             (Transport::Alone, Call { input: Some(input), output: Some(output), .. }) => {
                 kernels::copy(output, input)
             }
@@ -79,6 +107,39 @@ impl Channel {
 
     /// Adds `term` to `sum`, in order with the channel's calls.
     pub fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
-        kernels::add(sum, term)
+        match &mut self.transport {
+            #[cfg(feature = "cuda")]
+            Transport::Nccl(nccl) => nccl.add(sum, term),
+            _ => kernels::add(sum, term),
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl Channel {
+    pub(super) fn is_on_gpu(&self) -> bool {
+        matches!(self.transport, Transport::Nccl(_))
+    }
+
+    /// Has `work` fill the channel's stream, behind the `earlier` operations, unless one has failed.
+    pub(super) fn launch(
+        &mut self,
+        earlier: &[Arc<Outcome>],
+        outcome: &Outcome,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) {
+        let result = (self.nccl().begin(earlier.iter().filter_map(|earlier| earlier.fence.get())))
+            .and_then(|()| earlier.iter().try_for_each(|earlier| earlier.result.wait().clone()))
+            .and_then(|()| work(self));
+        // Work that failed may still have launched something, so it needs its fence too.
+        let fenced = self.nccl().end().map(|fence| _ = outcome.fence.set(fence));
+        let _ = outcome.result.set(result.and(fenced));
+    }
+
+    fn nccl(&mut self) -> &mut Nccl {
+        let Transport::Nccl(nccl) = &mut self.transport else {
+            unreachable!("the queue has asked `is_on_gpu`")
+        };
+        nccl
     }
 }

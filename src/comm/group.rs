@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::call::Call;
-use super::channel::{Channel, Members};
-use super::pending::{Outcome, Pending};
+use super::channel::{Channel, Members, Origin};
+use super::pending::Pending;
 use super::queue::Queue;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
@@ -19,6 +19,10 @@ use crate::world::World;
 /// length, type or operation is an error on all of them, as is a member that dies, leaves, or is
 /// late by the [timeout](Self::timeout). Such an error fails the job, and every later call repeats
 /// it. A call whose own arguments do not fit together is refused here and does nothing.
+///
+/// On a GPU, a call returns once it is ordered against the device's stream, and an error may show only
+/// in a later one. Members must then also agree on the order of their calls across groups. Operands in
+/// host memory are copied to the GPU and back, and a call with such an output waits for it.
 ///
 /// Roots and peers are given by their place in the group, from 0, not by their world rank.
 ///
@@ -54,8 +58,8 @@ impl Group {
         let ranks = Vec::from_iter(ranks.into_iter().take(world.size() + 1));
         let device = Device::open(device.as_ref().parse()?, world.local_rank())?;
         let name = format!("{ranks:?}");
-        let purpose = format!("make the {device} group {name}");
-        Self::open(world, &device, name, ranks, &purpose)
+        let purpose = format!("make the {} group {name}", device.kind());
+        Self::open(world, &device, name, ranks, &purpose, Origin::Members)
     }
 
     /// Makes a group with the other `ranks`, who must come for the same `purpose`.
@@ -65,6 +69,7 @@ impl Group {
         name: String,
         ranks: Vec<usize>,
         purpose: &str,
+        origin: Origin,
     ) -> Result<Self> {
         let (rank, size) = (world.rank(), world.size());
         let mut seen = HashSet::new();
@@ -81,7 +86,7 @@ impl Group {
         let link = world.link();
         let members =
             Arc::new(Members { name, ranks, me, timeout: world.timeout(), link: Arc::clone(link) });
-        let queue = Queue::new(Channel::open(world, &members, purpose)?, link);
+        let queue = Queue::new(Channel::open(world, device, &members, purpose, origin)?, link);
         Ok(Self(Arc::new(Inner { members, device: device.clone(), queue, world: world.clone() })))
     }
 
@@ -105,7 +110,7 @@ impl Group {
         self.0.members.me
     }
 
-    /// Where this rank's operands must be.
+    /// The device that this rank's calls run on.
     pub fn device(&self) -> &Device {
         &self.0.device
     }
@@ -128,25 +133,29 @@ impl Group {
     /// It begins once the operations that now have them, on any group, have ended.
     pub(crate) fn start_on_both<A: Send + 'static, B: Send + 'static>(
         &self,
-        first: Pending<A>,
-        second: Pending<B>,
+        mut first: Pending<A>,
+        mut second: Pending<B>,
         work: impl FnOnce(&mut Channel, &mut A, &mut B) -> Result<()> + Send + 'static,
     ) -> (Pending<A>, Pending<B>) {
-        let outcome = Outcome::default();
-        let ((first, a), (second, b)) = (first.lend(&outcome), second.lend(&outcome));
-        self.0.queue.start(outcome, |channel| a.with(|a| b.with(|b| work(channel, a, b))));
+        let outcome = Arc::default();
+        let ((a, before_a), (b, before_b)) = (first.lend(&outcome), second.lend(&outcome));
+        self.0.queue.start([before_a, before_b], outcome, |channel| {
+            a.with(|a| b.with(|b| work(channel, a, b)))
+        });
         (first, second)
     }
 
     /// Starts `work`, once the operation that now has the operands has ended.
     pub(crate) fn start<T: Send + 'static>(
         &self,
-        operands: Pending<T>,
+        mut operands: Pending<T>,
         work: impl FnOnce(&mut Channel, &mut T) -> Result<()> + Send + 'static,
     ) -> Pending<T> {
-        let outcome = Outcome::default();
-        let (operands, loan) = operands.lend(&outcome);
-        self.0.queue.start(outcome, |channel| loan.with(|operands| work(channel, operands)));
+        let outcome = Arc::default();
+        let (loan, before) = operands.lend(&outcome);
+        self.0
+            .queue
+            .start([before], outcome, |channel| loan.with(|operands| work(channel, operands)));
         operands
     }
 }

@@ -7,7 +7,10 @@
 mod blocking;
 mod call;
 mod channel;
+mod choice;
 mod group;
+#[cfg(feature = "cuda")]
+pub(crate) mod nccl;
 mod pending;
 mod queue;
 mod shm;
@@ -15,5 +18,6 @@ mod started;
 
 pub use self::call::ReduceOp;
 pub(crate) use self::call::{Call, Kind};
+pub(crate) use self::channel::Origin;
 pub use self::group::Group;
 pub use self::pending::Pending;

@@ -1,15 +1,20 @@
 //! Operands that an operation has taken, and gives back when it ends.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use crate::error::Result;
 
-/// How an operation ended, once it has.
-pub(super) type Outcome = Arc<OnceCell<Result<()>>>;
+/// How an operation ended, once it has. On a GPU that is once it has been launched.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub result: OnceCell<Result<()>>,
+    #[cfg(feature = "cuda")]
+    pub fence: OnceCell<super::nccl::Fence>,
+}
 
 /// An operation under way, which owns its operands until [`wait`](Self::wait) returns them.
 ///
@@ -18,37 +23,39 @@ pub(super) type Outcome = Arc<OnceCell<Result<()>>>;
 pub struct Pending<T> {
     /// `Some` until `self` is consumed.
     operands: Arc<Mutex<Option<T>>>,
-    outcome: Outcome,
+    outcome: Arc<Outcome>,
 }
 
-/// The operation's hold on the operands of a [`Pending`].
-pub(super) struct Loan<T> {
-    operands: Arc<Mutex<Option<T>>>,
-    /// The previous operation on them.
-    previous: Outcome,
-}
+/// An operation's hold on the operands of a [`Pending`].
+pub(super) struct Loan<T>(Arc<Mutex<Option<T>>>);
 
 impl<T> Pending<T> {
     /// Operands that no operation is using.
     pub(crate) fn ready(operands: T) -> Self {
-        Self {
-            operands: Arc::new(Mutex::new(Some(operands))),
-            outcome: Arc::new(OnceCell::with_value(Ok(()))),
-        }
+        let outcome = Arc::<Outcome>::default();
+        let _ = outcome.result.set(Ok(()));
+        Self { operands: Arc::new(Mutex::new(Some(operands))), outcome }
     }
 
-    /// Passes the operands on to a further operation, which will end with `outcome`.
-    pub(super) fn lend(self, outcome: &Outcome) -> (Self, Loan<T>) {
-        let loan = Loan { operands: Arc::clone(&self.operands), previous: self.outcome };
-        (Self { operands: self.operands, outcome: Arc::clone(outcome) }, loan)
+    /// Passes the operands on to a further operation, which will end with `outcome`. It must come
+    /// after the one whose outcome is returned.
+    pub(super) fn lend(&mut self, outcome: &Arc<Outcome>) -> (Loan<T>, Arc<Outcome>) {
+        (Loan(Arc::clone(&self.operands)), mem::replace(&mut self.outcome, Arc::clone(outcome)))
     }
 
     /// Whether the operation has ended, well or badly.
     pub fn is_finished(&self) -> bool {
-        self.outcome.get().is_some()
+        #[cfg(feature = "cuda")]
+        if let Some(fence) = self.outcome.fence.get() {
+            return fence.is_reached();
+        }
+        self.outcome.result.get().is_some()
     }
 
     /// Waits for the operation, which has the group's timeout, and returns its operands.
+    ///
+    /// On a GPU it is the stream that waits, and not this thread, except for a barrier. An error may
+    /// then show only in a later call, but no wrong value can be read back.
     pub fn wait(self) -> Result<T> {
         let (operands, result) = self.recover();
         result.map(|()| operands)
@@ -56,28 +63,38 @@ impl<T> Pending<T> {
 
     /// As [`wait`](Self::wait), but returns the operands of a failed operation too.
     pub fn recover(self) -> (T, Result<()>) {
-        let result = self.outcome.wait().clone();
+        let result = self.outcome.wait();
         (self.operands.lock().take().expect("only this call takes the operands"), result)
     }
 }
 
-impl<T> Loan<T> {
-    /// Runs `work` on the operands, once the previous operation has succeeded.
-    pub fn with(self, work: impl FnOnce(&mut T) -> Result<()>) -> Result<()> {
-        self.previous.wait().clone()?;
-        work(self.operands.lock().as_mut().expect("operands are taken only after their operation"))
+/// The operands are about to be freed, which a GPU must not do while it uses them.
+#[cfg(feature = "cuda")]
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        self.outcome.fence.get().map(super::nccl::Fence::join);
     }
 }
 
-/// An operation that never uses its operands must still not end before the previous one on them.
-impl<T> Drop for Loan<T> {
-    fn drop(&mut self) {
-        self.previous.wait();
+impl Outcome {
+    pub fn wait(&self) -> Result<()> {
+        let result = self.result.wait().clone();
+        #[cfg(feature = "cuda")]
+        let result = result.and(self.fence.get().map_or(Ok(()), super::nccl::Fence::wait));
+        result
+    }
+}
+
+impl<T> Loan<T> {
+    pub fn with(self, work: impl FnOnce(&mut T) -> Result<()>) -> Result<()> {
+        work(self.0.lock().as_mut().expect("operands are taken only after their operation"))
     }
 }
 
 impl<T> fmt::Debug for Pending<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Pending").field("outcome", &self.outcome.get()).finish_non_exhaustive()
+        f.debug_struct("Pending")
+            .field("outcome", &self.outcome.result.get())
+            .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! A group's operations, kept in the order in which they were asked for.
 //!
 //! Each group has its own queue and thread, so a slow all-reduce never holds up the next gather.
+//! On a GPU the queue is a stream, which the caller fills, and there is no thread.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -21,18 +22,22 @@ pub(super) struct Queue {
     channel: Arc<Mutex<Channel>>,
     link: Arc<Link>,
     backlog: Mutex<Backlog>,
+    #[cfg(feature = "cuda")]
+    on_gpu: bool,
 }
 
 #[derive(Default)]
 struct Backlog {
     /// The thread starts with the first job, and ends after the last once the group is dropped.
     thread: Option<Sender<Job>>,
-    last: Option<Outcome>,
+    last: Option<Arc<Outcome>>,
 }
 
 impl Queue {
     pub fn new(channel: Channel, link: &Arc<Link>) -> Self {
         Self {
+            #[cfg(feature = "cuda")]
+            on_gpu: channel.is_on_gpu(),
             channel: Arc::new(Mutex::new(channel)),
             link: Arc::clone(link),
             backlog: Mutex::default(),
@@ -43,35 +48,54 @@ impl Queue {
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let mut backlog = self.backlog.lock();
         if let Some(last) = backlog.last.take() {
-            last.wait();
+            last.result.wait();
         }
         let mut channel = self.channel.lock();
+        #[cfg(feature = "cuda")]
+        if self.on_gpu {
+            let outcome = Outcome::default();
+            channel.launch(&[], &outcome, |channel| channel.run(call));
+            return outcome.wait();
+        }
         channel.caller = Caller::Blocked;
         channel.run(call)
     }
 
-    /// Runs `work` in the background, and leaves its result in `outcome`.
-    pub fn start(
+    /// Runs `work` in the background once the `earlier` operations have succeeded, and leaves its
+    /// result in `outcome`. That is set only after they have ended, even if one has failed.
+    pub fn start<const N: usize>(
         &self,
-        outcome: Outcome,
+        earlier: [Arc<Outcome>; N],
+        outcome: Arc<Outcome>,
         work: impl FnOnce(&mut Channel) -> Result<()> + Send + 'static,
     ) {
+        let link = Arc::clone(&self.link);
+        let work = move |channel: &mut Channel| {
+            // A container's `as_view` is the user's code. If it panics, waiters must still wake.
+            let panicked = |_| Err(link.fail_by_itself("panicked in a started collective"));
+            catch_unwind(AssertUnwindSafe(|| work(channel))).unwrap_or_else(panicked)
+        };
+        #[cfg(feature = "cuda")]
+        if self.on_gpu {
+            return self.channel.lock().launch(&earlier, &outcome, work);
+        }
+        let all_ended =
+            move || earlier.map(|earlier| earlier.wait()).into_iter().collect::<Result<()>>();
         let mut backlog = self.backlog.lock();
         let thread = match &mut backlog.thread {
             Some(thread) => thread,
             none => match self.spawn() {
                 Ok(thread) => none.insert(thread),
-                Err(cause) => return outcome.set(Err(self.link.fail(cause))).unwrap_or_default(),
+                Err(cause) => {
+                    let failed = Err::<(), _>(self.link.fail(cause));
+                    return outcome.result.set(failed.and(all_ended())).unwrap_or_default();
+                }
             },
         };
-        let (link, errand, result) =
-            (Arc::clone(&self.link), self.link.errand(), Arc::clone(&outcome));
+        let (errand, end) = (self.link.errand(), Arc::clone(&outcome));
         let job = move |channel: &mut Channel| {
             channel.caller = Caller::Background;
-            // A container's `as_view` is the user's code. If it panics, waiters must still wake.
-            let panicked = |_| Err(link.fail_by_itself("panicked in a started collective"));
-            let _ = result
-                .set(catch_unwind(AssertUnwindSafe(|| work(channel))).unwrap_or_else(panicked));
+            let _ = end.result.set(all_ended().and_then(|()| work(channel)));
             drop(errand);
         };
         thread.send(Box::new(job)).expect("the thread lives as long as its sender");

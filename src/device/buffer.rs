@@ -5,13 +5,14 @@ use std::fmt;
 use ndarray::{ArrayView1, ArrayViewMut1};
 
 use super::arena::{Allocation, Arena};
-use super::{AsView, DType, Device, Element, View, ViewMut};
+use super::{AsView, Backend, DType, Device, Element, View, ViewMut};
 use crate::error::{Result, error};
 
 /// Flat typed memory on a device.
 ///
 /// Collectives are fastest on buffers: on the CPU, peers read and write them in place, while slices
-/// and arrays pass through a staging area. A buffer takes whole pages, so make few and keep them.
+/// and arrays pass through a staging area. On a GPU, those are copied there and back.
+/// Making a buffer is slow on both, so make few and keep them.
 ///
 /// ```
 /// use devicemesh::{Buffer, Device};
@@ -25,7 +26,13 @@ pub struct Buffer {
     device: Device,
     dtype: DType,
     len: usize,
-    allocation: Allocation,
+    storage: Storage,
+}
+
+pub(super) enum Storage {
+    Host(Allocation),
+    #[cfg(feature = "cuda")]
+    Gpu(super::cuda::Memory),
 }
 
 impl Buffer {
@@ -34,7 +41,12 @@ impl Buffer {
         let bytes = (len.checked_mul(dtype.size())).ok_or_else(|| {
             error!(OutOfMemory, "cannot allocate {len} x {dtype}: the size overflows")
         })?;
-        Ok(Self { device: device.clone(), dtype, len, allocation: Arena::get()?.allocate(bytes)? })
+        let storage = match device.0 {
+            Backend::Cpu => Storage::Host(Arena::get()?.allocate(bytes)?),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => Storage::Gpu(super::cuda::Memory::zeros(gpu.main(), bytes)?),
+        };
+        Ok(Self { device: device.clone(), dtype, len, storage })
     }
 
     /// A buffer that holds a copy of `values`.
@@ -66,12 +78,12 @@ impl Buffer {
 
     /// Borrows the whole buffer.
     pub fn view(&self) -> View<'_> {
-        View::shared(&self.allocation, self.dtype, self.len)
+        View::of(&self.storage, self.dtype, 0..self.len * self.dtype.size())
     }
 
     /// Borrows the whole buffer for writing.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        ViewMut::shared(&mut self.allocation, self.dtype, self.len)
+        ViewMut::of(&mut self.storage, self.dtype, self.len)
     }
 
     /// Replaces the elements with as many of the same type, from the host or from a device.
@@ -106,7 +118,11 @@ impl Buffer {
 
     /// The bytes that were allocated.
     pub(super) fn capacity(&self) -> usize {
-        self.allocation.bytes().len()
+        match &self.storage {
+            Storage::Host(allocation) => allocation.bytes().len(),
+            #[cfg(feature = "cuda")]
+            Storage::Gpu(memory) => memory.span().len,
+        }
     }
 
     /// The same memory as `len` elements of `dtype`, which must fit.

@@ -73,4 +73,14 @@ impl DType {
     pub fn size(self) -> usize {
         with_element!(self, T => size_of::<T>())
     }
+
+    /// The type in which an average of these is summed.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn widened(self) -> Self {
+        match self {
+            Self::F64 => Self::F64,
+            Self::F32 | Self::BF16 | Self::F16 => Self::F32,
+            Self::I32 | Self::I64 | Self::U8 => Self::I64,
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! The library's kernels. Each checks its operands, then runs where they are.
 
-use super::{View, ViewMut, cpu};
+use super::{View, ViewMut, cpu, on_gpu};
 use crate::error::{Result, ensure};
 
 /// How to draw values from a stream of random numbers that can be entered anywhere.
@@ -13,6 +13,7 @@ pub(crate) enum Distribution {
 
 /// The scalars of one AdamW step, worked out once on the host.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct AdamWStep {
     pub gradient_scale: f32,
     /// 1 - lr * weight_decay
@@ -29,6 +30,7 @@ pub(crate) struct AdamWStep {
 
 /// The scalars of one SGD step.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct SgdStep {
     pub gradient_scale: f32,
     pub lr: f32,
@@ -49,11 +51,14 @@ fn alike(first: View<'_>, others: &[View<'_>]) -> Result<()> {
 
 pub(crate) fn copy(to: ViewMut<'_>, from: View<'_>) -> Result<()> {
     alike(to.view(), &[from])?;
+    on_gpu!(to.view(), lane => super::cuda::copy(to, from, lane));
+    on_gpu!(from, lane => super::cuda::copy(to, from, lane));
     to.into_host_bytes()?.copy_from_slice(from.host_bytes()?);
     Ok(())
 }
 
 pub(crate) fn zero(data: ViewMut<'_>) -> Result<()> {
+    on_gpu!(data.view(), lane => lane.zero(lane.span(data.view())?));
     data.into_host_bytes()?.fill(0);
     Ok(())
 }
@@ -65,23 +70,27 @@ pub(crate) fn draw(
     key: u64,
     first: usize,
 ) -> Result<()> {
+    on_gpu!(data.view(), lane => lane.draw(data, distribution, key, first));
     cpu::draw(data.into_slice()?, distribution, key, first as u64);
     Ok(())
 }
 
 pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
     alike(sum.view(), &[term])?;
+    on_gpu!(term, lane => lane.add(sum, term));
     cpu::add(sum.into_slice()?, term.as_slice()?);
     Ok(())
 }
 
 pub(crate) fn scale(data: ViewMut<'_>, factor: f32) -> Result<()> {
+    on_gpu!(data.view(), lane => lane.scale(data, factor));
     cpu::scale(data.into_slice()?, factor);
     Ok(())
 }
 
 /// Adds the squares of f32 `values` to the first element of the f64 `total`.
 pub(crate) fn add_squares(total: ViewMut<'_>, values: View<'_>) -> Result<()> {
+    on_gpu!(values, lane => lane.add_squares(total, values));
     total.slice(0..1)?.into_slice::<f64>()?[0] += cpu::sum_of_squares(values.as_slice()?);
     Ok(())
 }
@@ -94,6 +103,7 @@ pub(crate) fn adamw(
     step: AdamWStep,
 ) -> Result<()> {
     alike(gradient, &[weights.view(), mean.view(), variance.view()])?;
+    on_gpu!(gradient, lane => lane.adamw(weights, gradient, mean, variance, step));
     cpu::adamw(
         weights.into_slice()?,
         gradient.as_slice()?,
@@ -111,6 +121,7 @@ pub(crate) fn sgd(
     step: SgdStep,
 ) -> Result<()> {
     alike(gradient, &[weights.view(), velocity.as_ref().map_or(gradient, ViewMut::view)])?;
+    on_gpu!(gradient, lane => lane.sgd(weights, gradient, velocity, step));
     let velocity = velocity.map(ViewMut::into_slice).transpose()?;
     cpu::sgd(weights.into_slice()?, gradient.as_slice()?, velocity, step);
     Ok(())

@@ -7,6 +7,8 @@ pub(crate) mod arena;
 mod buffer;
 mod convert;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod dtype;
 pub(crate) mod kernels;
 mod pool;
@@ -36,7 +38,38 @@ macro_rules! vectorised {
     )+};
 }
 
-pub(crate) use vectorised;
+/// If `$view` is on a GPU, returns `$call` with `$lane` as that GPU's main lane.
+macro_rules! on_gpu {
+    ($view:expr, $lane:ident => $call:expr) => {
+        #[cfg(feature = "cuda")]
+        if let Some($lane) = $view.span().map(|span| span.gpu.main()) {
+            return $call;
+        }
+    };
+}
+
+pub(crate) use {on_gpu, vectorised};
+
+/// Is `1` for ranks that the launcher has put on one GPU.
+pub(crate) const SHARE_GPU: &str = "DEVICEMESH_SHARE_GPU";
+
+/// The GPUs that this process can see, or the reason why it can use none.
+pub fn gpu_count() -> Result<usize> {
+    #[cfg(feature = "cuda")]
+    return cuda::driver::Driver::get().and_then(|driver| driver.ordinal(0).map(|_| driver.gpus));
+    #[cfg(not(feature = "cuda"))]
+    Err(built_without_cuda())
+}
+
+#[cfg(not(feature = "cuda"))]
+fn built_without_cuda() -> Error {
+    error!(Unavailable, "devicemesh was built without its feature `cuda`")
+}
+
+/// Adds to the reason why GPUs cannot be used what can be.
+pub(crate) fn suggest_cpu(cause: Error) -> Error {
+    Error::new(cause.kind(), format_args!("cannot use device \"cuda\": {cause}; or use \"cpu\""))
+}
 
 /// A back end, as users name it: `"cpu"` or `"cuda"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,14 +79,6 @@ pub enum DeviceKind {
     Cpu,
     /// One NVIDIA GPU for each rank.
     Cuda,
-}
-
-impl DeviceKind {
-    /// The first of CUDA and the CPU that has a device for each of this many ranks on this host.
-    pub fn best_for(local_ranks: usize) -> Self {
-        let last_rank = local_ranks.saturating_sub(1);
-        Device::open(Self::Cuda, last_rank).map_or(Self::Cpu, |device| device.kind())
-    }
 }
 
 impl AsRef<str> for DeviceKind {
@@ -87,19 +112,27 @@ pub struct Device(Backend);
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Backend {
     Cpu,
+    #[cfg(feature = "cuda")]
+    Cuda(&'static cuda::Gpu),
 }
 
 impl Device {
     /// The host's own memory and processors.
     pub const CPU: Self = Self(Backend::Cpu);
 
-    pub(crate) fn open(kind: DeviceKind, _local_rank: usize) -> Result<Self> {
+    /// The device of the rank with this place on its host.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) fn open(kind: DeviceKind, local_rank: usize) -> Result<Self> {
         match kind {
             DeviceKind::Cpu => Ok(Self::CPU),
-            DeviceKind::Cuda => Err(error!(
-                Unavailable,
-                "device \"cuda\" is not available: this version of devicemesh has no CUDA back end; use \"cpu\""
-            )),
+            #[cfg(feature = "cuda")]
+            DeviceKind::Cuda => {
+                let ordinal =
+                    cuda::driver::Driver::get().and_then(|driver| driver.ordinal(local_rank));
+                Ok(Self(Backend::Cuda(ordinal.and_then(cuda::Gpu::get).map_err(suggest_cpu)?)))
+            }
+            #[cfg(not(feature = "cuda"))]
+            DeviceKind::Cuda => Err(suggest_cpu(built_without_cuda())),
         }
     }
 
@@ -107,15 +140,38 @@ impl Device {
     pub fn kind(&self) -> DeviceKind {
         match self.0 {
             Backend::Cpu => DeviceKind::Cpu,
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(_) => DeviceKind::Cuda,
         }
     }
 
     /// The bytes that this process now uses here. On the CPU that is its proportional set size, in
-    /// which a page that `n` ranks share counts `1/n` for each.
+    /// which a page that `n` ranks share counts `1/n` for each. On a GPU it is what the library's
+    /// buffers hold, without the driver's and NCCL's own memory.
     pub fn memory_used(&self) -> Result<usize> {
         match self.0 {
             Backend::Cpu => proportional_set_size()
                 .map_err(|cause| Error::system("read this process's memory use", cause)),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => Ok(gpu.allocated.load(std::sync::atomic::Ordering::Relaxed)),
+        }
+    }
+
+    /// Waits until a GPU has done all that it was given, as timing it needs. Reading values back
+    /// waits by itself, and on the CPU there is nothing to wait for.
+    pub fn synchronize(&self) -> Result<()> {
+        match self.0 {
+            Backend::Cpu => Ok(()),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.main().synchronize(),
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn gpu(&self) -> Option<&'static cuda::Gpu> {
+        match self.0 {
+            Backend::Cpu => None,
+            Backend::Cuda(gpu) => Some(gpu),
         }
     }
 
@@ -123,6 +179,8 @@ impl Device {
         static HOST: Lazy<Mutex<Pool>> = Lazy::new(|| Mutex::new(Pool::new(&Device::CPU)));
         match self.0 {
             Backend::Cpu => &HOST,
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.scratch.get_or_init(|| Mutex::new(Pool::new(self))),
         }
     }
 }
@@ -136,6 +194,10 @@ fn proportional_set_size() -> io::Result<usize> {
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.kind().fmt(f)
+        match self.0 {
+            Backend::Cpu => self.kind().fmt(f),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.fmt(f),
+        }
     }
 }

@@ -3,37 +3,58 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::arena::Allocation;
-use super::{AsView, DType, Element, kernels};
+use super::buffer::Storage;
+#[cfg(feature = "cuda")]
+use super::cuda::{Memory, Span};
+use super::{AsView, DType, Device, Element, kernels};
 use crate::error::{Result, ensure};
 
 /// Elements that are borrowed for reading.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     dtype: DType,
-    bytes: &'a [u8],
-    /// Where peers find these bytes in this process's arena, if they are there.
-    offset: Option<u64>,
+    place: Place<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    /// With where peers find the bytes in this process's arena, if they are there.
+    Host(&'a [u8], Option<u64>),
+    #[cfg(feature = "cuda")]
+    Gpu(Span<'a>),
 }
 
 /// Elements that are borrowed for writing.
 pub struct ViewMut<'a> {
     dtype: DType,
-    memory: MemoryMut<'a>,
+    place: PlaceMut<'a>,
 }
 
-enum MemoryMut<'a> {
+enum PlaceMut<'a> {
     Plain(&'a mut [u8]),
     /// A range of bytes in a buffer. All of the buffer is borrowed, so that it can be retired.
-    Shared(&'a mut Allocation, Range<usize>),
+    Buffer(&'a mut Storage, Range<usize>),
+    /// A user's slice, which is borrowed exclusively.
+    #[cfg(feature = "cuda")]
+    User(Span<'a>),
 }
 
 impl<'a> View<'a> {
-    pub(super) fn shared(allocation: &'a Allocation, dtype: DType, len: usize) -> Self {
-        Self {
-            dtype,
-            bytes: &allocation.bytes()[..len * dtype.size()],
-            offset: allocation.offset(),
+    pub(super) fn of(storage: &'a Storage, dtype: DType, bytes: Range<usize>) -> Self {
+        let whole = match storage {
+            Storage::Host(allocation) => Place::Host(allocation.bytes(), allocation.offset()),
+            #[cfg(feature = "cuda")]
+            Storage::Gpu(memory) => Place::Gpu(memory.span()),
+        };
+        Self { dtype, place: whole.slice(bytes) }
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        match self.place {
+            Place::Host(..) => Device::CPU,
+            #[cfg(feature = "cuda")]
+            Place::Gpu(span) => Device(super::Backend::Cuda(span.gpu)),
         }
     }
 
@@ -44,7 +65,12 @@ impl<'a> View<'a> {
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.bytes.len() / self.dtype.size()
+        let bytes = match self.place {
+            Place::Host(bytes, _) => bytes.len(),
+            #[cfg(feature = "cuda")]
+            Place::Gpu(span) => span.len,
+        };
+        bytes / self.dtype.size()
     }
 
     /// Whether there are no elements.
@@ -54,37 +80,87 @@ impl<'a> View<'a> {
 
     /// Some of the elements.
     pub fn slice(self, range: Range<usize>) -> Result<Self> {
-        let range = byte_range(range, self)?;
-        let offset = self.offset.map(|offset| offset + range.start as u64);
-        Ok(Self { bytes: &self.bytes[range], offset, ..self })
+        Ok(Self { place: self.place.slice(byte_range(range, self)?), ..self })
     }
 
     /// The elements, if they are on the CPU and of type `T`.
     pub fn as_slice<T: Element>(self) -> Result<&'a [T]> {
-        expect::<T>(self.dtype)?;
+        self.expect::<T>()?;
         Ok(bytemuck::cast_slice(self.host_bytes()?))
     }
 
     /// Copies the elements to the host.
     pub fn to_vec<T: Element>(self) -> Result<Vec<T>> {
-        expect::<T>(self.dtype)?;
+        self.expect::<T>()?;
         let mut values = vec![T::zeroed(); self.len()];
         kernels::copy(values.as_mut_slice().into(), self)?;
         Ok(values)
     }
 
+    pub(crate) fn expect<T: Element>(self) -> Result<()> {
+        ensure!(
+            self.dtype == T::DTYPE,
+            "asked for {} elements, but these are {}",
+            T::DTYPE,
+            self.dtype
+        );
+        Ok(())
+    }
+
     pub(crate) fn host_bytes(self) -> Result<&'a [u8]> {
-        Ok(self.bytes)
+        match self.place {
+            Place::Host(bytes, _) => Ok(bytes),
+            #[cfg(feature = "cuda")]
+            Place::Gpu(_) => Err(self.not_on_host()),
+        }
     }
 
     pub(crate) fn arena_offset(&self) -> Option<u64> {
-        self.offset
+        match self.place {
+            Place::Host(_, offset) => offset,
+            #[cfg(feature = "cuda")]
+            Place::Gpu(_) => None,
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl<'a> View<'a> {
+    pub(super) fn on_gpu(span: Span<'a>, dtype: DType) -> Self {
+        Self { dtype, place: Place::Gpu(span) }
+    }
+
+    pub(crate) fn span(self) -> Option<Span<'a>> {
+        match self.place {
+            Place::Host(..) => None,
+            Place::Gpu(span) => Some(span),
+        }
+    }
+
+    fn not_on_host(self) -> crate::Error {
+        let device = self.device();
+        crate::error::error!(
+            Invalid,
+            "{self} are on {device}, but they are needed on the cpu; copy them with `to_vec`"
+        )
+    }
+}
+
+impl Place<'_> {
+    fn slice(self, part: Range<usize>) -> Self {
+        match self {
+            Self::Host(bytes, offset) => {
+                Self::Host(&bytes[part.clone()], offset.map(|at| at + part.start as u64))
+            }
+            #[cfg(feature = "cuda")]
+            Self::Gpu(span) => Self::Gpu(span.slice(part)),
+        }
     }
 }
 
 impl<'a> ViewMut<'a> {
-    pub(super) fn shared(allocation: &'a mut Allocation, dtype: DType, len: usize) -> Self {
-        Self { dtype, memory: MemoryMut::Shared(allocation, 0..len * dtype.size()) }
+    pub(super) fn of(storage: &'a mut Storage, dtype: DType, len: usize) -> Self {
+        Self { dtype, place: PlaceMut::Buffer(storage, 0..len * dtype.size()) }
     }
 
     /// The type of the elements.
@@ -104,35 +180,38 @@ impl<'a> ViewMut<'a> {
 
     /// The same elements, for reading.
     pub fn view(&self) -> View<'_> {
-        let (bytes, offset) = match &self.memory {
-            MemoryMut::Plain(bytes) => (&**bytes, None),
-            MemoryMut::Shared(allocation, range) => {
-                let offset = allocation.offset().map(|offset| offset + range.start as u64);
-                (&allocation.bytes()[range.clone()], offset)
-            }
-        };
-        View { dtype: self.dtype, bytes, offset }
+        let dtype = self.dtype;
+        match &self.place {
+            PlaceMut::Plain(bytes) => View { dtype, place: Place::Host(bytes, None) },
+            PlaceMut::Buffer(storage, range) => View::of(storage, dtype, range.clone()),
+            #[cfg(feature = "cuda")]
+            PlaceMut::User(span) => View::on_gpu(*span, dtype),
+        }
     }
 
     /// The same elements, borrowed for a shorter time.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        let memory = match &mut self.memory {
-            MemoryMut::Plain(bytes) => MemoryMut::Plain(bytes),
-            MemoryMut::Shared(allocation, range) => MemoryMut::Shared(allocation, range.clone()),
+        let place = match &mut self.place {
+            PlaceMut::Plain(bytes) => PlaceMut::Plain(bytes),
+            PlaceMut::Buffer(storage, range) => PlaceMut::Buffer(storage, range.clone()),
+            #[cfg(feature = "cuda")]
+            PlaceMut::User(span) => PlaceMut::User(*span),
         };
-        ViewMut { dtype: self.dtype, memory }
+        ViewMut { dtype: self.dtype, place }
     }
 
     /// Some of the elements.
     pub fn slice(self, range: Range<usize>) -> Result<Self> {
         let part = byte_range(range, self.view())?;
-        let memory = match self.memory {
-            MemoryMut::Plain(bytes) => MemoryMut::Plain(&mut bytes[part]),
-            MemoryMut::Shared(allocation, Range { start, .. }) => {
-                MemoryMut::Shared(allocation, start + part.start..start + part.end)
+        let place = match self.place {
+            PlaceMut::Plain(bytes) => PlaceMut::Plain(&mut bytes[part]),
+            PlaceMut::Buffer(storage, Range { start, .. }) => {
+                PlaceMut::Buffer(storage, start + part.start..start + part.end)
             }
+            #[cfg(feature = "cuda")]
+            PlaceMut::User(span) => PlaceMut::User(span.slice(part)),
         };
-        Ok(Self { memory, ..self })
+        Ok(Self { place, ..self })
     }
 
     /// Replaces the elements with as many of the same type, from the host or from a device.
@@ -142,28 +221,41 @@ impl<'a> ViewMut<'a> {
 
     /// The elements, if they are on the CPU and of type `T`.
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
-        expect::<T>(self.dtype)?;
+        self.view().expect::<T>()?;
         Ok(bytemuck::cast_slice_mut(self.into_host_bytes()?))
     }
 
     pub(crate) fn into_host_bytes(self) -> Result<&'a mut [u8]> {
-        Ok(match self.memory {
-            MemoryMut::Plain(bytes) => bytes,
-            MemoryMut::Shared(allocation, range) => &mut allocation.bytes_mut()[range],
-        })
+        match self.place {
+            PlaceMut::Plain(bytes) => Ok(bytes),
+            PlaceMut::Buffer(Storage::Host(allocation), range) => {
+                Ok(&mut allocation.bytes_mut()[range])
+            }
+            #[cfg(feature = "cuda")]
+            place => Err(ViewMut { place, dtype: self.dtype }.view().not_on_host()),
+        }
     }
 
     /// Puts the memory out of the reach of peers that were told where it is.
     pub(crate) fn retire(&mut self) {
-        if let MemoryMut::Shared(allocation, _) = &mut self.memory {
+        if let PlaceMut::Buffer(Storage::Host(allocation), _) = &mut self.place {
             allocation.retire();
         }
     }
 }
 
-fn expect<T: Element>(found: DType) -> Result<()> {
-    ensure!(found == T::DTYPE, "asked for {} elements, but these are {found}", T::DTYPE);
-    Ok(())
+#[cfg(feature = "cuda")]
+impl<'a> ViewMut<'a> {
+    pub(super) fn of_user(span: Span<'a>, dtype: DType) -> Self {
+        Self { dtype, place: PlaceMut::User(span) }
+    }
+
+    pub(super) fn into_gpu_memory(self) -> Option<(&'a mut Memory, Range<usize>)> {
+        match self.place {
+            PlaceMut::Buffer(Storage::Gpu(memory), range) => Some((memory, range)),
+            _ => None,
+        }
+    }
 }
 
 fn byte_range(range: Range<usize>, of: View<'_>) -> Result<Range<usize>> {
@@ -176,13 +268,13 @@ fn byte_range(range: Range<usize>, of: View<'_>) -> Result<Range<usize>> {
 
 impl<'a, T: Element> From<&'a [T]> for View<'a> {
     fn from(values: &'a [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(values), offset: None }
+        Self { dtype: T::DTYPE, place: Place::Host(bytemuck::cast_slice(values), None) }
     }
 }
 
 impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
     fn from(values: &'a mut [T]) -> Self {
-        Self { dtype: T::DTYPE, memory: MemoryMut::Plain(bytemuck::cast_slice_mut(values)) }
+        Self { dtype: T::DTYPE, place: PlaceMut::Plain(bytemuck::cast_slice_mut(values)) }
     }
 }
 

@@ -132,6 +132,7 @@ impl Hsdp {
             Phase::Accumulating => {
                 state.gradients.complete()?;
                 state.schedule.end_pass();
+                self.sharding.waiting(|| self.mesh().world().link().end_step())?;
                 let norm = state.tally.count(&state.gradients, measure)?;
                 let scale = 1.0 / self.config.divisor.unwrap_or(self.sharding.mesh.size() as f64);
                 state.phase = Phase::Reduced { norm, scale };

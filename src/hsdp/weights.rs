@@ -23,7 +23,8 @@ pub(super) struct Weights {
 }
 
 enum Whole {
-    Gathering(Pending<Buffer>),
+    /// With the shard that it is read from.
+    Gathering(Pending<(Arc<Buffer>, Buffer)>),
     Present(Arc<Buffer>),
 }
 
@@ -61,9 +62,11 @@ impl Weights {
         };
         let whole = self.pool.take(DType::F32, self.sharding.padded_len(unit))?;
         let (shard, name) = (Arc::clone(&self.shards[unit]), self.sharding.name(unit).to_owned());
-        let gathering = group.start(Pending::ready(whole), move |channel, whole| {
-            channel.run(Call::new(Kind::AllGather, shard.view(), whole.view_mut()).of_unit(&name))
-        });
+        let gathering =
+            group.start(Pending::ready((shard, whole)), move |channel, (shard, whole)| {
+                channel
+                    .run(Call::new(Kind::AllGather, shard.view(), whole.view_mut()).of_unit(&name))
+            });
         self.wholes.insert(unit, Whole::Gathering(gathering));
         Ok(())
     }
@@ -72,7 +75,7 @@ impl Weights {
     pub fn whole(&mut self, unit: usize) -> Result<Arc<Buffer>> {
         let buffer = match self.wholes.remove(&unit) {
             None => return Ok(Arc::clone(&self.shards[unit])),
-            Some(Whole::Gathering(pending)) => Arc::new(self.sharding.wait(pending)?),
+            Some(Whole::Gathering(pending)) => Arc::new(self.sharding.wait(pending)?.1),
             Some(Whole::Present(buffer)) => buffer,
         };
         self.wholes.insert(unit, Whole::Present(Arc::clone(&buffer)));
@@ -84,7 +87,7 @@ impl Weights {
         let lent = |whole: &Whole| matches!(whole, Whole::Present(buffer) if Arc::strong_count(buffer) > 1);
         for (_, whole) in self.wholes.extract_if(.., |&unit, whole| !wanted(unit) && !lent(whole)) {
             let buffer = match whole {
-                Whole::Gathering(pending) => Some(self.sharding.wait(pending)?),
+                Whole::Gathering(pending) => Some(self.sharding.wait(pending)?.1),
                 Whole::Present(buffer) => Arc::into_inner(buffer),
             };
             buffer.into_iter().for_each(|buffer| self.pool.give_back(buffer));

@@ -14,10 +14,33 @@ use super::process::RankProcess;
 use super::signals::Trap;
 use super::supervisor::{Outcome, Supervisor};
 use super::{Exit, TERMINAL, cause};
+use crate::device::SHARE_GPU;
 use crate::error::{ensure, error};
 use crate::world::SUPERVISED;
 use crate::world::store::Server;
 use crate::{Error, Result};
+
+/// Set unless the user has.
+const DEFAULTS: [(&str, &str); 2] = [
+    // Otherwise the math libraries of every rank would each claim every core.
+    ("OMP_NUM_THREADS", "1"),
+    // It lets each communicator have a stream of its own.
+    ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
+];
+
+/// These leave NCCL nothing but sockets on loopback, and little of the GPU.
+const ON_ONE_GPU: [(&str, &str); 10] = [
+    (SHARE_GPU, "1"),
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_NET", "Socket"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_P2P_DISABLE", "1"),
+    ("NCCL_SHM_DISABLE", "1"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_MNNVL_ENABLE", "0"),
+    ("NCCL_RAS_ENABLE", "0"),
+    ("NCCL_MAX_CTAS", "2"),
+];
 
 /// A program to run as several ranks on this host, with the variables that torchrun would set.
 ///
@@ -42,6 +65,7 @@ pub struct Job {
     on_restart: RestartHook,
     log_dir: Option<PathBuf>,
     shown: Option<Vec<usize>>,
+    share_gpu: bool,
 }
 
 type RestartHook = Box<dyn Fn(&Error, usize) + Send>;
@@ -63,6 +87,7 @@ impl Job {
             on_restart: Box::new(|_, _| {}),
             log_dir: None,
             shown: None,
+            share_gpu: false,
         }
     }
 
@@ -105,6 +130,12 @@ impl Job {
     /// Shows the output of these ranks alone. Logs and the first cause still cover all.
     pub fn show_only(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         Self { shown: Some(ranks.into_iter().collect()), ..self }
+    }
+
+    /// Puts all ranks on the first GPU, so that one card can check a program's values. They take turns
+    /// on it, so this says nothing about speed.
+    pub fn share_gpu(self) -> Self {
+        Self { share_gpu: true, ..self }
     }
 
     /// Starts the ranks, and returns when none of them is left.
@@ -204,9 +235,10 @@ impl Job {
             ("TORCHELASTIC_USE_AGENT_STORE", "True"),
             (SUPERVISED, "1"),
         ]);
-        // Otherwise the math libraries of every rank would each claim every core.
-        if env::var_os("OMP_NUM_THREADS").is_none() {
-            command.env("OMP_NUM_THREADS", "1");
+        command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+        if self.share_gpu {
+            // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
+            command.envs(ON_ONE_GPU).env("NCCL_HOSTID", format!("devicemesh-{rank}"));
         }
         command
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Dim, Layout};
-use crate::comm::Group;
+use crate::comm::{Group, Origin};
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::world::World;
@@ -117,10 +117,11 @@ impl DeviceMesh {
         let Self { layout, device, world, .. } = self;
         let mesh = format!("the {} mesh {}", device.kind(), layout.summary());
         world.meet(&self.members(), format_args!("build {mesh}"), &())?;
+        let origin = if layout.size() == world.size() { Origin::World } else { Origin::Members };
         let open = |index| {
             let (name, ranks) = (layout.label(index), layout.group(index, world.rank())?);
             let purpose = format!("make group {name:?} of {mesh}");
-            Group::open(world, device, name, ranks, &purpose)
+            Group::open(world, device, name, ranks, &purpose, origin)
         };
         dims.map(open).collect()
     }

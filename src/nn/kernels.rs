@@ -1,7 +1,9 @@
 //! The layers' kernels. Each checks its operands, then runs where they are.
 
+#[cfg(feature = "cuda")]
+use super::cuda;
 use super::{Activation, Matrix, Tokens, cpu, product};
-use crate::device::{View, ViewMut};
+use crate::device::{View, ViewMut, on_gpu};
 use crate::error::{Result, ensure};
 use crate::model::Write;
 
@@ -45,12 +47,17 @@ pub(super) fn multiply(
     let ([rows, inner], [other, columns]) = (left.shape, right.shape);
     ensure!(inner == other, "cannot multiply {:?} by {:?}", left.shape, right.shape);
     holds(product.view(), [rows, columns])?;
+    on_gpu!(left.values, lane => {
+        let factors = [left, right].map(|factor| (factor.values, factor.transposed));
+        lane.gpu.multiply((product, f32::from(write == Write::Add)), factors, [rows, inner, columns])
+    });
     product::multiply(product.into_slice()?, write, left, right)
 }
 
 /// Sets each row of `y` to `row`.
 pub(super) fn fill_rows(y: &mut Matrix, row: View<'_>) -> Result<()> {
     holds(row, [1, y.shape()[1]])?;
+    on_gpu!(row, lane => cuda::fill_rows(lane, y, row));
     cpu::fill_rows(y.view_mut().into_slice()?, row.as_slice()?);
     Ok(())
 }
@@ -58,12 +65,14 @@ pub(super) fn fill_rows(y: &mut Matrix, row: View<'_>) -> Result<()> {
 /// Adds each row of `x` to `sum`.
 pub(super) fn add_rows(sum: ViewMut<'_>, x: &Matrix) -> Result<()> {
     holds(sum.view(), [1, x.shape()[1]])?;
+    on_gpu!(x.view(), lane => cuda::add_rows(lane, sum, x));
     cpu::add_rows(sum.into_slice()?, x.view().as_slice()?);
     Ok(())
 }
 
 pub(super) fn activate(function: Activation, y: &mut Matrix, x: &Matrix) -> Result<()> {
     y.expect(x.shape(), "an activation's output")?;
+    on_gpu!(x.view(), lane => cuda::activate(lane, function, y, x));
     cpu::activate(function, y.view_mut().into_slice()?, x.view().as_slice()?);
     Ok(())
 }
@@ -76,6 +85,7 @@ pub(super) fn activate_backward(
 ) -> Result<()> {
     dx.expect(x.shape(), "the gradient of an activation's input")?;
     dy.expect(x.shape(), "the gradient of an activation's output")?;
+    on_gpu!(x.view(), lane => cuda::activate_backward(lane, function, dx, x, dy));
     let (x, dy) = (x.view().as_slice()?, dy.view().as_slice()?);
     cpu::activate_backward(function, dx.view_mut().into_slice()?, x, dy);
     Ok(())
@@ -91,12 +101,14 @@ fn indexing<'a>(table: View<'_>, rows: &Matrix, tokens: &'a Tokens) -> Result<(V
 
 pub(super) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Result<()> {
     let (ids, width) = indexing(table, y, tokens)?;
+    on_gpu!(table, lane => cuda::look_up(lane, y, table, ids));
     cpu::look_up(y.view_mut().into_slice()?, table.as_slice()?, ids.as_slice()?, width);
     Ok(())
 }
 
 pub(super) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> Result<()> {
     let (ids, width) = indexing(table.view(), dy, tokens)?;
+    on_gpu!(ids, lane => cuda::add_to_table(lane, table, dy, ids));
     cpu::add_to_table(table.into_slice()?, dy.view().as_slice()?, ids.as_slice()?, width);
     Ok(())
 }
@@ -117,6 +129,7 @@ pub(super) fn squared_error(
 ) -> Result<()> {
     let shape @ [_, columns] = loss_shape(shares, dy, y)?;
     target.expect(shape, "the target of a mean squared error")?;
+    on_gpu!(y.view(), lane => cuda::squared_error(lane, shares, dy, y, target));
     let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
     cpu::squared_error(shares, dy, y.view().as_slice()?, target.view().as_slice()?, columns);
     Ok(())
@@ -131,6 +144,7 @@ pub(super) fn cross_entropy(
     let [rows, columns] = loss_shape(shares, dy, scores)?;
     ensure!(targets.len() == rows, "{rows} rows of scores need as many targets, not {targets:?}");
     let targets = targets.below(columns)?;
+    on_gpu!(targets, lane => cuda::cross_entropy(lane, shares, dy, scores, targets));
     let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
     cpu::cross_entropy(shares, dy, scores.view().as_slice()?, targets.as_slice()?, columns);
     Ok(())

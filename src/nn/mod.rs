@@ -29,6 +29,8 @@
 
 mod activation;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod embedding;
 mod kernels;
 mod linear;

@@ -22,6 +22,29 @@ pub(crate) fn launched() -> bool {
     variable("RANK").or(variable("WORLD_SIZE")).is_some()
 }
 
+/// The launcher that started this process and the place that it gave it, in words.
+#[cfg(feature = "cli")]
+pub(crate) fn describe_launcher() -> Result<String> {
+    let Placement { rank, size, local_rank, local_size } = Placement::from_env()?;
+    let timeout = timeout()?;
+    if !launched() {
+        return Ok(format!(
+            "none, so a program is one rank or starts its own; timeout {timeout:?}"
+        ));
+    }
+    let name = match () {
+        () if supervised() => "devicemesh run",
+        () if variable("TORCHELASTIC_RUN_ID").is_some() => "torchrun",
+        () => "RANK and WORLD_SIZE",
+    };
+    if size > 1 {
+        Rendezvous::from_env()?;
+    }
+    Ok(format!(
+        "{name}: rank {rank} of {size}, and {local_rank} of {local_size} on this host; timeout {timeout:?}"
+    ))
+}
+
 /// A rank's place in the job and on its host.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Placement {

@@ -24,7 +24,7 @@ fn answer(ticket: i64) -> String {
 pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
     let place = Placement::from_env()?;
     if place.size == 1 && !env::supervised() {
-        return Ok(Membership { place, timeout, link: Link::new(0, None), hub: None });
+        return Ok(Membership::new(place, timeout, Link::new(0, None), None));
     }
     let Rendezvous { host, port, hosted_by_launcher } = Rendezvous::from_env()?;
     let hosting = place.rank == 0 && !hosted_by_launcher;
@@ -44,7 +44,7 @@ pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
             )
         })?;
         link.connect(wire::decode(&invitation)?, place, timeout)?;
-        return Ok(Membership { place, timeout, link, hub: None });
+        return Ok(Membership::new(place, timeout, link, None));
     }
 
     let hub = Hub::start(store.local_ip(), place.size)?;
@@ -52,7 +52,7 @@ pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
     if let Err(cause) = invite(&hub, &mut store, timeout) {
         link.fail(cause);
     }
-    Ok(Membership { place, timeout, link, hub: Some(Arc::new(hub)) })
+    Ok(Membership::new(place, timeout, link, Some(Arc::new(hub))))
 }
 
 /// Answers tickets until all ranks have arrived, or the deadline passes.

@@ -7,25 +7,31 @@
 mod env;
 mod hub;
 mod join;
+pub(crate) mod ledger;
 mod link;
 mod roster;
 pub(crate) mod store;
 mod wire;
 
+use std::any::Any;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, panic, thread};
 
-use once_cell::sync::Lazy;
+use once_cell::sync::{Lazy, OnceCell};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::env::describe_launcher;
 use self::env::{MAX_TIMEOUT, Placement};
 pub(crate) use self::env::{SUPERVISED, launched};
 use self::hub::Hub;
 pub(crate) use self::link::Link;
+#[cfg(feature = "cuda")]
+pub(crate) use self::link::{Errand, Mark};
 use self::roster::Roster;
 use self::wire::Meeting;
 use crate::error::{Error, Result, ensure};
@@ -37,7 +43,7 @@ const MAX_THREADS: usize = 256;
 ///
 /// A `World` is a cheap handle, and meshes and groups keep one. Dropping the last says goodbye,
 /// which is how the other ranks tell a clean end from a death. Rank 0 then stays until they have
-/// said goodbye too, or the timeout has passed.
+/// said goodbye too, or the timeout has passed. So do ranks that have used GPUs together.
 ///
 /// ```
 /// // With no launcher, a program is a world of one.
@@ -57,6 +63,14 @@ struct Membership {
     link: Arc<Link>,
     /// Held by rank 0, or by all ranks if they are threads.
     hub: Option<Arc<Hub>>,
+    /// What a transport keeps for the life of the job. It is dropped just after the goodbye.
+    tenant: OnceCell<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Membership {
+    fn new(place: Placement, timeout: Duration, link: Arc<Link>, hub: Option<Arc<Hub>>) -> Self {
+        Self { place, timeout, link, hub, tenant: OnceCell::new() }
+    }
 }
 
 impl World {
@@ -93,7 +107,7 @@ impl World {
         let join = |rank| {
             let (place, link) = (Placement::on_one_host(rank, size), Link::new(rank, None));
             link.connect(hub.invitation(), place, timeout)?;
-            Ok(Self::of(Arc::new(Membership { place, timeout, link, hub: Some(Arc::clone(&hub)) })))
+            Ok(Self::of(Arc::new(Membership::new(place, timeout, link, Some(Arc::clone(&hub))))))
         };
         let worlds = (0..size).map(join).collect::<Result<Vec<_>>>()?;
         // A goodbye reaches only the ranks that the hub has seated.
@@ -180,6 +194,25 @@ impl World {
         &self.membership.link
     }
 
+    /// The job's one tenant, which `make` makes the first time.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn tenant<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        let tenant = self
+            .membership
+            .tenant
+            .get_or_try_init(|| make().map(|tenant| Arc::new(tenant) as _))?;
+        Ok(Arc::clone(tenant).downcast().expect("only one transport has a tenant"))
+    }
+
+    /// The timeout, whatever [`with_timeout`](Self::with_timeout) has made of it.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn default_timeout(&self) -> Duration {
+        self.membership.timeout
+    }
+
     pub(crate) fn is_same_job(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.membership, &other.membership)
     }
@@ -201,6 +234,7 @@ impl Drop for Membership {
             self.link.fail_by_itself("panicked");
         }
         self.link.say_goodbye();
+        self.tenant.take();
         self.link.hang_up();
         // The others lose their watch on each other when the hub stops.
         if let Some(hub) = self.hub.take().and_then(Arc::into_inner) {

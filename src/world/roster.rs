@@ -1,15 +1,21 @@
 //! The hub's knowledge: who is here, who waits for whom, and why the job failed.
 
+use std::collections::HashMap;
 use std::mem;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::ledger::{Entry, Ledger, LedgerId};
 use super::wire::{self, FromHub, Hello, Meeting, ToHub};
 use crate::error::{Error, Ranks, error, who_did_what};
 
 pub(super) struct Roster {
     seats: Vec<Seat>,
     cause: Option<Error>,
+    ledgers: HashMap<LedgerId, Ledger>,
+    /// Once there has been a roll call, the ranks that have not answered it.
+    silent: Option<Vec<usize>>,
 }
 
 #[derive(Default)]
@@ -17,7 +23,8 @@ enum Seat {
     #[default]
     Empty,
     Taken(Member),
-    Left,
+    /// One that has said goodbye still hears who else has, until it hangs up.
+    Left(Option<Member>),
 }
 
 struct Member {
@@ -29,7 +36,12 @@ struct Member {
 
 impl Roster {
     pub fn new(size: usize) -> Self {
-        Self { seats: (0..size).map(|_| Seat::Empty).collect(), cause: None }
+        Self {
+            seats: (0..size).map(|_| Seat::Empty).collect(),
+            cause: None,
+            ledgers: HashMap::new(),
+            silent: None,
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -45,7 +57,7 @@ impl Roster {
     }
 
     pub fn all_left(&self) -> bool {
-        self.seats.iter().all(|seat| matches!(seat, Seat::Left))
+        self.seats.iter().all(|seat| matches!(seat, Seat::Left(_)))
     }
 
     /// Seats a newcomer, or tells it why the job cannot go on.
@@ -87,16 +99,42 @@ impl Roster {
                 if let Some(cause) = (0..self.seats.len()).find_map(|r| self.stood_up(r, rank)) {
                     self.fail(cause);
                 }
+                if let Some(cause) =
+                    self.ledgers.values().find_map(|ledger| left_behind(ledger, rank))
+                {
+                    self.fail(cause);
+                }
                 self.tell_all(&FromHub::Left(rank));
-                self.seats[rank] = Seat::Left;
+                if let Seat::Taken(member) = mem::replace(&mut self.seats[rank], Seat::Left(None)) {
+                    self.seats[rank] = Seat::Left(Some(member));
+                }
             }
+            ToHub::OpenLedger(id, name, ranks) => {
+                _ = self.ledgers.entry(id).or_insert_with(|| Ledger::new(name, ranks))
+            }
+            ToHub::Entries(all) => {
+                if let Err(cause) =
+                    all.into_iter().try_for_each(|(id, entries)| self.enter(rank, id, entries))
+                {
+                    self.fail(cause);
+                }
+            }
+            ToHub::RollCall if self.silent.is_some() => {}
+            ToHub::RollCall => {
+                self.silent = Some(self.present().collect());
+                self.tell_all(&FromHub::RollCall);
+            }
+            ToHub::Present => {
+                self.silent.iter_mut().for_each(|silent| silent.retain(|&other| other != rank))
+            }
+            ToHub::Stuck(call, waited) => self.fail(self.blame(rank, &call, waited)),
         }
     }
 
     /// A connection has closed, which is a death unless a goodbye came first.
     pub fn lose(&mut self, rank: usize) {
         if let Seat::Taken(Member { whereabouts, .. }) =
-            mem::replace(&mut self.seats[rank], Seat::Left)
+            mem::replace(&mut self.seats[rank], Seat::Left(None))
         {
             self.fail(error!(RankFailed, "rank {rank} ({whereabouts}) died").blaming(rank));
         }
@@ -104,7 +142,9 @@ impl Roster {
 
     pub fn disconnect_all(&mut self) {
         for seat in &mut self.seats {
-            if let Seat::Taken(member) = mem::replace(seat, Seat::Left) {
+            if let Seat::Taken(member) | Seat::Left(Some(member)) =
+                mem::replace(seat, Seat::Left(None))
+            {
                 let _ = member.stream.shutdown(Shutdown::Both);
             }
         }
@@ -115,7 +155,8 @@ impl Roster {
         if let Seat::Taken(member) = &mut self.seats[rank] {
             member.meeting = Some(meeting);
         }
-        let gone = members.iter().find(|&&peer| matches!(self.seats.get(peer), Some(Seat::Left)));
+        let gone =
+            members.iter().find(|&&peer| matches!(self.seats.get(peer), Some(Seat::Left(_))));
         if let Some(cause) = gone.and_then(|&peer| self.stood_up(rank, peer)) {
             return self.fail(cause);
         }
@@ -161,6 +202,52 @@ impl Roster {
         Some(cause.blaming(gone))
     }
 
+    fn present(&self) -> impl Iterator<Item = usize> {
+        (0..self.seats.len()).filter(|&rank| matches!(self.seats[rank], Seat::Taken(_)))
+    }
+
+    fn enter(&mut self, rank: usize, id: LedgerId, entries: Vec<Entry>) -> Result<(), Error> {
+        let Some(ledger) = self.ledgers.get_mut(&id) else { return Ok(()) };
+        let before = ledger.matched.clone();
+        ledger.enter(rank, entries)?;
+        for ((&rank, &matched), before) in ledger.ranks.iter().zip(&ledger.matched).zip(before) {
+            match self.seats.get(rank) {
+                Some(Seat::Taken(member)) if matched > before => {
+                    member.tell(&FromHub::Matched(id, matched))
+                }
+                Some(Seat::Left(_)) => left_behind(ledger, rank).map_or(Ok(()), Err)?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The error for a call on a ledger that has passed its deadline. At fault are the ranks that do not
+    /// answer, or else those that keep others waiting and wait for nobody themselves.
+    fn blame(&self, rank: usize, call: &str, waited: Duration) -> Error {
+        let ledgers = || self.ledgers.values();
+        let awaited = Vec::from_iter(
+            self.present().filter(|&peer| ledgers().any(|l| l.awaits(peer).is_some())),
+        );
+        let idle =
+            awaited.iter().copied().filter(|&peer| !ledgers().any(|ledger| ledger.holds_up(peer)));
+        let (culprits, reason) =
+            match (self.silent.clone().unwrap_or_default(), Vec::from_iter(idle)) {
+                (silent, _) if !silent.is_empty() => (silent, "; no answer comes from there"),
+                (_, idle) if !idle.is_empty() => (idle, ""),
+                _ => {
+                    (awaited, "; on GPUs, ranks must also call different groups in the same order")
+                }
+            };
+        let who =
+            if culprits.is_empty() { "the GPUs".into() } else { Ranks(&culprits).to_string() };
+        let cause = error!(
+            Timeout,
+            "rank {rank} timed out after {waited:?} waiting for {who} in {call}{reason}"
+        );
+        cause.blaming(culprits.first().copied().unwrap_or(rank))
+    }
+
     fn fail(&mut self, cause: Error) {
         if self.cause.is_none() {
             self.tell_all(&FromHub::Failed(cause.clone()));
@@ -170,11 +257,20 @@ impl Roster {
 
     fn tell_all(&self, message: &FromHub) {
         for seat in &self.seats {
-            if let Seat::Taken(member) = seat {
+            if let Seat::Taken(member) | Seat::Left(Some(member)) = seat {
                 member.tell(message);
             }
         }
     }
+}
+
+/// The error for a call that waits for a rank that has left.
+fn left_behind(ledger: &Ledger, gone: usize) -> Option<Error> {
+    let (rank, call) = ledger.awaits(gone)?;
+    Some(
+        error!(RankFailed, "rank {gone} left the job while rank {rank} waited for it in {call}")
+            .blaming(gone),
+    )
 }
 
 impl Member {

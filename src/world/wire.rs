@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::ledger::{Entry, LedgerId};
 use crate::error::{Error, Result, error};
 
 /// The most that a connection may send before it has shown the job's token.
@@ -46,6 +47,14 @@ pub(super) enum ToHub {
     Overdue(Duration),
     Fail(Error),
     Goodbye,
+    /// With the group's name and ranks.
+    OpenLedger(LedgerId, String, Vec<usize>),
+    Entries(Vec<(LedgerId, Vec<Entry>)>),
+    /// Asks who still answers, ahead of `Stuck`.
+    RollCall,
+    Present,
+    /// The sender has waited this long in this call, and gives up.
+    Stuck(String, Duration),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +63,9 @@ pub(super) enum FromHub {
     Met(Vec<Vec<u8>>),
     Failed(Error),
     Left(usize),
+    /// How many of the receiver's calls on a group are matched.
+    Matched(LedgerId, u64),
+    RollCall,
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {

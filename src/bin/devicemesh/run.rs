@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::thread;
 
+use devicemesh::device::gpu_count;
 use devicemesh::launch::{Exit, Job};
 
 const LOOPBACK: &str = "127.0.0.1";
@@ -14,7 +15,7 @@ const ONE_HOST: &str = "jobs on several hosts are not supported yet";
 #[derive(clap::Args)]
 #[command(args_override_self = true, after_help = "Every flag can also be spelled with _ for -.")]
 pub struct Args {
-    /// Ranks to start: a number, or cpu or auto for one per core
+    /// Ranks to start: a number, gpu or cpu for one per GPU or core, or auto for gpu if there is one
     #[arg(long, alias = "nproc_per_node", value_name = "N", default_value = "1")]
     #[arg(value_parser = rank_count)]
     nproc_per_node: usize,
@@ -67,6 +68,10 @@ pub struct Args {
     #[arg(long, alias = "local_ranks_filter", value_name = "RANKS", value_delimiter = ',')]
     local_ranks_filter: Option<Vec<usize>>,
 
+    /// Put all ranks on one GPU, to check a program's values; it says nothing about speed
+    #[arg(long, alias = "share_gpu")]
+    share_gpu: bool,
+
     /// The program and its own arguments
     #[arg(required = true, trailing_var_arg = true, value_names = ["PROGRAM", "ARGS"])]
     #[arg(num_args = 1..)]
@@ -98,14 +103,18 @@ impl Args {
         if let Some(ranks) = self.local_ranks_filter {
             job = job.show_only(ranks);
         }
+        if self.share_gpu {
+            job = job.share_gpu();
+        }
         job.run()
     }
 }
 
 fn rank_count(text: &str) -> Result<usize, String> {
     match text {
-        "auto" | "cpu" => Ok(thread::available_parallelism().map_or(1, usize::from)),
-        "gpu" => Err("this build has no CUDA back end to count GPUs; give a number, or cpu".into()),
+        "cpu" => Ok(thread::available_parallelism().map_or(1, usize::from)),
+        "gpu" => gpu_count().map_err(|cause| format!("{cause}; give a number, or cpu")),
+        "auto" => rank_count("gpu").or_else(|_| rank_count("cpu")),
         _ => text.parse().map_err(|_| "expected a number of ranks, auto, cpu or gpu".into()),
     }
 }

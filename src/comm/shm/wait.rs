@@ -117,10 +117,11 @@ impl Waiter<'_> {
 
 impl fmt::Display for Waiter<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (call, group) = (self.signature.describe(self.unit), &self.members.name);
-        match (self.signature.kind, self.number) {
-            (Kind::Transfer { .. }, _) => write!(f, "{call} on group {group:?}"),
-            (_, number) => write!(f, "{call}, #{number} on group {group:?}"),
-        }
+        let number = (!matches!(self.signature.kind, Kind::Transfer { .. })).then_some(self.number);
+        f.write_str(&crate::world::ledger::describe(
+            &self.signature.describe(self.unit),
+            number,
+            &self.members.name,
+        ))
     }
 }

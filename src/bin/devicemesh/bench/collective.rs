@@ -118,7 +118,7 @@ impl Args {
             if group.rank() == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
         if !self.common.json {
             let memory = if self.plain { "plain memory" } else { "library buffers" };
-            writeln!(out, "# {} ranks on {}, {memory}", group.size(), group.device())?;
+            writeln!(out, "# {} ranks on {}, {memory}", group.size(), self.common.device)?;
             writeln!(
                 out,
                 "#       size        count  type  redop        time    algbw    busbw  #wrong"
@@ -246,9 +246,11 @@ impl<'a, T: Element> Case<'a, T> {
                 }
                 Collective::AllGather => self.group.all_gather(input, output)?,
             }
+            self.group.device().synchronize()?;
             Ok(start.elapsed().as_secs_f64() * 1e6)
         };
         let mut timed = operands()?;
+        self.group.device().synchronize()?;
         (0..args.warmup_iters).try_for_each(|_| call(&mut timed).map(drop))?;
         let times = (0..args.iters).map(|_| call(&mut timed)).collect::<Result<_>>()?;
         drop(timed);

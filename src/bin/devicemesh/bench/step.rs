@@ -130,7 +130,7 @@ impl Args {
         Ok(Report {
             mesh: self.mesh.to_string(),
             strategy: self.strategy,
-            device: device.to_string(),
+            device: device.kind().to_string(),
             parameters,
             step_ms: combine(&everyone, ReduceOp::Max, median(times))?,
             wait_ms: combine(&everyone, ReduceOp::Avg, median(waits))?,

@@ -1,5 +1,7 @@
 //! A rank's connection to the hub, and what it has learned there.
 
+mod accounts;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, BufReader};
@@ -11,6 +13,9 @@ use std::time::Duration;
 use once_cell::sync::OnceCell;
 use parking_lot::{Condvar, Mutex};
 
+use self::accounts::Accounts;
+#[cfg(feature = "cuda")]
+pub(crate) use self::accounts::Mark;
 use super::env::Placement;
 use super::store::{self, FIRST_CAUSE};
 use super::wire::{self, FromHub, Hello, Invitation, MAX_MESSAGE, Meeting, ToHub};
@@ -46,6 +51,7 @@ struct News {
     left: HashSet<usize>,
     hub_closed: bool,
     errands: usize,
+    accounts: Accounts,
 }
 
 /// Background work that must end before this rank says goodbye.
@@ -107,7 +113,11 @@ impl Link {
 
     /// As [`fail`](Self::fail), for this rank's own fault. `deed` completes "rank 3 ...".
     pub fn fail_by_itself(&self, deed: impl fmt::Display) -> Error {
-        self.fail(error!(RankFailed, "rank {} {deed}", self.rank).blaming(self.rank))
+        self.fail(self.own_fault(deed))
+    }
+
+    pub fn own_fault(&self, deed: impl fmt::Display) -> Error {
+        error!(RankFailed, "rank {} {deed}", self.rank).blaming(self.rank)
     }
 
     /// As [`fail`](Self::fail), for what may be the symptom of a death that the hub is about to report.
@@ -186,6 +196,10 @@ impl Link {
             match message {
                 FromHub::Met(notes) => self.update(|news| news.notes = Some(notes)),
                 FromHub::Left(rank) => _ = self.update(|news| news.left.insert(rank)),
+                FromHub::Matched(id, count) => {
+                    self.update(|news| news.accounts.entry(id).or_default().matched = count)
+                }
+                FromHub::RollCall => self.tell(&ToHub::Present),
                 FromHub::Failed(cause) => _ = self.record(cause),
             }
         }

@@ -1,0 +1,23 @@
+//! Choosing between the CPU and GPUs.
+
+use crate::device::DeviceKind;
+use crate::error::Result;
+use crate::world::World;
+
+impl World {
+    /// CUDA if every rank has a GPU and NVIDIA's libraries, and otherwise the CPU. All ranks call it,
+    /// and get the same answer. `devicemesh doctor` says what is missing.
+    pub fn best_device(&self) -> Result<DeviceKind> {
+        #[cfg(feature = "cuda")]
+        {
+            use super::nccl::Seat;
+            let mine = Seat::find(self.local_rank()).ok();
+            let seats = self.meet(&Vec::from_iter(0..self.size()), "choose a device", &mine)?;
+            let seats: Option<Vec<_>> = seats.into_iter().collect();
+            if seats.is_some_and(|seats| Seat::check((0..).zip(seats)).is_ok()) {
+                return Ok(DeviceKind::Cuda);
+            }
+        }
+        Ok(DeviceKind::Cpu)
+    }
+}

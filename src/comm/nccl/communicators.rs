@@ -1,0 +1,190 @@
+//! All of a rank's communicators, from their making to their end.
+//!
+//! No call blocks: one may answer "in progress", and its communicator is then polled. Every call is
+//! made under one lock, which is not held between polls. So an abort always gets its turn, and no
+//! call ever sees a communicator that an abort has freed.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_int};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::time::Duration;
+use std::{ptr, thread};
+
+use cudarc::nccl::sys::{ncclComm, ncclComm_t, ncclUniqueId};
+use parking_lot::Mutex;
+
+use super::api::{Api, Config, Functions, IN_PROGRESS, SUCCESS};
+use crate::device::cuda::{Gpu, poll};
+use crate::error::{Result, error};
+use crate::world::Link;
+
+pub(super) struct Communicators {
+    pub api: &'static Api,
+    pub gpu: &'static Gpu,
+    pub link: Arc<Link>,
+    /// In the order of their making. `None` once they have been aborted or destroyed.
+    live: Mutex<Option<Vec<Handle>>>,
+}
+
+/// A place in [`Communicators`].
+#[derive(Clone, Copy)]
+pub(super) struct Comm(usize);
+
+#[derive(Clone, Copy)]
+struct Handle(ncclComm_t);
+
+// SAFETY: Any thread may use a communicator, one at a time.
+unsafe impl Send for Handle {}
+
+/// What a call is for, as in "all_reduce (sum) of 4 x f32", and how long it may stay in progress.
+#[derive(Clone, Copy)]
+pub(super) struct Task<'a> {
+    pub what: &'a str,
+    pub timeout: Duration,
+}
+
+impl Communicators {
+    pub fn new(api: &'static Api, gpu: &'static Gpu, link: Arc<Link>) -> Self {
+        Self { api, gpu, link, live: Mutex::new(Some(Vec::new())) }
+    }
+
+    /// Makes a communicator with the others that have this `id`.
+    pub fn join(&self, id: &[c_char], me: usize, size: usize, task: Task<'_>) -> Result<Comm> {
+        let internal = id.try_into().map_err(|_| error!(Mismatch, "a peer sent no NCCL id"))?;
+        let (comm, status) = self.with_live(|live| {
+            let (mut handle, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
+            let (init, id) = (self.api.functions.ncclCommInitRankConfig, ncclUniqueId { internal });
+            // SAFETY: It copies the config, and writes the handle before it returns.
+            let status =
+                unsafe { init(&raw mut handle, size as c_int, id, me as c_int, &raw mut config) };
+            (Self::keep(live, handle), status)
+        })?;
+        let comm = comm.ok_or_else(|| self.fail(status, task.what))?;
+        self.finish(comm, status, task).map(|()| comm)
+    }
+
+    /// Makes a communicator of the parent's members that pass this `colour`, in the order of their keys.
+    pub fn split(&self, parent: Comm, colour: usize, key: usize, task: Task<'_>) -> Result<Comm> {
+        // Another thread writes this later, perhaps even after we have given up.
+        let slot: &'static AtomicPtr<ncclComm> = Box::leak(Box::default());
+        self.call(parent, task, |f, parent| {
+            // SAFETY: The slot is never freed. With no config, the child has its parent's.
+            unsafe {
+                (f.ncclCommSplit)(
+                    parent,
+                    colour as c_int,
+                    key as c_int,
+                    slot.as_ptr(),
+                    ptr::null_mut(),
+                )
+            }
+        })?;
+        poll(|waited| {
+            self.wait_on(waited, task).map(|()| !slot.load(Ordering::Acquire).is_null())
+        })?;
+        let child = self.with_live(|live| Self::keep(live, slot.load(Ordering::Acquire)))?;
+        let child = child.expect("the slot was filled");
+        self.finish(child, IN_PROGRESS, task).map(|()| child)
+    }
+
+    fn keep(live: &mut Vec<Handle>, handle: ncclComm_t) -> Option<Comm> {
+        (!handle.is_null()).then(|| {
+            live.push(Handle(handle));
+            Comm(live.len() - 1)
+        })
+    }
+
+    /// Makes a call, and returns once it is no longer in progress: its work is then on its stream.
+    pub fn call(
+        &self,
+        comm: Comm,
+        task: Task<'_>,
+        call: impl FnOnce(&Functions, ncclComm_t) -> c_int,
+    ) -> Result<()> {
+        let status = self.with_live(|live| call(&self.api.functions, live[comm.0].0))?;
+        self.finish(comm, status, task)
+    }
+
+    fn finish(&self, comm: Comm, mut status: c_int, task: Task<'_>) -> Result<()> {
+        poll(|waited| {
+            if status == IN_PROGRESS {
+                self.wait_on(waited, task)?;
+                status = self.with_live(|live| self.status(live[comm.0]))?;
+            }
+            Ok(status != IN_PROGRESS)
+        })?;
+        if status == SUCCESS { Ok(()) } else { Err(self.fail(status, task.what)) }
+    }
+
+    /// Whether it makes sense to go on waiting.
+    fn wait_on(&self, waited: Duration, Task { what, timeout }: Task<'_>) -> Result<()> {
+        self.link.check()?;
+        if waited < timeout { Ok(()) } else { Err(self.link.give_up(what, timeout)) }
+    }
+
+    /// Fails the job if any communicator has met an error in the background.
+    pub fn check(&self) -> Result<()> {
+        let is_error = |status: &c_int| ![SUCCESS, IN_PROGRESS].contains(status);
+        let error =
+            self.with_live(|live| live.iter().map(|&handle| self.status(handle)).find(is_error))?;
+        error.map_or(Ok(()), |status| Err(self.fail(status, "its communication")))
+    }
+
+    fn status(&self, handle: Handle) -> c_int {
+        let mut status = SUCCESS;
+        // SAFETY: Handles are used only while they are live. It writes one integer.
+        match unsafe { (self.api.functions.ncclCommGetAsyncError)(handle.0, &raw mut status) } {
+            SUCCESS => status,
+            failure => failure,
+        }
+    }
+
+    fn fail(&self, status: c_int, what: &str) -> crate::Error {
+        let cause = self.api.error(status, format_args!("complete {what}"));
+        // Most often a peer has died, and the hub is about to say which.
+        self.link.fail_unless_explained(self.link.own_fault(format_args!("failed: {cause}")))
+    }
+
+    fn with_live<T>(&self, work: impl FnOnce(&mut Vec<Handle>) -> T) -> Result<T> {
+        self.link.check()?;
+        self.gpu.bind()?;
+        let result = self.live.lock().as_mut().map(work);
+        result
+            .ok_or_else(|| self.link.check().err().unwrap_or(error!(Invalid, "the job has ended")))
+    }
+
+    /// Releases every stream that waits in a collective. What those leave in memory is garbage.
+    pub fn abort(&self) {
+        let abort = |handle: Handle| {
+            let _ = self.gpu.bind();
+            // SAFETY: The handle has left the list, so this is its last use.
+            unsafe { (self.api.functions.ncclCommAbort)(handle.0) };
+        };
+        // All at once, because an abort waits for its kernels, which may be behind another's.
+        let handles = self.live.lock().take();
+        thread::scope(|scope| {
+            for handle in handles.into_iter().flatten() {
+                let thread = thread::Builder::new().name("devicemesh-abort".into());
+                if thread.spawn_scoped(scope, move || abort(handle)).is_err() {
+                    abort(handle);
+                }
+            }
+        });
+    }
+
+    /// Ends all cleanly. Every member does this, and in the same order, since each call may wait for them.
+    pub fn close(&self, timeout: Duration) -> Result<()> {
+        let task = Task { what: "the end of a communicator", timeout };
+        for comm in (0..self.with_live(|live| live.len())?).rev().map(Comm) {
+            // SAFETY: The handle is live.
+            self.call(comm, task, |f, handle| unsafe { (f.ncclCommFinalize)(handle) })?;
+        }
+        for handle in self.live.lock().take().into_iter().flatten().rev() {
+            // SAFETY: The handle has left the list, so this is its last use.
+            unsafe { (self.api.functions.ncclCommDestroy)(handle.0) };
+        }
+        Ok(())
+    }
+}

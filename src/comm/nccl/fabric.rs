@@ -1,0 +1,139 @@
+//! What a rank's NCCL groups share: the world communicator, the order of launches, the watchdog.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::ffi::c_char;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::CudaStream;
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::api::Api;
+use super::communicators::{Comm, Communicators, Task};
+use super::placement::Seat;
+use super::watchdog::Watchdog;
+use crate::comm::Origin;
+use crate::comm::channel::Members;
+use crate::device::cuda::{Audit, Gpu};
+use crate::device::suggest_cpu;
+use crate::error::Result;
+use crate::world::{Link, World};
+
+/// It lasts as long as the world, and so do its communicators: ranks drop a group at different times,
+/// but must end its communicator together.
+pub(super) struct Fabric {
+    pub comms: Arc<Communicators>,
+    pub watchdog: Watchdog,
+    /// Held during a launch, so that there is one order of them.
+    pub launching: Mutex<()>,
+    /// The stream of all groups, unless NCCL orders launches across streams by itself.
+    shared_stream: Option<Arc<CudaStream>>,
+    everyone: OnceCell<Comm>,
+    /// The ranks with which this one shares a communicator.
+    peers: Mutex<BTreeSet<usize>>,
+    timeout: Duration,
+}
+
+/// What the members of a communicator that is made afresh tell each other.
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    seat: Seat,
+    /// From the first member.
+    id: Vec<c_char>,
+}
+
+impl Fabric {
+    pub fn of(world: &World, gpu: &'static Gpu) -> Result<Arc<Self>> {
+        world.tenant(|| {
+            let link = world.link();
+            let comms = Arc::new(Communicators::new(
+                Api::get().map_err(suggest_cpu)?,
+                gpu,
+                Arc::clone(link),
+            ));
+            let ordered =
+                env::var_os("NCCL_LAUNCH_ORDER_IMPLICIT").is_some_and(|value| value == "1");
+            let shared_stream = (!ordered).then(|| gpu.urgent_stream()).transpose()?;
+            gpu.add_audit(Arc::<Link>::downgrade(link));
+            Ok(Self {
+                watchdog: Watchdog::start(&comms)?,
+                comms,
+                launching: Mutex::default(),
+                shared_stream,
+                everyone: OnceCell::new(),
+                peers: Mutex::default(),
+                timeout: world.default_timeout(),
+            })
+        })
+    }
+
+    pub fn stream_for_group(&self) -> Result<Arc<CudaStream>> {
+        self.shared_stream.clone().map_or_else(|| self.comms.gpu.urgent_stream(), Ok)
+    }
+
+    pub fn communicator(
+        &self,
+        world: &World,
+        members: &Members,
+        purpose: &str,
+        origin: Origin,
+    ) -> Result<Comm> {
+        let what = format!("the making of group {:?}", members.name);
+        let task = Task { what: &what, timeout: members.timeout };
+        let _order = self.launching.lock();
+        match origin {
+            Origin::Members => self.join(world, &members.ranks, members.me, purpose, task),
+            Origin::World => {
+                let (all, purpose) =
+                    (Vec::from_iter(0..world.size()), "make the world's communicator");
+                let parent = self
+                    .everyone
+                    .get_or_try_init(|| self.join(world, &all, world.rank(), purpose, task))?;
+                self.comms.split(*parent, members.ranks[0], members.me, task)
+            }
+        }
+    }
+
+    fn join(
+        &self,
+        world: &World,
+        ranks: &[usize],
+        me: usize,
+        purpose: &str,
+        task: Task<'_>,
+    ) -> Result<Comm> {
+        let Communicators { api, gpu, link, .. } = &*self.comms;
+        let id = if me == 0 { api.unique_id()? } else { Vec::new() };
+        let all = world.meet(ranks, purpose, &Introduction { seat: Seat::at(&gpu.card), id })?;
+        Seat::check(ranks.iter().copied().zip(all.iter().map(|other| other.seat)))
+            .map_err(|cause| link.fail(suggest_cpu(cause)))?;
+        self.peers.lock().extend(ranks);
+        self.comms.join(&all[0].id, me, ranks.len(), task)
+    }
+}
+
+/// This rank has said goodbye by now, so it has no call under way.
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        let peers = Vec::from_iter(self.peers.lock().iter().copied());
+        // Finalizing may wait for peers with no deadline, so it starts only once all are on their way.
+        let together = self.comms.link.outlast(&peers, self.timeout);
+        self.watchdog.stop();
+        if !together || self.comms.close(self.timeout).is_err() {
+            self.comms.abort();
+        }
+    }
+}
+
+impl Audit for Link {
+    fn check(&self) -> Result<()> {
+        Link::check(self)
+    }
+
+    fn confirm(&self) -> Result<()> {
+        self.confirm_used()
+    }
+}

@@ -1,0 +1,51 @@
+//! The end of work that a GPU was given and may not have done yet.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream};
+use once_cell::sync::OnceCell;
+
+use crate::device::cuda::{Gpu, Lane};
+use crate::error::Result;
+use crate::world::{Link, Mark};
+
+pub(in crate::comm) struct Fence {
+    pub(super) gpu: &'static Gpu,
+    pub(super) event: CudaEvent,
+    pub(super) link: Arc<Link>,
+    pub(super) claims: Claims,
+    pub(super) joined: OnceCell<Result<()>>,
+}
+
+/// What taking the results of some work involves, besides its event.
+#[derive(Clone, Default)]
+pub(super) struct Claims {
+    pub calls: Vec<Mark>,
+    /// The streams of operands that are users' slices.
+    pub guests: Vec<Arc<CudaStream>>,
+    /// A barrier is of use only if the host waits for it.
+    pub blocks_host: bool,
+}
+
+impl Fence {
+    /// Orders all that the operands' own streams do from now on after the work. That must happen
+    /// before they are used, and before they are freed.
+    pub fn join(&self) -> Result<()> {
+        let Self { gpu, event, link, claims, joined } = self;
+        let join = || {
+            claims.calls.iter().for_each(|&call| link.rely_on(call));
+            gpu.main().wait_for(event)?;
+            claims.guests.iter().try_for_each(|stream| Lane { gpu, stream }.wait_for(event))
+        };
+        joined.get_or_init(join).clone()
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.join()?;
+        if self.claims.blocks_host { self.gpu.main().synchronize() } else { self.link.check() }
+    }
+
+    pub fn is_reached(&self) -> bool {
+        self.event.try_is_complete().unwrap_or(true) || self.link.check().is_err()
+    }
+}

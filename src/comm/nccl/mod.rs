@@ -1,0 +1,212 @@
+//! The transport between GPUs.
+//!
+//! The caller's thread launches each call on the group's own stream, in program order, and returns
+//! without waiting. One event leads in from the main stream, and a *fence* leads back out. NCCL
+//! compares nothing and keeps no time, so each call is also entered in the group's ledger, and given
+//! to the *watchdog*. What a rank's groups share is its *fabric*.
+
+pub(crate) mod api;
+mod communicators;
+mod fabric;
+mod fence;
+mod operation;
+mod placement;
+mod watchdog;
+mod workspace;
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use cudarc::driver::CudaStream;
+use once_cell::sync::OnceCell;
+
+use self::communicators::{Comm, Task};
+use self::fabric::Fabric;
+use self::fence::Claims;
+pub(super) use self::fence::Fence;
+use self::operation::Operation;
+pub(super) use self::placement::Seat;
+use self::watchdog::Watched;
+use self::workspace::Workspace;
+use super::call::{Call, Kind, Signature};
+use super::channel::Members;
+use super::{Origin, ReduceOp};
+use crate::device::cuda::{Gpu, Lane};
+use crate::device::{DType, View, ViewMut};
+use crate::error::Result;
+use crate::world::ledger::{self, Entry, Half, LedgerId};
+use crate::world::{Mark, World};
+
+pub(super) struct Nccl {
+    route: Route,
+    workspace: Workspace,
+    /// Of the work since [`begin`](Self::begin).
+    claims: Claims,
+    /// The number of the next collective.
+    collectives: u64,
+}
+
+/// What never changes.
+struct Route {
+    members: Arc<Members>,
+    fabric: Arc<Fabric>,
+    comm: Comm,
+    stream: Arc<CudaStream>,
+    ledger: LedgerId,
+}
+
+impl Nccl {
+    pub fn connect(
+        world: &World,
+        gpu: &'static Gpu,
+        members: Arc<Members>,
+        purpose: &str,
+        origin: Origin,
+    ) -> Result<Self> {
+        static LEDGERS: AtomicU64 = AtomicU64::new(0);
+        let fabric = Fabric::of(world, gpu)?;
+        let numbers =
+            world.meet(&members.ranks, purpose, &LEDGERS.fetch_add(1, Ordering::Relaxed))?;
+        let ledger = (members.ranks[0], numbers[0]);
+        members.link.open_ledger(ledger, &members.name, &members.ranks);
+        let comm = fabric.communicator(world, &members, purpose, origin)?;
+        let route = Route { stream: fabric.stream_for_group()?, members, fabric, comm, ledger };
+        let mut nccl = Self {
+            route,
+            workspace: Workspace::default(),
+            claims: Claims::default(),
+            collectives: 0,
+        };
+        // NCCL connects at the first collective, which should not be one that is meant to overlap.
+        nccl.run(Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None))?;
+        nccl.end()?.wait().map(|()| nccl)
+    }
+
+    /// Orders the work that follows after all that the main stream has been given, and after `earlier`.
+    pub fn begin<'a>(&mut self, earlier: impl IntoIterator<Item = &'a Fence>) -> Result<()> {
+        let lane = self.route.lane();
+        for fence in earlier {
+            self.claims.calls.extend(&fence.claims.calls);
+            self.claims.guests.extend_from_slice(&fence.claims.guests);
+            lane.wait_for(&fence.event)?;
+        }
+        lane.follow(lane.gpu.main())
+    }
+
+    pub fn end(&mut self) -> Result<Fence> {
+        let (lane, link) = (self.route.lane(), Arc::clone(&self.route.members.link));
+        let claims = mem::take(&mut self.claims);
+        Ok(Fence { gpu: lane.gpu, event: lane.mark()?, link, claims, joined: OnceCell::new() })
+    }
+
+    pub fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
+        self.route.lane().add(sum, term)
+    }
+
+    pub fn run(&mut self, call: Call<'_>, signature: Signature) -> Result<()> {
+        let Self { route, workspace, claims, collectives } = self;
+        let (lane, Members { name, ranks, me, link, .. }) = (route.lane(), &*route.members);
+        let views = [call.input, call.output.as_ref().map(ViewMut::view)];
+        let averaged = matches!(
+            call.kind,
+            Kind::AllReduce(ReduceOp::Avg)
+                | Kind::ReduceScatter(ReduceOp::Avg)
+                | Kind::Reduce { op: ReduceOp::Avg, .. }
+        );
+
+        // Host memory is copied to the GPU, and narrow types are widened to be averaged.
+        let on_host = |view: Option<View<'_>>| {
+            view.filter(|view| view.span().is_none()).map(|view| (view.len(), view.dtype()))
+        };
+        let narrow = |view: Option<View<'_>>| {
+            view.filter(|view| averaged && view.dtype().widened() != view.dtype())
+                .map(|view| (view.len(), view.dtype().widened()))
+        };
+        let token = (call.kind == Kind::Barrier).then_some((1, DType::U8));
+        let wanted =
+            [on_host(views[0]), on_host(views[1]), narrow(views[0]), narrow(views[1]), token];
+        let [staged_input, staged_output, wide_input, wide_output, token] =
+            workspace.carve(lane, wanted)?;
+        let [input, output] =
+            [(views[0], staged_input), (views[1], staged_output)].map(|(view, staged)| {
+                view.map(|view| {
+                    staged.map_or_else(|| lane.span(view).map(|span| (span, view.dtype())), Ok)
+                })
+                .transpose()
+            });
+        let (input, output) = (input?, output?);
+        for guest in input.iter().chain(&output).filter_map(|(span, _)| span.guest()) {
+            claims.guests.push(Arc::clone(guest.stream));
+            lane.follow(guest)?;
+        }
+        // A call with no input works in place.
+        let (given, source, staged, wide) = match input {
+            Some(_) => (views[0], input, staged_input, wide_input),
+            None => (views[1], output, staged_output, wide_output),
+        };
+        if let Some((given, (staged, _))) = given.zip(staged) {
+            lane.upload(staged, given.host_bytes()?)?;
+        }
+        if let Some((wide, source)) = wide.zip(source) {
+            lane.cast(wide, source, 1)?;
+        }
+
+        let entry = entry(&call, signature);
+        let number = entry.halves.is_none().then(|| mem::replace(collectives, *collectives + 1));
+        let what = ledger::describe(&entry.call, number, name);
+        let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };
+        let summed = wide_output.or(output).or(token);
+        let operation =
+            Operation { kind, size: ranks.len(), input: wide_input.or(input), output: summed };
+        let mark = route.launch(operation, entry, what)?;
+        claims.calls.push(mark);
+        claims.blocks_host |= token.is_some();
+
+        let has_result = !matches!(call.kind, Kind::Reduce { root, .. } if root != *me);
+        if let Some((output, summed)) = output.zip(summed).filter(|_| averaged && has_result) {
+            lane.cast(output, summed, ranks.len())?;
+        }
+        if let Some((output, (staged, _))) = call.output.zip(staged_output) {
+            link.rely_on(mark);
+            lane.download(output.into_host_bytes()?, staged)?;
+        }
+        Ok(())
+    }
+}
+
+impl Route {
+    fn lane(&self) -> Lane<'_> {
+        Lane { gpu: self.fabric.comms.gpu, stream: &self.stream }
+    }
+
+    fn launch(&self, operation: Operation<'_>, entry: Entry, what: String) -> Result<Mark> {
+        let (Members { link, timeout, .. }, fabric) = (&*self.members, &self.fabric);
+        let _order = fabric.launching.lock();
+        // Entered first, because a launch may wait for a peer that is making another call.
+        let (mark, since, timeout) = (link.enter(self.ledger, entry), Instant::now(), *timeout);
+        fabric.watchdog.wake();
+        let launched =
+            operation.launch(&fabric.comms, self.comm, self.lane(), Task { what: &what, timeout });
+        // The peers now count on this call, so no failure of it is this rank's alone.
+        let end = launched
+            .and_then(|()| self.lane().mark())
+            .map_err(|cause| link.fail_by_itself(format_args!("failed: {cause}")))?;
+        fabric.watchdog.watch(Watched { what, since, timeout, end, mark, _errand: link.errand() });
+        Ok(mark)
+    }
+}
+
+fn entry(call: &Call<'_>, signature: Signature) -> Entry {
+    let half = |peer: Option<usize>, data: Option<View<'_>>| {
+        Some(Half { peer: peer?, amount: data?.to_string() })
+    };
+    let halves = match call.kind {
+        Kind::Transfer { to, from } => {
+            Some([half(to, call.input), half(from, call.output.as_ref().map(ViewMut::view))])
+        }
+        _ => None,
+    };
+    Entry { call: signature.describe(call.unit), halves }
+}

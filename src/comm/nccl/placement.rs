@@ -1,0 +1,45 @@
+//! Whether each rank has a GPU to itself. A rank that sees one GPU cannot tell that alone.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::api::Api;
+use crate::device::cuda::cublas::Cublas;
+use crate::device::cuda::driver::{Card, Driver, sharing};
+use crate::device::cuda::nvrtc::Nvrtc;
+use crate::error::{Result, error};
+
+/// A rank's claim on a GPU.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(in crate::comm) struct Seat {
+    uuid: [u8; 16],
+    shared: bool,
+}
+
+impl Seat {
+    pub fn at(card: &Card) -> Self {
+        Self { uuid: card.uuid, shared: sharing() }
+    }
+
+    /// The seat that a rank would get, if it has one and all the libraries.
+    pub fn find(local_rank: usize) -> Result<Self> {
+        let driver = Driver::get()?;
+        let card = driver.card(driver.ordinal(local_rank)?)?;
+        Api::get().and(Nvrtc::get()).and(Cublas::get()).map(|_| Self::at(&card))
+    }
+
+    pub fn check(seats: impl IntoIterator<Item = (usize, Self)>) -> Result<()> {
+        let mut holders = HashMap::new();
+        for (rank, seat) in seats.into_iter().filter(|(_, seat)| !seat.shared) {
+            if let Some(first) = holders.insert(seat.uuid, rank) {
+                return Err(error!(
+                    Unavailable,
+                    "this host has more ranks than GPUs: rank {first} and rank {rank} have the same one; start \
+                     fewer ranks, or check values with `devicemesh run --share-gpu`"
+                ));
+            }
+        }
+        Ok(())
+    }
+}

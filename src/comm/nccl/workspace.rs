@@ -1,0 +1,38 @@
+//! A group's own memory, for operands that NCCL cannot take as they are.
+
+use super::operation::Operand;
+use crate::device::DType;
+use crate::device::cuda::{Lane, Memory};
+use crate::error::Result;
+
+/// It is used and freed on the group's lane alone, so it needs no events. It only grows, so a steady
+/// step allocates nothing.
+#[derive(Default)]
+pub(super) struct Workspace(Option<Memory>);
+
+impl Workspace {
+    /// Room for so many elements of each type, with arbitrary contents.
+    pub fn carve<const N: usize>(
+        &mut self,
+        lane: Lane<'_>,
+        wanted: [Option<(usize, DType)>; N],
+    ) -> Result<[Option<Operand<'_>>; N]> {
+        let mut end = 0_usize;
+        let ranges = wanted.map(|wanted| {
+            let ((len, dtype), start) = (wanted?, end.next_multiple_of(256));
+            end = start + len * dtype.size();
+            Some((start..end, dtype))
+        });
+        if ranges.iter().any(Option::is_some)
+            && self.0.as_ref().is_none_or(|memory| memory.span().len < end)
+        {
+            self.0 = None;
+            self.0 = Some(Memory::zeros(lane, end)?);
+        }
+        Ok(ranges.map(|range| {
+            range
+                .zip(self.0.as_ref())
+                .map(|((range, dtype), memory)| (memory.span().slice(range), dtype))
+        }))
+    }
+}

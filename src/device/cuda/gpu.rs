@@ -1,0 +1,114 @@
+//! What a process keeps for each GPU that it uses.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::{CudaContext, CudaStream};
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+
+use super::cublas::Blas;
+use super::driver::{Card, Driver};
+use super::lane::Modules;
+use super::transfer::Uploads;
+use super::{Attempt, Lane};
+use crate::device::Pool;
+use crate::error::Result;
+
+/// It lives as long as the process, so that all meshes share one stream and views can name it.
+pub(crate) struct Gpu {
+    pub card: Card,
+    stream: Arc<CudaStream>,
+    audits: Mutex<Vec<Weak<dyn Audit>>>,
+    pub(in crate::device) scratch: OnceCell<Mutex<Pool>>,
+    /// The bytes that the library has allocated.
+    pub(in crate::device) allocated: AtomicUsize,
+    pub(super) modules: Modules,
+    pub(super) uploads: Mutex<Uploads>,
+    pub(super) blas: OnceCell<Blas>,
+}
+
+/// Knows whether what collectives have left on a GPU can be believed. A stream that has ended does
+/// not say so: it also ends after an abort, and after ranks made different calls of one size.
+pub(crate) trait Audit: Send + Sync {
+    /// Fails if the job has.
+    fn check(&self) -> Result<()>;
+
+    /// Waits until all collectives whose results were taken are known to have matched.
+    fn confirm(&self) -> Result<()>;
+}
+
+impl Gpu {
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static GPUS: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+        let mut gpus = GPUS.lock();
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let card = Driver::get()?.card(ordinal)?;
+        // cudarc's tracking of events stays on, for users' own code. The library passes addresses,
+        // which it does not see, so parts of one buffer never wait for each other.
+        let stream = CudaContext::new(ordinal).and_then(|context| context.new_stream());
+        let gpu = Self {
+            card,
+            stream: stream.attempt(format_args!("open GPU {ordinal}"))?,
+            audits: Mutex::default(),
+            scratch: OnceCell::new(),
+            allocated: AtomicUsize::new(0),
+            modules: Modules::default(),
+            uploads: Mutex::default(),
+            blas: OnceCell::new(),
+        };
+        Ok(gpus.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.stream.context()
+    }
+
+    /// Makes this the GPU that the calling thread's raw calls go to.
+    pub fn bind(&self) -> Result<()> {
+        self.context().bind_to_thread().attempt(format_args!("use {self}"))
+    }
+
+    pub fn main(&'static self) -> Lane<'static> {
+        Lane { gpu: self, stream: &self.stream }
+    }
+
+    /// A stream whose kernels get their turn before the main stream's, as peers may be waiting.
+    pub fn urgent_stream(&self) -> Result<Arc<CudaStream>> {
+        self.context().new_stream_with_priority(-1).attempt(format_args!("make a stream on {self}"))
+    }
+
+    pub fn add_audit(&self, audit: Weak<dyn Audit>) {
+        let mut audits = self.audits.lock();
+        audits.retain(|known| known.strong_count() > 0);
+        audits.push(audit);
+    }
+
+    pub(super) fn audits(&self) -> Vec<Arc<dyn Audit>> {
+        self.audits.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Gpu {}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cuda:{}", self.context().ordinal())
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

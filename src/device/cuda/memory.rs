@@ -1,0 +1,90 @@
+//! Owned and borrowed ranges of a GPU's memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
+
+use super::{Attempt, Gpu, Lane};
+use crate::error::{ErrorKind, Result, error};
+
+/// Memory that is zeroed and freed in the order of the lane that it was made on. So whatever other
+/// lane uses it must first follow that one, and be followed by it before the memory is dropped.
+pub(crate) struct Memory {
+    gpu: &'static Gpu,
+    address: u64,
+    pub(super) slice: CudaSlice<u8>,
+}
+
+/// Bytes on a GPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    pub gpu: &'static Gpu,
+    pub address: u64,
+    pub len: usize,
+    pub(super) owner: Owner<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Owner<'a> {
+    Library(&'a Memory),
+    /// A `cudarc` slice, which is used and freed in the order of this stream.
+    User(&'a Arc<CudaStream>),
+}
+
+impl Memory {
+    pub fn zeros(lane: Lane<'_>, bytes: usize) -> Result<Self> {
+        let gpu = lane.gpu;
+        // The driver has no empty allocation.
+        let slice = lane.stream.alloc_zeros::<u8>(bytes.max(1));
+        let slice = slice.attempt(format_args!("allocate {bytes} bytes on {gpu}")).map_err(|cause| {
+            let [held, total] = [gpu.allocated.load(Relaxed), gpu.card.bytes].map(|bytes| bytes >> 20);
+            match cause.kind() {
+                ErrorKind::OutOfMemory => error!(
+                    OutOfMemory,
+                    "{cause}; this rank's buffers hold {held} of its {total} MiB. Shard over more ranks, \
+                     use a smaller batch, or use \"cpu\""
+                ),
+                _ => cause,
+            }
+        })?;
+        gpu.allocated.fetch_add(slice.len(), Relaxed);
+        let address = slice.device_ptr(lane.stream).0;
+        Ok(Self { gpu, address, slice })
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        Span {
+            gpu: self.gpu,
+            address: self.address,
+            len: self.slice.len(),
+            owner: Owner::Library(self),
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.gpu.allocated.fetch_sub(self.slice.len(), Relaxed);
+    }
+}
+
+impl<'a> Span<'a> {
+    /// Some of the bytes, which must be there.
+    pub fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Self { address: self.address + range.start as u64, len: range.len(), ..self }
+    }
+
+    /// The lane of a user's slice that is not on the main one. Work on the slice must follow that
+    /// lane, and be followed by it.
+    pub fn guest(self) -> Option<Lane<'a>> {
+        match self.owner {
+            Owner::User(stream) if stream != self.gpu.main().stream => {
+                Some(Lane { gpu: self.gpu, stream })
+            }
+            _ => None,
+        }
+    }
+}

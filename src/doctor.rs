@@ -1,0 +1,94 @@
+//! `devicemesh doctor`: what a rank would find on this machine. This is not part of the library's API.
+
+use crate::error::{Result, error};
+
+/// One line of the report.
+struct Finding {
+    subject: String,
+    found: Result<String>,
+    /// Whether the machine is unhealthy without it.
+    needed: bool,
+}
+
+/// The report, and an error if something is wrong. Having no GPU is not wrong.
+pub fn examine() -> (String, Result<()>) {
+    let mut findings = gpu_findings();
+    findings.push(Finding {
+        subject: "launcher".into(),
+        found: crate::world::describe_launcher(),
+        needed: true,
+    });
+    let line = |Finding { subject, found, .. }: &Finding| {
+        format!("{subject:9} {}\n", found.clone().unwrap_or_else(|cause| cause.to_string()))
+    };
+    let faults = findings.iter().filter(|finding| finding.needed && finding.found.is_err());
+    let verdict = match &Vec::from_iter(faults.map(|finding| finding.subject.as_str()))[..] {
+        [] => Ok(()),
+        subjects => Err(error!(Unavailable, "see the report on: {}", subjects.join(", "))),
+    };
+    (findings.iter().map(line).collect(), verdict)
+}
+
+#[cfg(not(feature = "cuda"))]
+fn gpu_findings() -> Vec<Finding> {
+    vec![Finding {
+        subject: "GPUs".into(),
+        found: crate::device::gpu_count().map(|n| n.to_string()),
+        needed: false,
+    }]
+}
+
+#[cfg(feature = "cuda")]
+fn gpu_findings() -> Vec<Finding> {
+    use crate::comm::nccl::api::Api;
+    use crate::device::cuda::cublas::Cublas;
+    use crate::device::cuda::driver::Driver;
+    use crate::device::cuda::kernels::KERNELS;
+    use crate::device::cuda::nvrtc::Nvrtc;
+
+    let finding = |subject: &str, found, needed| Finding { subject: subject.into(), found, needed };
+    let at = |version: &[i32], path: &std::path::Path| {
+        format!("{} at {path:?}", Vec::from_iter(version.iter().map(i32::to_string)).join("."))
+    };
+    let driver =
+        Driver::get().map(|driver| format!("for CUDA {}", at(&driver.version, &driver.path)));
+    let mut findings = vec![finding("driver", driver, Driver::is_installed())];
+
+    let cards = Vec::from_iter(
+        Driver::get().iter().flat_map(|driver| (0..driver.gpus).map(|gpu| driver.card(gpu))),
+    );
+    for (ordinal, card) in cards.iter().enumerate() {
+        let found = card.as_ref().map(|card| {
+            format!("{}, {} MiB, sm_{}", card.name, card.bytes >> 20, card.architecture)
+        });
+        findings.push(finding(&format!("GPU {ordinal}"), found.map_err(Clone::clone), true));
+    }
+    let needed = !cards.is_empty();
+    if !needed {
+        findings.push(finding(
+            "GPUs",
+            Ok("none; \"cpu\" works, and needs none of NVIDIA's libraries".into()),
+            false,
+        ));
+    }
+
+    let nvrtc = Nvrtc::get().and_then(|nvrtc| {
+        // One that is older than the GPU loads well, and fails only now.
+        cards
+            .iter()
+            .flatten()
+            .take(1)
+            .try_for_each(|card| KERNELS.compile(card.architecture).map(drop))?;
+        Ok(at(&nvrtc.version, &nvrtc.path))
+    });
+    findings.extend([
+        finding(
+            "NCCL",
+            Api::get().map(|nccl| format!("{} at {:?}", nccl.version, nccl.path)),
+            needed,
+        ),
+        finding("NVRTC", nvrtc, needed),
+        finding("cuBLAS", Cublas::get().map(|cublas| at(&cublas.version, &cublas.path)), needed),
+    ]);
+    findings
+}
