@@ -56,3 +56,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/hsdp.md")]
 #[doc = include_str!("../docs/launching.md")]
 struct Manual;
+
+#[cfg(all(doctest, feature = "cuda"))]
+#[doc = include_str!("../docs/gpu.md")]
+struct GpuManual;

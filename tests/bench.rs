@@ -71,6 +71,14 @@ fn a_step_learns_and_stays_within_its_memory() {
 }
 
 #[test]
+fn each_kernel_is_set_against_a_copy() {
+    let rows = json("kernels --mib 1");
+    assert_eq!((rows.len(), rows[5]["kernel"].as_str()), (6, Some("adamw")));
+    let ratio = figure(&rows[5], "gb_per_s") / figure(&rows[0], "gb_per_s");
+    assert!((figure(&rows[5], "of_copy") / ratio - 1.0).abs() < 1e-9);
+}
+
+#[test]
 fn impossible_requests_are_refused() {
     bench("all-reduce -b 2K -e 1K").assert_error("more than -e");
     bench("all-reduce -b lots").assert_error("'lots'");

@@ -68,6 +68,8 @@ struct Call {
     root: usize,
     shift: usize,
     seed: u64,
+    /// Whether the transport chooses the order of a reduction, as NCCL does.
+    in_any_order: bool,
     /// One for each member.
     manners: Vec<Manner>,
 }
@@ -88,6 +90,8 @@ type Case = (Vec<usize>, Vec<Call>);
 
 trait Number: Element {
     fn from_noise(noise: u64) -> Self;
+    /// A number that sums and products of 8 give exactly, in any order.
+    fn exact(noise: u64) -> Self;
     fn reduce(op: ReduceOp, values: &[Self]) -> Self;
 }
 
@@ -101,6 +105,10 @@ macro_rules! floats {
                     1 => f64::INFINITY,
                     other => noise as i64 as f64 / (1_u64 << (56 + other % 8)) as f64,
                 } as $wide)
+            }
+
+            fn exact(noise: u64) -> Self {
+                $narrow([0.5, 1.0, 2.0, -0.5, -1.0, -2.0][noise as usize % 6] as $wide)
             }
 
             fn reduce(op: ReduceOp, values: &[Self]) -> Self {
@@ -144,6 +152,10 @@ macro_rules! integers {
                 noise as Self
             }
 
+            fn exact(noise: u64) -> Self {
+                noise as Self
+            }
+
             fn reduce(op: ReduceOp, values: &[Self]) -> Self {
                 let wide = values.iter().map(|&value| i64::from(value));
                 (match op {
@@ -174,7 +186,8 @@ impl Call {
     fn value<T: Number>(&self, sequence: usize, index: usize) -> T {
         let mix = |x: u64| (x ^ x >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let noise = mix(mix(self.seed ^ (sequence << 40 | index) as u64));
-        T::from_noise(noise ^ noise >> 32)
+        let number = if self.in_any_order { T::exact } else { T::from_noise };
+        number(noise ^ noise >> 32)
     }
 
     /// The length of a member's input, and what its output must hold afterwards. A call that works
@@ -334,6 +347,10 @@ fn run(world: &World, device: &str, (ranks, calls): &Case) -> Outcome {
         return Ok(());
     }
     let group = Group::new(world, device, ranks.iter().copied())?;
+    let in_any_order = |kind| device != "cpu" && matches!(kind, AllReduce | ReduceScatter | Reduce);
+    let calls = Vec::from_iter(
+        calls.iter().map(|call| Call { in_any_order: in_any_order(call.kind), ..call.clone() }),
+    );
     let checks = calls.iter().map(|call| match call.dtype {
         DType::F32 => call.make::<f32>(&group),
         DType::F64 => call.make::<f64>(&group),
@@ -372,7 +389,7 @@ fn call(kind: Kind, size: usize, homes: &'static [Home]) -> impl Strategy<Value 
         .prop_map(move |((dtype, len), op, root, shift, seed, manners)| {
             // Only `send_recv` can name the rank itself.
             let kind = if kind == OneToOne && shift == 0 { Ring } else { kind };
-            Call { kind, dtype, op, len, root, shift, seed, manners }
+            Call { kind, dtype, op, len, root, shift, seed, in_any_order: false, manners }
         })
 }
 
@@ -415,26 +432,46 @@ fn buffers_in_real_processes_match_the_reference() -> Result<()> {
     on_processes(WORLD, |world| {
         // The seed is fixed, so all ranks draw the same cases.
         let mut runner = TestRunner::new(config(48));
-        (0..runner.config().cases).try_for_each(|_| {
-            let case = any_case(&[Home::Buffer]).new_tree(&mut runner).unwrap().current();
+        (0..runner.config().cases).try_for_each(|number| {
+            let homes: &[_] =
+                if number % 4 == 3 { &[Home::Buffer, Home::Vec] } else { &[Home::Buffer] };
+            let case = any_case(homes).new_tree(&mut runner).unwrap().current();
             run(world, &device(), &case)
         })
     })
+}
+
+fn every_type_and_operation(size: usize, home: Home) -> Case {
+    let manners = vec![Manner { started: false, homes: [home; 2], margin: 1 }; size];
+    let calls =
+        DTYPES.into_iter().flat_map(|dtype| OPS.map(|op| (dtype, op))).map(|(dtype, op)| {
+            let manners = manners.clone();
+            Call {
+                kind: AllReduce,
+                dtype,
+                op,
+                len: 777,
+                root: 0,
+                shift: 0,
+                seed: 1,
+                in_any_order: false,
+                manners,
+            }
+        });
+    ((0..size).collect(), calls.collect())
 }
 
 #[test]
 fn every_type_and_operation_matches_the_reference_in_every_size_of_group() {
     // Past 8, the tree has a fourth level.
     for size in (1..=WORLD).chain([13]) {
-        let manners = vec![Manner { started: false, homes: [Home::Vec; 2], margin: 1 }; size];
-        let calls =
-            DTYPES.into_iter().flat_map(|dtype| OPS.map(|op| (dtype, op))).map(|(dtype, op)| {
-                let manners = manners.clone();
-                Call { kind: AllReduce, dtype, op, len: 777, root: 0, shift: 0, seed: 1, manners }
-            });
-        let case = ((0..size).collect(), calls.collect());
-        on_threads(size, |world| run(world, "cpu", &case));
+        on_threads(size, |world| run(world, "cpu", &every_type_and_operation(size, Home::Vec)));
     }
+}
+
+#[test]
+fn every_type_and_operation_in_real_processes_matches_the_reference() -> Result<()> {
+    on_processes(3, |world| run(world, &device(), &every_type_and_operation(3, Home::Buffer)))
 }
 
 // What the reference cannot show.
@@ -502,7 +539,8 @@ fn nobody_passes_a_barrier_before_all_have_come() {
 #[test]
 fn a_waiting_group_holds_up_neither_its_caller_nor_another_group() -> Result<()> {
     on_processes(2, |world| {
-        let group = || Group::new(world, device(), [0, 1]);
+        // NCCL runs the calls of all groups in one order.
+        let group = || Group::new(world, "cpu", [0, 1]);
         let (slow, other) = (group()?, group()?);
         let ones = Buffer::from_slice(slow.device(), &[1.0_f32; 5])?;
         let pending = if world.rank() == 0 {

@@ -158,7 +158,6 @@ mod flags {
         for (flags, words) in [
             ("--nproc-per-node 0 true", "cannot start 0 ranks"),
             ("--nproc-per-node 1025 true", "a host runs 1 to 1024"),
-            ("--nproc-per-node gpu true", "no CUDA back end"),
             ("--nnodes 1:4 true", "several hosts are not supported yet"),
             ("--node-rank 1 true", "several hosts are not supported yet"),
             ("--local-ranks-filter 1 true", "cannot show rank 1"),

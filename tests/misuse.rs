@@ -42,7 +42,8 @@ fn ranks_that_make_different_calls_all_learn_who_made_which() {
             let group = Group::new(world, device(), [0, 2, 1])?;
             group.barrier()?;
             let usual: Call = |g| g.all_reduce(&mut floats(g, 4096), Sum);
-            Ok(if world.rank() == 1 { odd(&group) } else { usual(&group) }?)
+            if world.rank() == 1 { odd(&group) } else { usual(&group) }?;
+            Ok(group.device().synchronize()?)
         });
         let sentence = format!(
             "collective #2 on group \"[0, 2, 1]\" differs: ranks 0, 2 called all_reduce (sum) of \
@@ -67,11 +68,13 @@ fn two_ranks_whose_calls_do_not_pair_up_both_learn_why() {
         ([|g| g.broadcast(&mut [0], g.rank()); 2], "rank 1 called broadcast (root 1)"),
     ];
     for (calls, words) in pairs {
-        on_threads(2, |world| {
-            let group = Group::new(world, "cpu", [0, 1])?;
-            assert_error(calls[world.rank()](&group), Mismatch, words);
-            Ok(())
+        let report = job(2, |world| {
+            let group = Group::new(world, device(), [0, 1])?;
+            calls[world.rank()](&group)?;
+            Ok(group.device().synchronize()?)
         });
+        assert!(report.stderr.iter().all(|said| said.contains(words)), "{report:?}");
+        assert_error(report.result, Mismatch, words);
     }
 }
 

@@ -136,3 +136,25 @@ pub(super) fn cross_entropy(
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::device::cuda::cublas::Cublas;
+    use crate::device::cuda::kernels;
+
+    #[test]
+    #[ignore = "needs NVIDIA's wheels; scripts/stand-in-checks runs it"]
+    fn the_real_nvrtc_compiles_every_kernel_and_the_real_cublas_loads() {
+        for program in [&kernels::KERNELS, &super::KERNELS] {
+            for architecture in [75, 80, 90, 100] {
+                assert!(program.compile(architecture).unwrap().starts_with(b"\x7fELF"));
+            }
+        }
+        let refusal = super::KERNELS.compile(1).unwrap_err().to_string();
+        assert!(
+            refusal.contains("cannot compile nn.cu for sm_1: NVRTC_ERROR_INVALID_OPTION"),
+            "{refusal}"
+        );
+        assert_eq!(Cublas::get().unwrap().version[0], 13);
+    }
+}

@@ -36,8 +36,8 @@ pub fn device() -> String {
 
 /// How many cases a property test runs: `quick` times `DEVICEMESH_TEST_SCALE`.
 pub fn cases(quick: u32) -> u32 {
-    let scale = |text: String| text.parse().expect("DEVICEMESH_TEST_SCALE is a whole number");
-    quick * env::var("DEVICEMESH_TEST_SCALE").map_or(1, scale)
+    let scale = |text: String| text.parse().expect("DEVICEMESH_TEST_SCALE is a number");
+    (f64::from(quick) * env::var("DEVICEMESH_TEST_SCALE").map_or(1.0, scale)).ceil() as u32
 }
 
 /// Runs `main` on threads, where it must succeed, and returns what each rank returned.
@@ -63,10 +63,20 @@ pub struct Report {
 
 /// As [`on_processes`], with what the ranks said.
 pub fn job(ranks: usize, main: impl FnOnce(&World) -> Outcome) -> Report {
+    job_with(&[], ranks, main)
+}
+
+/// As [`job`], with further variables, each as `NAME=value`.
+pub fn job_with(variables: &[&str], ranks: usize, main: impl FnOnce(&World) -> Outcome) -> Report {
     let start = |command: &[&str]| {
         let logs = tempfile::tempdir().unwrap();
         let timeout = env::var("DEVICEMESH_TIMEOUT").unwrap_or(TIMEOUT.as_secs().to_string());
-        let job = Job::new("env").args([format!("DEVICEMESH_TIMEOUT={timeout}")]).args(command);
+        let job = Job::new("env")
+            .args([format!("DEVICEMESH_TIMEOUT={timeout}")])
+            .args(variables)
+            .args(command);
+        let job =
+            if env::var_os("DEVICEMESH_TEST_SHARE_GPU").is_some() { job.share_gpu() } else { job };
         let result = job.ranks(ranks).log_dir(logs.path()).show_only([]).run().into_result();
         let read = |rank, stream| {
             fs::read_to_string(logs.path().join(format!("attempt_0/{rank}/{stream}.log"))).unwrap()

@@ -1,6 +1,7 @@
 //! `devicemesh bench`
 
 mod collective;
+mod kernels;
 mod mlp;
 mod step;
 
@@ -26,6 +27,8 @@ pub enum Benchmark {
     AllGather(collective::Args),
     /// Forward, backward and AdamW of a multi-layer perceptron
     Step(step::Args),
+    /// The optimizers and other kernels on one device, against its memory's bandwidth
+    Kernels(kernels::Args),
 }
 
 #[derive(clap::Args)]
@@ -45,6 +48,7 @@ impl Benchmark {
             Self::ReduceScatter(args) => args.run(Collective::ReduceScatter),
             Self::AllGather(args) => args.run(Collective::AllGather),
             Self::Step(args) => args.run(),
+            Self::Kernels(args) => args.run(),
         }
     }
 }

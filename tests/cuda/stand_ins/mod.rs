@@ -1,0 +1,5 @@
+//! What only the stand-ins can show: the calls that are made, and machines that are broken.
+
+mod calls;
+mod faults;
+mod machines;
