@@ -81,6 +81,8 @@ impl Communicators {
                 )
             }
         })?;
+        // A split may answer "success" while its parent is still at work on it.
+        self.finish(parent, IN_PROGRESS, task)?;
         poll(|waited| {
             self.wait_on(waited, task).map(|()| !slot.load(Ordering::Acquire).is_null())
         })?;
