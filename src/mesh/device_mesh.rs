@@ -278,6 +278,7 @@ impl fmt::Display for DeviceMesh {
 
 impl fmt::Debug for DeviceMesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceMesh({} on {})", self.layout.summary(), self.device)
+        // Ranks compare this text, so it leaves out which GPU each has.
+        write!(f, "DeviceMesh({} on {})", self.layout.summary(), self.device.kind())
     }
 }

@@ -18,7 +18,8 @@ fn logged(ranks: usize, main: impl FnOnce(&World) -> Outcome) -> Vec<String> {
 }
 
 fn calls_in(folder: &Path, rank: usize) -> Vec<String> {
-    let log = fs::read_to_string(folder.join(format!("{rank}.log"))).unwrap();
+    // There is none before the first call.
+    let log = fs::read_to_string(folder.join(format!("{rank}.log"))).unwrap_or_default();
     log.lines().flat_map(|line| line.split(' ').next()).map(String::from).collect()
 }
 

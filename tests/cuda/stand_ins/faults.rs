@@ -13,8 +13,11 @@ use devicemesh::{
 
 use crate::common::{Outcome, Report, assert_error, job, job_with};
 
+/// Enough for every rank to have a part to reduce.
+const LEN: usize = 1000;
+
 fn sum(group: &Group) -> Result<Vec<f32>> {
-    group.start_all_reduce(Buffer::zeros(group.device(), DType::F32, 100)?, Sum).wait()?.to_vec()
+    group.start_all_reduce(Buffer::zeros(group.device(), DType::F32, LEN)?, Sum).wait()?.to_vec()
 }
 
 /// A 2x2 mesh that sums along each dimension in turn, with `interlude` before the second round.
@@ -46,7 +49,7 @@ gpu_tests! {
             sleep(Duration::from_secs(if mesh.rank() == 3 { 4 } else { 0 }));
             Ok(())
         });
-        assert_all_but(3, &report, "waiting for rank 3 in all_reduce (sum) of 100 x f32, #2 on group");
+        assert_all_but(3, &report, "waiting for rank 3 in all_reduce (sum) of 1000 x f32, #2 on group");
         assert_error(report.result, Timeout, "timed out after 2s waiting for rank 3");
     }
 
@@ -57,11 +60,11 @@ gpu_tests! {
                 sleep(Duration::from_secs(1));
                 return Ok(sum(&group).map(drop)?);
             }
-            let _launched = group.start_all_reduce(Buffer::zeros(group.device(), DType::F32, 100)?, Sum);
+            let _launched = group.start_all_reduce(Buffer::zeros(group.device(), DType::F32, LEN)?, Sum);
             sleep(Duration::from_millis(200));
             Ok(signal_hook::low_level::raise(signal_hook::consts::SIGSTOP)?)
         });
-        assert_error(report.result, Timeout, "waiting for rank 1 in all_reduce (sum) of 100 x f32, #1");
+        assert_error(report.result, Timeout, "waiting for rank 1 in all_reduce (sum) of 1000 x f32, #1");
     }
 
     fn ranks_that_call_two_groups_in_opposite_orders_are_told_so() {
