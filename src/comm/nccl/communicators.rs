@@ -164,10 +164,11 @@ impl Communicators {
             // SAFETY: The handle has left the list, so this is its last use.
             unsafe { (self.api.functions.ncclCommAbort)(handle.0) };
         };
+        // Held to the end, so that a second caller too returns only when all is over.
+        let mut live = self.live.lock();
         // All at once, because an abort waits for its kernels, which may be behind another's.
-        let handles = self.live.lock().take();
         thread::scope(|scope| {
-            for handle in handles.into_iter().flatten() {
+            for handle in live.take().into_iter().flatten() {
                 let thread = thread::Builder::new().name("devicemesh-abort".into());
                 if thread.spawn_scoped(scope, move || abort(handle)).is_err() {
                     abort(handle);

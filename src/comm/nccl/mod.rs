@@ -189,10 +189,13 @@ impl Route {
         fabric.watchdog.wake();
         let launched =
             operation.launch(&fabric.comms, self.comm, self.lane(), Task { what: &what, timeout });
-        // The peers now count on this call, so no failure of it is this rank's alone.
-        let end = launched
-            .and_then(|()| self.lane().mark())
-            .map_err(|cause| link.fail_by_itself(format_args!("failed: {cause}")))?;
+        let end = launched.and_then(|()| self.lane().mark()).map_err(|cause| {
+            // The peers now count on this call, so no failure of it is this rank's alone.
+            let cause = link.fail_by_itself(format_args!("failed: {cause}"));
+            // Until then, a call that is in progress could still reach its stream and its operands.
+            fabric.comms.abort();
+            cause
+        })?;
         fabric.watchdog.watch(Watched { what, since, timeout, end, mark, _errand: link.errand() });
         Ok(mark)
     }
