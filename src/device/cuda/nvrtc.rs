@@ -9,7 +9,7 @@ use std::ptr;
 use once_cell::sync::Lazy;
 
 use super::driver::toolkit;
-use super::library::{functions, message};
+use super::library::{Library, functions, message};
 use crate::error::{Error, Result, error};
 
 type Handle = *mut c_void;
@@ -43,7 +43,12 @@ impl Nvrtc {
             let (functions, mut major, mut minor) = (Functions::resolve(&library)?, 0, 0);
             // SAFETY: It writes two integers.
             unsafe { (functions.nvrtcVersion)(&raw mut major, &raw mut minor) };
-            Ok(Nvrtc { path: library.path_of("nvrtcVersion")?, version: [major, minor], functions })
+            let path = library.path_of("nvrtcVersion")?;
+            // NVRTC asks for this by its bare name, which the loader does not find inside a wheel. If it
+            // is not here either, compiling says so.
+            let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+            let _ = Library::open("NVRTC", &builtins);
+            Ok(Nvrtc { path, version: [major, minor], functions })
         });
         NVRTC.as_ref().map_err(Error::clone)
     }
