@@ -57,7 +57,7 @@ pub fn run(
 fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>) -> Exit {
     let (error, launcher_knows) = match World::global() {
         Ok(world) => match main(&world) {
-            // On a GPU, the last calls may still be under way, and may yet fail.
+            // The last calls may still be under way, and may yet fail.
             Ok(()) => match world.link().settle() {
                 Ok(()) => return Exit::SUCCESS,
                 Err(error) => (error, world.cause_reached_launcher()),

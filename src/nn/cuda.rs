@@ -65,6 +65,7 @@ pub(super) fn look_up(
     ids: View<'_>,
 ) -> Result<()> {
     let ([rows, columns], ids) = (y.shape(), lane.address::<i32>(ids)?);
+    let entries = table.len() / columns.max(1);
     let (y, table) = (lane.address::<f32>(y.view())?, lane.address::<f32>(table)?);
     // SAFETY: There is an id for each row, and each is a row of the table.
     unsafe {
@@ -72,7 +73,7 @@ pub(super) fn look_up(
             &KERNELS,
             "look_up",
             Threads(rows * columns),
-            &[&y, &table, &ids, &rows, &columns],
+            &[&y, &table, &entries, &ids, &rows, &columns],
         )
     }
 }
@@ -84,6 +85,7 @@ pub(super) fn add_to_table(
     ids: View<'_>,
 ) -> Result<()> {
     let ([rows, columns], ids) = (dy.shape(), lane.address::<i32>(ids)?);
+    let entries = table.len() / columns.max(1);
     let (table, dy) = (lane.address::<f32>(table.view())?, lane.address::<f32>(dy.view())?);
     // SAFETY: There is an id for each row, and each is a row of the table.
     unsafe {
@@ -91,7 +93,7 @@ pub(super) fn add_to_table(
             &KERNELS,
             "add_to_table",
             Threads(columns),
-            &[&table, &dy, &ids, &rows, &columns],
+            &[&table, &entries, &dy, &ids, &rows, &columns],
         )
     }
 }

@@ -11,15 +11,20 @@ extern "C" __global__ void fill_rows(f32* y, const f32* row, u64 rows, u64 colum
     FOR_EACH(i, rows * columns) y[i] = row[i % columns];
 }
 
-extern "C" __global__ void look_up(f32* y, const f32* table, const u32* ids, u64 rows, u64 columns) {
-    FOR_EACH(i, rows * columns) y[i] = table[ids[i / columns] * columns + i % columns];
+// The host has checked all ids, but a user's write on another stream could still land on them.
+__device__ u64 below(u64 limit, u32 id) { return id < limit ? id : 0; }
+
+extern "C" __global__ void look_up(f32* y, const f32* table, u64 entries, const u32* ids, u64 rows, u64 columns) {
+    FOR_EACH(i, rows * columns) y[i] = table[below(entries, ids[i / columns]) * columns + i % columns];
 }
 
 // In these two a thread has a whole column, so that sums need no atomics and keep their order.
 
-extern "C" __global__ void add_to_table(f32* table, const f32* dy, const u32* ids, u64 rows, u64 columns) {
+extern "C" __global__ void add_to_table(f32* table, u64 entries, const f32* dy, const u32* ids, u64 rows, u64 columns) {
     FOR_EACH(column, columns) {
-        for (u64 row = 0; row < rows; row++) table[ids[row] * columns + column] += dy[row * columns + column];
+        for (u64 row = 0; row < rows; row++) {
+            table[below(entries, ids[row]) * columns + column] += dy[row * columns + column];
+        }
     }
 }
 
@@ -68,7 +73,7 @@ extern "C" __global__ void cross_entropy(f32* shares, f32* dy, const f32* scores
                                          u64 columns) {
     f32 weight = 1.0f / (f32)rows;
     FOR_EACH_ROW(row, rows) {
-        u64 target = row * columns + targets[row];
+        u64 target = row * columns + below(columns, targets[row]);
         f32 highest = scores[target], sum = 0;
         FOR_EACH_IN_ROW(i, row, columns) highest = fmaxf(highest, scores[i]);
         highest = across_block(highest, [](f32 a, f32 b) { return fmaxf(a, b); });

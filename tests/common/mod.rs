@@ -75,8 +75,8 @@ pub fn job_with(variables: &[&str], ranks: usize, main: impl FnOnce(&World) -> O
             .args([format!("DEVICEMESH_TIMEOUT={timeout}")])
             .args(variables)
             .args(command);
-        let job =
-            if env::var_os("DEVICEMESH_TEST_SHARE_GPU").is_some() { job.share_gpu() } else { job };
+        let gpus = env::var("DEVICEMESH_TEST_GPUS").map_or(ranks, |count| count.parse().unwrap());
+        let job = if gpus < ranks { job.share_gpu() } else { job };
         let result = job.ranks(ranks).log_dir(logs.path()).show_only([]).run().into_result();
         let read = |rank, stream| {
             fs::read_to_string(logs.path().join(format!("attempt_0/{rank}/{stream}.log"))).unwrap()

@@ -1,7 +1,7 @@
 //! Each test depends on one of the waits between streams, or between a stream and the host.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use devicemesh::ErrorKind::{Invalid, Mismatch};
 use devicemesh::ReduceOp::{Max, Sum};
@@ -153,6 +153,34 @@ gpu_tests! {
                 let end = group.device().cuda_stream()?.record_event(None)?;
                 group.device().synchronize()?;
                 assert!(end.try_is_complete()?, "{sum:?}");
+            }
+            Ok(())
+        })
+    }
+
+    fn a_barrier_holds_the_host() -> Result<()> {
+        on_processes(2, |world| {
+            let (group, on_cpu) = (pair(world)?, Group::new(world, "cpu", [0, 1])?);
+            sleep(Duration::from_millis(300 * world.rank() as u64));
+            let mut last_arrival = [UNIX_EPOCH.elapsed()?.as_secs_f64()];
+            group.barrier()?;
+            let departure = UNIX_EPOCH.elapsed()?.as_secs_f64();
+            on_cpu.all_reduce(&mut last_arrival, Max)?;
+            assert!(last_arrival[0] <= departure);
+            Ok(())
+        })
+    }
+
+    #[allow(unsafe_code)]
+    fn a_read_into_pinned_memory_has_ended_when_it_returns() -> Result<()> {
+        on_processes(1, |world| {
+            let group = Group::new(world, "cuda", [0])?;
+            // SAFETY: The memory is written before it is read.
+            let mut pinned = unsafe { group.device().cuda_stream()?.context().alloc_pinned::<i32>(LEN) }?;
+            for round in 1..=ROUNDS {
+                let values = pinned.as_mut_slice()?;
+                values.as_view_mut()?.copy_from(&Buffer::from_slice(group.device(), &[round; LEN])?)?;
+                assert!(*values == [round; LEN]);
             }
             Ok(())
         })

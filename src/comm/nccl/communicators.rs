@@ -7,8 +7,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -19,6 +19,9 @@ use super::api::{Api, Config, Functions, IN_PROGRESS, SUCCESS};
 use crate::device::cuda::{Gpu, poll};
 use crate::error::{Result, error};
 use crate::world::Link;
+
+/// An abort stops its kernels at once. Its cleaning up may then wait for a peer that never answers.
+const ABORT: Duration = Duration::from_secs(10);
 
 pub(super) struct Communicators {
     pub api: &'static Api,
@@ -159,22 +162,24 @@ impl Communicators {
 
     /// Releases every stream that waits in a collective. What those leave in memory is garbage.
     pub fn abort(&self) {
-        let abort = |handle: Handle| {
-            let _ = self.gpu.bind();
-            // SAFETY: The handle has left the list, so this is its last use.
-            unsafe { (self.api.functions.ncclCommAbort)(handle.0) };
-        };
         // Held to the end, so that a second caller too returns only when all is over.
         let mut live = self.live.lock();
+        let (api, gpu, (running, ended)) = (self.api, self.gpu, mpsc::channel::<()>());
         // All at once, because an abort waits for its kernels, which may be behind another's.
-        thread::scope(|scope| {
-            for handle in live.take().into_iter().flatten() {
-                let thread = thread::Builder::new().name("devicemesh-abort".into());
-                if thread.spawn_scoped(scope, move || abort(handle)).is_err() {
-                    abort(handle);
-                }
+        for handle in live.take().into_iter().flatten() {
+            let running = running.clone();
+            let abort = move || {
+                let (handle, _running, _) = (&handle, &running, gpu.bind());
+                // SAFETY: The handle has left the list, so this is its last use.
+                unsafe { (api.functions.ncclCommAbort)(handle.0) };
+            };
+            if thread::Builder::new().name("devicemesh-abort".into()).spawn(abort.clone()).is_err()
+            {
+                abort();
             }
-        });
+        }
+        drop(running);
+        let _ = ended.recv_timeout(ABORT);
     }
 
     /// Ends all cleanly. Every member does this, and in the same order, since each call may wait for them.

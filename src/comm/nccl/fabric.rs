@@ -57,7 +57,7 @@ impl Fabric {
             let ordered =
                 env::var_os("NCCL_LAUNCH_ORDER_IMPLICIT").is_some_and(|value| value == "1");
             let shared_stream = (!ordered).then(|| gpu.urgent_stream()).transpose()?;
-            gpu.add_audit(Arc::<Link>::downgrade(link));
+            gpu.add_audit(Arc::<Link>::clone(link));
             Ok(Self {
                 watchdog: Watchdog::start(&comms)?,
                 comms,

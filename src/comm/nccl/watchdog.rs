@@ -1,4 +1,8 @@
-//! The thread that sees each call through. NCCL has no timeout, and does not notice every death.
+//! Seeing each call through. NCCL has no timeout, and does not notice every death.
+//!
+//! One thread *retires* the calls that have ended and matched. Another *guards* the rest: it keeps
+//! their deadlines, and aborts. They are two because the driver can block a query for as long as
+//! another thread, such as one that loads a kernel, waits behind a stuck collective.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -22,7 +26,7 @@ const MAX_CALLS: usize = 1024;
 
 pub(super) struct Watchdog {
     shared: Arc<Shared>,
-    thread: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 /// A call that is not known to have ended and matched.
@@ -38,8 +42,8 @@ pub(super) struct Watched {
 
 struct Shared {
     comms: Arc<Communicators>,
-    /// `None` once the thread has been told to stop, or the job has failed.
-    calls: Mutex<Option<VecDeque<Watched>>>,
+    /// Oldest first. `None` once the threads have been told to stop, or the job has failed.
+    calls: Mutex<Option<VecDeque<Arc<Watched>>>>,
     room: Condvar,
 }
 
@@ -47,16 +51,32 @@ impl Watchdog {
     pub fn start(comms: &Arc<Communicators>) -> Result<Self> {
         let calls = Mutex::new(Some(VecDeque::new()));
         let shared = Arc::new(Shared { comms: Arc::clone(comms), calls, room: Condvar::new() });
-        let watcher = Arc::clone(&shared);
-        let thread =
-            thread::Builder::new().name("devicemesh-watch".into()).spawn(move || watcher.run());
-        let thread = thread.map_err(|cause| Error::system("start the watchdog's thread", cause))?;
-        Ok(Self { shared, thread: Some(thread) })
+        let mut watchdog = Self { shared, threads: Vec::new() };
+        watchdog.spawn("devicemesh-retire", |shared| {
+            shared.retire().unwrap_or_else(|cause| {
+                shared.comms.link.fail_by_itself(format_args!("failed: {cause}"));
+            });
+        })?;
+        watchdog.spawn("devicemesh-guard", |shared| {
+            shared.guard().unwrap_or_else(|cause| {
+                shared.comms.link.fail(cause);
+                shared.comms.abort();
+                shared.close();
+            });
+        })?;
+        Ok(watchdog)
+    }
+
+    fn spawn(&mut self, name: &str, work: fn(&Shared)) -> Result<()> {
+        let shared = Arc::clone(&self.shared);
+        let thread = thread::Builder::new().name(name.into()).spawn(move || work(&shared));
+        self.threads.push(thread.map_err(|cause| Error::system("start the watchdog", cause))?);
+        Ok(())
     }
 
     /// Has the ledgers' new entries sent.
     pub fn wake(&self) {
-        self.thread.iter().for_each(|thread| thread.thread().unpark());
+        self.threads.iter().for_each(|thread| thread.thread().unpark());
     }
 
     pub fn watch(&self, call: Watched) {
@@ -65,29 +85,53 @@ impl Watchdog {
             calls.as_ref().is_some_and(|calls| calls.len() >= MAX_CALLS)
         });
         if let Some(calls) = &mut *calls {
-            calls.push_back(call);
+            calls.push_back(Arc::new(call));
         }
         self.wake();
     }
 
     pub fn stop(&mut self) {
-        self.shared.calls.lock().take();
+        self.shared.close();
         self.wake();
-        self.thread.take().map(JoinHandle::join);
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
 impl Shared {
-    fn run(&self) {
-        if let Err(cause) = self.watch() {
-            self.comms.link.fail(cause);
-            self.comms.abort();
-            self.calls.lock().take();
-            self.room.notify_all();
-        }
+    fn close(&self) {
+        let _unfinished = self.calls.lock().take();
+        self.room.notify_all();
     }
 
-    fn watch(&self) -> Result<()> {
+    fn retire(&self) -> Result<()> {
+        let snapshot = || self.calls.lock().clone();
+        while let Some(calls) = snapshot() {
+            let mut in_turn = true;
+            // Calls mostly end in order, so a later one is asked about only as its deadline nears.
+            for call in &calls {
+                if !in_turn && call.since.elapsed() < call.timeout / 2 {
+                    continue;
+                }
+                let ended =
+                    call.end.try_is_complete().attempt(format_args!("complete {}", call.what))?;
+                if !(ended && self.comms.link.is_matched(call.mark)) {
+                    in_turn = false;
+                } else if let Some(calls) = &mut *self.calls.lock() {
+                    calls
+                        .iter()
+                        .position(|open| Arc::ptr_eq(open, call))
+                        .map(|at| calls.remove(at));
+                    self.room.notify_all();
+                }
+            }
+            let pause = if calls.is_empty() { IDLE } else { BUSY };
+            drop(calls);
+            thread::park_timeout(pause);
+        }
+        Ok(())
+    }
+
+    fn guard(&self) -> Result<()> {
         let (link, mut asked) = (&self.comms.link, Instant::now());
         loop {
             link.check()?;
@@ -96,30 +140,16 @@ impl Shared {
                 self.comms.check()?;
                 asked = Instant::now();
             }
-            let mut guard = self.calls.lock();
-            let Some(calls) = &mut *guard else { return Ok(()) };
-            // The oldest alone: NCCL runs calls in the order of their launch.
-            while let Some(oldest) = calls.front() {
-                let ended =
-                    oldest.end.try_is_complete().attempt(format_args!("complete {}", oldest.what));
-                if !(ended.map_err(|cause| link.own_fault(format_args!("failed: {cause}")))?
-                    && link.is_matched(oldest.mark))
-                {
-                    break;
+            let late = match &*self.calls.lock() {
+                Some(calls) => {
+                    calls.iter().find(|call| call.since.elapsed() >= call.timeout).cloned()
                 }
-                calls.pop_front();
-                self.room.notify_all();
+                None => return Ok(()),
+            };
+            if let Some(call) = late {
+                return Err(link.give_up(&call.what, call.timeout));
             }
-            let late = calls.iter().find(|call| call.since.elapsed() >= call.timeout);
-            let (late, pause) = (
-                late.map(|call| (call.what.clone(), call.timeout)),
-                if calls.is_empty() { IDLE } else { BUSY },
-            );
-            drop(guard);
-            if let Some((what, timeout)) = late {
-                return Err(link.give_up(&what, timeout));
-            }
-            thread::park_timeout(pause);
+            thread::park_timeout(IDLE);
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, CudaStream};
 use once_cell::sync::OnceCell;
@@ -21,7 +21,8 @@ use crate::error::Result;
 pub(crate) struct Gpu {
     pub card: Card,
     stream: Arc<CudaStream>,
-    audits: Mutex<Vec<Weak<dyn Audit>>>,
+    /// One outlives its job, as buffers do, until the next job starts.
+    audits: Mutex<Vec<Arc<dyn Audit>>>,
     pub(in crate::device) scratch: OnceCell<Mutex<Pool>>,
     /// The bytes that the library has allocated.
     pub(in crate::device) allocated: AtomicUsize,
@@ -82,14 +83,14 @@ impl Gpu {
         self.context().new_stream_with_priority(-1).attempt(format_args!("make a stream on {self}"))
     }
 
-    pub fn add_audit(&self, audit: Weak<dyn Audit>) {
+    pub fn add_audit(&self, audit: Arc<dyn Audit>) {
         let mut audits = self.audits.lock();
-        audits.retain(|known| known.strong_count() > 0);
+        audits.retain(|known| Arc::strong_count(known) > 1);
         audits.push(audit);
     }
 
     pub(super) fn audits(&self) -> Vec<Arc<dyn Audit>> {
-        self.audits.lock().iter().filter_map(Weak::upgrade).collect()
+        self.audits.lock().clone()
     }
 }
 

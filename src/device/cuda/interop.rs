@@ -5,9 +5,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr};
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+};
 
 use super::memory::Owner;
+use super::nvrtc::Nvrtc;
 use super::{Gpu, Span};
 use crate::device::{AsView, AsViewMut, Device, Element, View, ViewMut};
 use crate::error::{Error, Result, ensure, error};
@@ -17,6 +20,8 @@ impl Device {
     /// what you launch there needs no events of your own.
     pub fn cuda_stream(&self) -> Result<&Arc<CudaStream>> {
         let gpu = self.gpu().ok_or_else(|| error!(Invalid, "device {self} has no CUDA stream"))?;
+        // cudarc does not look in Python's wheels for the compiler, but finds one that is loaded.
+        let _ = Nvrtc::get();
         Ok(gpu.main().stream)
     }
 }
@@ -83,6 +88,9 @@ macro_rules! writable {
     ($($type:ty),+) => {$(
         impl<T: Element> AsViewMut for $type {
             fn as_view_mut(&mut self) -> Result<ViewMut<'_>> {
+                // This makes its stream wait for readers on others.
+                let stream = Arc::clone(self.stream());
+                drop(self.device_ptr_mut(&stream));
                 Ok(ViewMut::of_user(span_of(self)?, T::DTYPE))
             }
         }

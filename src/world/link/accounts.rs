@@ -83,13 +83,6 @@ impl Link {
         self.confirm(|account| account.used)
     }
 
-    /// Waits until all calls are matched. If they are, a failure elsewhere is not this rank's error.
-    pub fn settle(&self) -> Result<()> {
-        let open = |account: &Account| account.matched < account.entered;
-        let any_open = self.news.lock().accounts.values().any(open);
-        if any_open { self.confirm(|account| account.entered) } else { Ok(()) }
-    }
-
     /// Waits until the calls of the step before this one are matched. They have had a whole step for
     /// that, so it costs nothing, and a difference still shows by the next step.
     pub fn end_step(&self) -> Result<()> {

@@ -51,6 +51,8 @@ struct News {
     left: HashSet<usize>,
     hub_closed: bool,
     errands: usize,
+    /// Whether the job's failure has overtaken an errand.
+    errand_lost: bool,
     accounts: Accounts,
 }
 
@@ -173,9 +175,16 @@ impl Link {
         })
     }
 
-    pub(super) fn say_goodbye(&self) {
+    /// Waits for all errands. If they ended well, a failure elsewhere is not this rank's error.
+    pub fn settle(&self) -> Result<()> {
+        let mut news = self.news.lock();
         // Errands keep their own deadlines.
-        self.changed.wait_while(&mut self.news.lock(), |news| news.errands > 0);
+        self.changed.wait_while(&mut news, |news| news.errands > 0);
+        if news.errand_lost { self.check() } else { Ok(()) }
+    }
+
+    pub(super) fn say_goodbye(&self) {
+        let _ = self.settle();
         if self.hub.get().is_some() {
             self.tell(&ToHub::Goodbye);
             // Once the hub has answered, it has passed on all that this rank told it.
@@ -243,6 +252,9 @@ impl Link {
 
 impl Drop for Errand {
     fn drop(&mut self) {
-        self.0.update(|news| news.errands -= 1);
+        self.0.update(|news| {
+            news.errands -= 1;
+            news.errand_lost |= self.0.check().is_err();
+        });
     }
 }

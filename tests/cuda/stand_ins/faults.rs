@@ -8,7 +8,7 @@ use devicemesh::ReduceOp::Sum;
 use devicemesh::model::{Init, Units};
 use devicemesh::optim::{Sgd, SgdOptions};
 use devicemesh::{
-    Buffer, DType, DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, Result,
+    Buffer, DType, DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, Result, World,
 };
 
 use crate::common::{Outcome, Report, assert_error, job, job_with};
@@ -85,6 +85,26 @@ gpu_tests! {
         });
         assert_all_but(usize::MAX, &report, "NCCL cannot complete");
         assert_error(report.result, RankFailed, "system error");
+    }
+
+    fn a_last_call_that_fails_unread_fails_the_job() {
+        let report = job_with(&["STAND_IN_NCCL_FAIL_AFTER=2"], 1, |world| {
+            let group = Group::new(world, "cuda", [0])?;
+            Ok(group.all_reduce(&mut Buffer::zeros(group.device(), DType::F32, LEN)?, Sum)?)
+        });
+        assert_error(report.result, RankFailed, "system error");
+    }
+
+    fn a_buffer_that_outlives_its_failed_job_cannot_be_read() {
+        let report = job_with(&["STAND_IN_NCCL_FAIL_AFTER=2"], 1, |_| {
+            let summed = World::on_threads(1, |world| {
+                let group = Group::new(&world, "cuda", [0])?;
+                group.start_all_reduce(Buffer::zeros(group.device(), DType::F32, LEN)?, Sum).wait()
+            });
+            assert_error(summed?.remove(0).and_then(|sum| sum.to_vec::<f32>()), RankFailed, "system error");
+            Ok(())
+        });
+        report.result.unwrap();
     }
 
     fn another_unit_of_one_size_shows_by_the_next_step_with_nothing_read_back() {
