@@ -7,7 +7,7 @@
 //! | [`Group`] | Ordered ranks, and their collectives |
 //! | [`DeviceMesh`] | A named n-dimensional arrangement of ranks, with a group for each dimension |
 //! | [`Units`](model::Units) | A model's parameters, in blocks that are gathered and reduced together |
-//! | [`DataParallel`] | What a training loop and an [`Optimizer`] see of a strategy, such as [`Hsdp`] |
+//! | [`DataParallel`] | What a training loop and an [`Optimizer`] see of a strategy: [`Ddp`] or [`Hsdp`] |
 //!
 //! ```no_run
 //! use devicemesh::{DeviceMesh, ReduceOp, launch};
@@ -24,6 +24,7 @@
 //! ```
 
 pub mod comm;
+pub mod ddp;
 pub mod device;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -41,6 +42,7 @@ mod world;
 pub use comm::{Group, Pending, ReduceOp};
 #[cfg(feature = "cuda")]
 pub use cudarc;
+pub use ddp::{Ddp, DdpConfig};
 pub use device::{Buffer, DType, Device, DeviceKind};
 pub use error::{Error, ErrorKind, Result};
 pub use hsdp::{Hsdp, HsdpConfig};
@@ -54,6 +56,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/mesh.md")]
 #[doc = include_str!("../docs/hsdp.md")]
+#[doc = include_str!("../docs/ddp.md")]
 #[doc = include_str!("../docs/launching.md")]
 struct Manual;
 

@@ -71,6 +71,25 @@ fn a_step_learns_and_stays_within_its_memory() {
 }
 
 #[test]
+fn ddp_learns_as_hsdp_does_whatever_its_buckets() {
+    let last_loss = |flags: &str| {
+        figure(
+            &json(&format!("step --width 64 --layers 4 --steps 3 --strategy {flags}"))[0],
+            "last_loss",
+        )
+    };
+    let expected = last_loss("hsdp");
+    for flags in [
+        "ddp",
+        "ddp --first-bucket-cap 1K --bucket-cap 20K",
+        "ddp --bucket-cap 1 --no-optimize-ddp",
+    ] {
+        assert!((last_loss(flags) - expected).abs() < 1e-6);
+    }
+    bench("step --strategy ddp --first-bucket-cap 0").assert_error("the first bucket cap is zero");
+}
+
+#[test]
 fn each_kernel_is_set_against_a_copy() {
     let rows = json("kernels --mib 1");
     assert_eq!((rows.len(), rows[5]["kernel"].as_str()), (6, Some("adamw")));

@@ -32,6 +32,13 @@ fn steps(ended: &Ended) -> Vec<[f64; 3]> {
     ended.stdout.lines().filter_map(step).collect()
 }
 
+#[track_caller]
+fn assert_alike(found: &[[f64; 3]], expected: &[[f64; 3]]) {
+    let mut pairs = found.as_flattened().iter().zip(expected.as_flattened());
+    let close = pairs.all(|(a, b)| (a - b).abs() < 1e-3);
+    assert!(close && found.len() == expected.len(), "{found:?} {expected:?}");
+}
+
 #[test]
 fn a_mesh_makes_the_groups_that_are_made_by_hand() {
     let ended = run(&mut example("2d_setup", ""));
@@ -82,15 +89,24 @@ fn the_loss_falls_alike_on_every_mesh() {
     assert!(ended.stdout.contains("memory per rank") && ended.stdout.contains("sample: \""));
 
     for mesh in ["1x1", "2x3"] {
-        let other = steps(&run(&mut example("hsdp", &format!("--steps 40 --mesh {mesh}"))));
-        let differences =
-            all.as_flattened().iter().zip(other.as_flattened()).map(|(a, b)| (a - b).abs());
-        assert!(
-            other.len() == all.len() && differences.fold(0.0, f64::max) < 1e-3,
-            "{all:?} {other:?}"
+        assert_alike(
+            &steps(&run(&mut example("hsdp", &format!("--steps 40 --mesh {mesh}")))),
+            &all,
         );
     }
     assert_eq!(steps(&run(&mut example("hsdp", "--steps 20"))), all[..2]);
+}
+
+#[test]
+fn ddp_prints_its_plan_and_trains_as_hsdp_does() {
+    let expected = steps(&run(&mut example("hsdp", "--steps 20")));
+    let caps = "--steps 20 --first-bucket-cap 16K --bucket-cap 0.25MiB";
+    for (flag, segment) in [("", 1), ("--no-optimize-ddp", 0)] {
+        let ended = run(&mut example("ddp", &format!("{caps} {flag}")));
+        let row = format!("1        {segment}   257.0 KiB  blocks.1.weight, blocks.1.bias\n");
+        assert_eq!(ended.stdout.matches(&row).count(), 1, "{ended:?}");
+        assert_alike(&steps(&ended), &expected);
+    }
 }
 
 #[test]
@@ -120,6 +136,8 @@ fn mistakes_are_named_once() {
         ("hsdp", "--batch 0", "--batch must be from 1 to 65536"),
         ("hsdp", "--mesh 2x0", "zero dimension"),
         ("hsdp", "--mesh 2x2x2", "replicas x shards"),
+        ("ddp", "--bucket-cap 0", "the bucket cap is zero"),
+        ("ddp", "--first-bucket-cap big", "'big'"),
         ("2d_setup", "--mesh 4294967296x4294967296", "overflows"),
         ("2d_setup", "--mesh 100x100", "cannot start 10000 ranks"),
         ("2d_setup", "--names dp,dp", r#""dp" is repeated"#),

@@ -43,7 +43,7 @@ impl Network {
         (Self { table, embedding, blocks }, units)
     }
 
-    /// Each closure has one unit's whole weights, while the next unit's are on their way.
+    /// Each closure has one unit's whole weights, while communication goes on behind it.
     pub fn forward_and_backward(&self, model: &impl DataParallel, batch: &Batch) -> Result<Loss> {
         let (head, contexts) = (self.embedding.head(), &batch.contexts);
         let mut x = model.forward(self.table, |params| self.embed(params, contexts))?;

@@ -7,7 +7,7 @@ use super::call::Call;
 use super::shm::Shm;
 #[cfg(feature = "cuda")]
 use super::{nccl::Nccl, pending::Outcome};
-use crate::device::{Device, View, ViewMut, kernels};
+use crate::device::{Device, Stamp, View, ViewMut, kernels};
 use crate::error::Result;
 use crate::world::{Link, World};
 
@@ -102,6 +102,15 @@ impl Channel {
                 kernels::copy(output, input)
             }
             (Transport::Alone, _) => Ok(()),
+        }
+    }
+
+    /// When the channel's calls so far have ended.
+    pub fn stamp(&self) -> Result<Stamp> {
+        match &self.transport {
+            #[cfg(feature = "cuda")]
+            Transport::Nccl(nccl) => nccl.stamp(),
+            _ => Stamp::now(&Device::CPU),
         }
     }
 

@@ -4,8 +4,13 @@
 
 use std::f32::consts::TAU;
 
+use half::slice::HalfFloatSliceExt;
+
 use super::kernels::{AdamWStep, Distribution, SgdStep};
 use super::vectorised;
+
+/// Elements that stay in the nearest cache between two passes.
+const PIECE: usize = 1024;
 
 /// The SplitMix64 generator's output at any index.
 fn random(key: u64, index: u64) -> u64 {
@@ -48,6 +53,21 @@ vectorised! {
 
     pub(super) fn scale(values: &mut [f32], factor: f32) {
         values.iter_mut().for_each(|value| *value *= factor);
+    }
+
+    pub(super) fn narrow<T>(to: &mut [T], from: &[f32], divisor: f32) where [T]: HalfFloatSliceExt {
+        let mut divided = [0.0; PIECE];
+        for (to, from) in to.chunks_mut(PIECE).zip(from.chunks(PIECE)) {
+            divided.iter_mut().zip(from).for_each(|(divided, value)| *divided = value / divisor);
+            to.convert_from_f32_slice(&divided[..from.len()]);
+        }
+    }
+
+    pub(super) fn widen<T>(to: &mut [f32], from: &[T], divisor: f32) where [T]: HalfFloatSliceExt {
+        for (to, from) in to.chunks_mut(PIECE).zip(from.chunks(PIECE)) {
+            from.convert_to_f32_slice(to);
+            to.iter_mut().for_each(|value| *value /= divisor);
+        }
     }
 
     pub(super) fn sum_of_squares(values: &[f32]) -> f64 {

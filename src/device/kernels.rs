@@ -1,6 +1,8 @@
 //! The library's kernels. Each checks its operands, then runs where they are.
 
-use super::{View, ViewMut, cpu, on_gpu};
+use half::{bf16, f16};
+
+use super::{DType, View, ViewMut, cpu, on_gpu};
 use crate::error::{Result, ensure};
 
 /// How to draw values from a stream of random numbers that can be entered anywhere.
@@ -85,6 +87,19 @@ pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
 pub(crate) fn scale(data: ViewMut<'_>, factor: f32) -> Result<()> {
     on_gpu!(data.view(), lane => lane.scale(data, factor));
     cpu::scale(data.into_slice()?, factor);
+    Ok(())
+}
+
+/// `to = from / divisor`, from `f32` to a 16-bit float or back.
+pub(crate) fn cast(to: ViewMut<'_>, from: View<'_>, divisor: f32) -> Result<()> {
+    ensure!(to.len() == from.len(), "cannot cast {from} to {}", to.view());
+    on_gpu!(from, lane => lane.cast((lane.span(to.view())?, to.dtype()), (lane.span(from)?, from.dtype()), divisor.into()));
+    match (to.dtype(), from.dtype()) {
+        (DType::BF16, _) => cpu::narrow(to.into_slice::<bf16>()?, from.as_slice()?, divisor),
+        (DType::F16, _) => cpu::narrow(to.into_slice::<f16>()?, from.as_slice()?, divisor),
+        (_, DType::BF16) => cpu::widen(to.into_slice()?, from.as_slice::<bf16>()?, divisor),
+        _ => cpu::widen(to.into_slice()?, from.as_slice::<f16>()?, divisor),
+    }
     Ok(())
 }
 

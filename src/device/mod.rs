@@ -13,6 +13,7 @@ mod dtype;
 pub(crate) mod kernels;
 mod pool;
 mod scratch;
+mod stamp;
 mod view;
 
 use std::str::FromStr;
@@ -27,6 +28,7 @@ pub(crate) use self::dtype::with_element;
 pub use self::dtype::{DType, Element};
 pub(crate) use self::pool::Pool;
 pub(crate) use self::scratch::Scratch;
+pub(crate) use self::stamp::Stamp;
 pub use self::view::{View, ViewMut};
 use crate::error::{Error, Result, error};
 

@@ -1,6 +1,7 @@
 //! The settings of [`Hsdp`](super::Hsdp).
 
-use crate::error::{Result, ensure};
+use crate::error::Result;
+use crate::model::check_divisor;
 
 /// What becomes of a unit's whole weights between its forward and its backward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,12 +55,7 @@ impl HsdpConfig {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let divisor = self.divisor.unwrap_or(1.0);
-        ensure!(
-            divisor.is_finite() && divisor > 0.0,
-            "the gradient divisor must be positive and finite, not {divisor}"
-        );
-        Ok(())
+        check_divisor(self.divisor)
     }
 
     /// What ranks must agree on.

@@ -59,7 +59,7 @@ impl Gradients {
 
     /// Has a unit take part in the next reduction, whether or not this rank writes to it.
     pub fn enter(&mut self, unit: usize) -> Result<()> {
-        if self.sharding.units.trainable_of(unit).next().is_some() {
+        if self.sharding.units.units()[unit].trainable > 0 {
             self.local(unit)?;
         }
         Ok(())
@@ -91,7 +91,7 @@ impl Gradients {
         self.params[param.index()].ready = true;
         let awaited = &mut self.units[unit].awaited;
         if *awaited == 0 {
-            *awaited = self.sharding.units.trainable_of(unit).count();
+            *awaited = self.sharding.units.units()[unit].trainable;
         }
         *awaited -= 1;
         let last = *awaited == 0;

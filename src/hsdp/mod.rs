@@ -10,28 +10,25 @@ mod config;
 mod gradients;
 mod schedule;
 mod sharding;
-mod tally;
 mod weights;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, mem};
 
-use parking_lot::Mutex;
-use smallvec::SmallVec;
+use parking_lot::{Mutex, MutexGuard};
 
 pub use self::config::{AfterForward, HsdpConfig};
 use self::gradients::Gradients;
 use self::schedule::Schedule;
 use self::sharding::Sharding;
-use self::tally::Tally;
 use self::weights::Weights;
 use crate::device::View;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::Result;
 use crate::mesh::DeviceMesh;
 use crate::model::{
-    self, DataParallel, Gradient, GradientSync, ParamId, Params, Pass, Piece, Sealed, Shard,
-    UnitId, Units,
+    self, BufferId, Buffers, DataParallel, Gradient, GradientSync, LentBuffer, ParamId, Params,
+    Pass, Phase, Piece, Sealed, Shard, Tally, UnitId, Units,
 };
 
 /// A model whose parameters, gradients and optimizer state are sharded over one dimension of a mesh
@@ -69,24 +66,11 @@ pub struct Hsdp {
 struct State {
     schedule: Schedule,
     weights: Weights,
+    buffers: Buffers,
     gradients: Gradients,
     tally: Tally,
     sync: GradientSync,
     phase: Phase,
-}
-
-#[derive(Clone, Copy)]
-enum Phase {
-    /// No gradient since the last step.
-    Clear,
-    Accumulating,
-    /// Gradients are fully reduced. Their true value, and `norm`'s, is `scale` times what is stored.
-    Reduced {
-        norm: f64,
-        scale: f64,
-    },
-    /// A backward or a step failed halfway.
-    Spoiled,
 }
 
 impl Hsdp {
@@ -103,70 +87,43 @@ impl Hsdp {
             schedule: Schedule::new(sharding.units.units().len()),
             weights: Weights::new(&sharding, seed)?,
             gradients: Gradients::new(&sharding),
-            tally: Tally::new(&sharding)?,
+            buffers: Buffers::new(mesh.device(), &sharding.units, seed)?,
+            tally: Tally::new(mesh.device(), &sharding.units)?,
             sync: GradientSync::Full,
             phase: Phase::Clear,
         };
         Ok(Self { sharding, config, state: Arc::new(Mutex::new(state)) })
     }
 
-    /// The state, unless the job has failed, or an optimizer's `update` has called back.
-    fn state(&self) -> Result<parking_lot::MutexGuard<'_, State>> {
-        let world = self.sharding.mesh.world();
-        world.link().check()?;
-        let state = self.state.try_lock_for(world.timeout());
-        state.ok_or_else(|| {
-            error!(Timeout, "the model is busy in another call, such as an optimizer's update")
-        })
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        model::lock(&self.state, self.mesh().world())
     }
 
-    /// Completes the reduction, and returns the stored gradient's norm and its scale.
-    fn reduce(&self, state: &mut State, measure: bool) -> Result<(f64, f64)> {
-        match state.phase {
-            Phase::Clear => Err(error!(
-                Invalid,
-                "there are no gradients: no backward has run since the last step"
-            )),
-            Phase::Reduced { norm, scale } => Ok((norm, scale)),
-            Phase::Spoiled => Err(spoiled()),
-            Phase::Accumulating => {
-                state.gradients.complete()?;
-                state.schedule.end_pass();
-                self.sharding.waiting(|| self.mesh().world().link().end_step())?;
-                let norm = state.tally.count(&state.gradients, measure)?;
-                let scale = 1.0 / self.config.divisor.unwrap_or(self.sharding.mesh.size() as f64);
-                state.phase = Phase::Reduced { norm, scale };
-                Ok((norm, scale))
+    /// Completes the reduction, unless that has been done.
+    fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
+        let State { schedule, gradients, tally, phase, .. } = state;
+        let Sharding { mesh, shard, replicate, waits, .. } = &*self.sharding;
+        phase.reduce(self.config.divisor, mesh, || {
+            gradients.complete()?;
+            schedule.end_pass();
+            tally.begin(|param| gradients.used_here(param))?;
+            replicate.iter().try_for_each(|group| tally.sum_over(group, waits))?;
+            for (_, slice) in gradients.reduced().filter(|_| measure) {
+                tally.add_squares(slice.view())?;
             }
-        }
+            shard.iter().try_for_each(|group| tally.sum_over(group, waits))?;
+            tally.end(measure, mesh.world(), waits)
+        })
     }
 }
 
 impl State {
-    fn accumulate(&mut self) -> Result<()> {
-        match self.phase {
-            Phase::Clear | Phase::Accumulating => {
-                self.phase = Phase::Accumulating;
-                Ok(())
-            }
-            Phase::Reduced { .. } => Err(error!(
-                Invalid,
-                "the gradients have been clipped; step, or call zero_grad, before the next backward"
-            )),
-            Phase::Spoiled => Err(spoiled()),
-        }
-    }
-
     fn clear_gradients(&mut self) -> Result<()> {
         self.gradients.clear()?;
         self.schedule.end_pass();
         self.phase = Phase::Clear;
         Ok(())
     }
-}
-
-fn spoiled() -> Error {
-    error!(Invalid, "a backward or a step failed halfway; call zero_grad to discard its gradients")
 }
 
 impl Sealed for Hsdp {
@@ -180,19 +137,10 @@ impl Sealed for Hsdp {
 impl DataParallel for Hsdp {
     fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params> {
         let described = &self.sharding.units;
-        let mut entered = SmallVec::<[usize; 2]>::new();
-        for &unit in units {
-            let index = described.unit_index(unit)?;
-            ensure!(
-                !entered.contains(&index),
-                "unit {:?} is listed twice in one call",
-                self.sharding.name(index)
-            );
-            entered.push(index);
-        }
+        let entered = described.indices(units)?;
         let state = &mut *self.state()?;
         if pass == Pass::Backward {
-            state.accumulate()?;
+            state.phase.accumulate()?;
             entered.iter().try_for_each(|&unit| state.gradients.enter(unit))?;
         }
         let State { schedule, weights, .. } = state;
@@ -207,14 +155,14 @@ impl DataParallel for Hsdp {
     }
 
     fn gradient(&self, param: ParamId) -> Result<Gradient> {
-        let (param, mut state) = (self.sharding.trainable(param)?, self.state()?);
-        state.accumulate()?;
+        let (param, mut state) = (self.units().trainable(param)?, self.state()?);
+        state.phase.accumulate()?;
         state.gradients.lend(param)
     }
 
     fn gradient_ready(&self, param: ParamId) -> Result<()> {
-        let (param, state) = (self.sharding.trainable(param)?, &mut *self.state()?);
-        state.accumulate()?;
+        let (param, state) = (self.units().trainable(param)?, &mut *self.state()?);
+        state.phase.accumulate()?;
         let unit = param.unit_index();
         if state.gradients.mark_ready(param)? && !state.schedule.awaits_backward(unit) {
             state.gradients.start_reduction(unit, state.sync)?;
@@ -229,23 +177,20 @@ impl DataParallel for Hsdp {
     }
 
     fn clip_grad_norm(&self, max_norm: f32) -> Result<f32> {
-        ensure!(max_norm >= 0.0, "cannot clip gradients to a norm of {max_norm}");
+        Phase::check_max_norm(max_norm)?;
         let state = &mut *self.state()?;
-        let (norm, scale) = self.reduce(state, true)?;
-        // Unlike `min`, `clamp` passes a NaN on.
-        let limit = f64::from(max_norm) / (norm * scale + 1e-6);
-        let factor = if max_norm.is_infinite() { 1.0 } else { limit.clamp(0.0, 1.0) };
-        state.phase = Phase::Reduced { norm, scale: scale * factor };
-        Ok((norm * scale) as f32)
+        self.reduce(state, true)?;
+        Ok(state.phase.clip(max_norm))
     }
 
     fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()> {
         let state = &mut *self.state()?;
         state.weights.reshard_all()?;
-        let (_, scale) = self.reduce(state, false)?;
-        // Until every shard is done, since a second attempt would update some of them twice.
-        state.phase = Phase::Spoiled;
-        let units = &self.sharding.units;
+        state.buffers.expect_none_lent()?;
+        self.reduce(state, false)?;
+        let Sharding { units, shard, replicate, waits, .. } = &*self.sharding;
+        waits.count(|| state.buffers.broadcast(shard.iter().chain(replicate)))?;
+        let gradient_scale = state.phase.begin_update();
         let mut pieces = Vec::new();
         for (unit, gradient) in state.gradients.reduced() {
             let slice = self.sharding.slice(unit);
@@ -257,7 +202,7 @@ impl DataParallel for Hsdp {
                 unit: units.unit_id(unit),
                 weights: state.weights.shard_mut(unit)?,
                 gradient: gradient.view(),
-                gradient_scale: scale as f32,
+                gradient_scale,
                 pieces: &mut pieces,
             })?;
         }
@@ -268,15 +213,17 @@ impl DataParallel for Hsdp {
         self.state()?.clear_gradients()
     }
 
-    fn set_gradient_sync(&self, sync: GradientSync) {
+    fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync {
         // If the job has failed, the next call says so.
-        if let Ok(mut state) = self.state() {
-            state.sync = sync;
-        }
+        self.state().map_or(sync, |mut state| mem::replace(&mut state.sync, sync))
     }
 
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
         self.state()?.weights.write(self.sharding.units.param(param)?, values)
+    }
+
+    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer> {
+        self.state()?.buffers.lend(buffer)
     }
 
     fn mesh(&self) -> &DeviceMesh {
@@ -288,7 +235,7 @@ impl DataParallel for Hsdp {
     }
 
     fn waited(&self) -> Duration {
-        self.sharding.waited()
+        self.sharding.waits.total()
     }
 }
 

@@ -2,14 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
 
 use crate::comm::{Group, Pending};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::mesh::DeviceMesh;
-use crate::model::{Param, ParamId, Units};
+use crate::model::{Units, Waits};
 
 pub(super) struct Sharding {
     pub mesh: DeviceMesh,
@@ -17,7 +14,7 @@ pub(super) struct Sharding {
     /// `None` for a dimension of size 1, whose collectives are skipped.
     pub shard: Option<Group>,
     pub replicate: Option<Group>,
-    waited: Mutex<Duration>,
+    pub waits: Waits,
 }
 
 impl Sharding {
@@ -43,7 +40,7 @@ impl Sharding {
             units: Arc::new(units),
             shard,
             replicate,
-            waited: Mutex::default(),
+            waits: Waits::new(mesh.rank()),
         })
     }
 
@@ -64,30 +61,7 @@ impl Sharding {
         index * len..(index + 1) * len
     }
 
-    pub fn trainable(&self, param: ParamId) -> Result<&Param> {
-        let param = self.units.param(param)?;
-        ensure!(
-            param.is_trainable(),
-            "parameter {:?} is frozen, so it has no gradient",
-            param.name()
-        );
-        Ok(param)
-    }
-
     pub fn wait<T>(&self, pending: Pending<T>) -> Result<T> {
-        self.waiting(|| pending.wait())
-    }
-
-    /// Runs a call that blocks on communication, and counts its time.
-    pub fn waiting<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _span = tracing::debug_span!("wait", rank = self.mesh.rank()).entered();
-        let start = Instant::now();
-        let result = call();
-        *self.waited.lock() += start.elapsed();
-        result
-    }
-
-    pub fn waited(&self) -> Duration {
-        *self.waited.lock()
+        self.waits.count(|| pending.wait())
     }
 }

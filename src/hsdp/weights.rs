@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::sharding::Sharding;
 use crate::comm::{Call, Kind, Pending};
 use crate::device::{Buffer, DType, Pool, View, ViewMut, kernels};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::Result;
 use crate::model::Param;
 
 pub(super) struct Weights {
@@ -31,20 +31,8 @@ enum Whole {
 impl Weights {
     pub fn new(sharding: &Arc<Sharding>, seed: u64) -> Result<Self> {
         let device = sharding.mesh.device();
-        let initialise = |unit| {
-            let slice = sharding.slice(unit);
-            let mut shard = Buffer::zeros(device, DType::F32, slice.len())?;
-            for param in sharding.units.params_of(unit) {
-                let first = slice.start.saturating_sub(param.range.start);
-                param.init.fill(
-                    shard.view_mut().slice(param.within(&slice))?,
-                    seed,
-                    param.name(),
-                    first,
-                )?;
-            }
-            Ok(Arc::new(shard))
-        };
+        let initialise =
+            |unit| sharding.units.initial(device, unit, sharding.slice(unit), seed).map(Arc::new);
         let shards = (0..sharding.units.units().len()).map(initialise).collect::<Result<_>>()?;
         Ok(Self {
             sharding: Arc::clone(sharding),
@@ -104,23 +92,19 @@ impl Weights {
             .next()
             .copied()
             .or(lent_shard)
-            .map_or(Ok(()), |unit| Err(lent(&self.sharding, unit)))
+            .map_or(Ok(()), |unit| Err(self.sharding.units.lent(unit)))
     }
 
     pub fn shard_mut(&mut self, unit: usize) -> Result<ViewMut<'_>> {
         Arc::get_mut(&mut self.shards[unit])
             .map(Buffer::view_mut)
-            .ok_or_else(|| lent(&self.sharding, unit))
+            .ok_or_else(|| self.sharding.units.lent(unit))
     }
 
     /// Sets a parameter to the values of the mesh's first rank.
     pub fn write(&mut self, param: &Param, values: View<'_>) -> Result<()> {
-        let (name, shape, unit) = (param.name(), param.shape(), param.unit_index());
-        ensure!(
-            values.dtype() == DType::F32 && values.len() == param.size(),
-            "parameter {name:?} of shape {shape:?} needs {} x f32, but got {values}",
-            param.size()
-        );
+        param.check_values(values)?;
+        let (name, unit) = (param.name(), param.unit_index());
         self.reshard_all()?;
         let mut whole = self.pool.take(DType::F32, param.size())?;
         kernels::copy(whole.view_mut(), values)?;
@@ -136,12 +120,4 @@ impl Weights {
         self.pool.give_back(whole);
         Ok(())
     }
-}
-
-fn lent(sharding: &Sharding, unit: usize) -> Error {
-    let name = sharding.name(unit);
-    error!(
-        Invalid,
-        "cannot change weights while unit {name:?} is lent; leave its closure, or drop its `Params`, first"
-    )
 }

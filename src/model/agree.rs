@@ -36,5 +36,9 @@ fn describe(units: &Units) -> impl Iterator<Item = String> {
         let frozen = if param.is_trainable() { "" } else { "frozen " };
         format!("{frozen}parameter {name:?} of shape {shape:?} ({init:?}) in unit {unit:?}")
     });
-    params.chain(units.units().iter().map(|unit| format!("unit {:?}", unit.name)))
+    let buffers = units
+        .buffers()
+        .iter()
+        .map(|b| format!("buffer {:?} of shape {:?} ({:?})", b.name, b.shape, b.init));
+    params.chain(buffers).chain(units.units().iter().map(|unit| format!("unit {:?}", unit.name)))
 }

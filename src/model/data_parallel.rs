@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ndarray::ArrayD;
 
-use super::{Gradient, Grads, ParamId, Params, Shard, UnitId, Units};
+use super::{BufferId, Gradient, Grads, LentBuffer, ParamId, Params, Shard, UnitId, Units};
 use crate::device::View;
 use crate::error::Result;
 use crate::mesh::DeviceMesh;
@@ -32,6 +32,7 @@ pub enum GradientSync {
     #[default]
     Full,
     /// Within the shard group, but not between replicas. It costs no memory, and spares the slow links.
+    /// DDP has no shards, so there it is the same as `None`.
     WithinShard,
     /// Not at all. Each rank keeps a whole gradient of the model.
     None,
@@ -48,8 +49,8 @@ pub trait Sealed {
 /// [`clip_grad_norm`](Self::clip_grad_norm). They wrap the primitives, from
 /// [`unshard`](Self::unshard) on, which serve code that cannot be put in a closure.
 ///
-/// Every rank of the mesh must enter the same units in the same order. Inside a unit, ranks may use
-/// different parameters.
+/// Under HSDP, every rank of the mesh must enter the same units in the same order. Inside a unit, ranks
+/// may use different parameters.
 pub trait DataParallel: Sealed + Send + Sync {
     /// Lends the whole weights of one unit, or several, to `compute`. A unit's gradient is reduced
     /// once it has had as many backwards as forwards, so a tied weight's leaves only once.
@@ -115,8 +116,19 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// Discards the gradients, to skip a step. A step clears them by itself.
     fn zero_grad(&self) -> Result<()>;
 
-    /// Sets how far the gradients of the following backwards are reduced.
-    fn set_gradient_sync(&self, sync: GradientSync);
+    /// Sets how far the gradients of the following backwards are reduced, and returns the earlier level.
+    fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync;
+
+    /// Runs `microbatch` with no communication of gradients, which only add up.
+    fn no_sync<T>(&self, microbatch: impl FnOnce() -> T) -> T
+    where
+        Self: Sized,
+    {
+        let earlier = self.set_gradient_sync(GradientSync::None);
+        let result = microbatch();
+        self.set_gradient_sync(earlier);
+        result
+    }
 
     /// A copy of a whole parameter. All ranks call it.
     fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
@@ -127,6 +139,9 @@ pub trait DataParallel: Sealed + Send + Sync {
 
     /// Sets a whole parameter to the `values` that the mesh's first rank passes. All ranks call it.
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()>;
+
+    /// Lends this rank's copy of one of the model's [buffers](Units::add_buffer).
+    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer>;
 
     /// The mesh that the model lives on.
     fn mesh(&self) -> &DeviceMesh;

@@ -19,7 +19,8 @@ pub enum Write {
     Add,
 }
 
-/// The memory of one parameter's gradient. Only one of a unit's can be out at a time.
+/// The memory of one parameter's gradient. Only one of a unit's, or under DDP of a bucket's, can be
+/// out at a time.
 pub struct Gradient {
     buffer: ArcMutexGuard<RawMutex, Buffer>,
     range: Range<usize>,

@@ -5,18 +5,29 @@
 //! [`Grads`] to the code that computes, and each [`Shard`] to an [`Optimizer`].
 
 mod agree;
+mod buffers;
 mod data_parallel;
 mod grads;
 mod init;
 mod optimizer;
+mod param;
 mod params;
+mod phase;
+mod tally;
 mod units;
+mod waits;
 
 pub(crate) use self::agree::agree;
+pub(crate) use self::buffers::Buffers;
+pub use self::buffers::LentBuffer;
 pub(crate) use self::data_parallel::Sealed;
 pub use self::data_parallel::{DataParallel, GradientSync, Pass};
 pub use self::grads::{Gradient, Grads, Write};
 pub use self::init::Init;
 pub use self::optimizer::{Optimizer, Piece, Shard};
+pub use self::param::Param;
 pub use self::params::Params;
-pub use self::units::{Param, ParamId, UnitId, Units};
+pub(crate) use self::phase::{Phase, check_divisor};
+pub(crate) use self::tally::Tally;
+pub use self::units::{BufferId, ParamId, UnitId, Units};
+pub(crate) use self::waits::{Waits, lock};

@@ -5,7 +5,10 @@ use std::ops::Range;
 use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Init;
+use smallvec::SmallVec;
+
+use super::{Init, Param};
+use crate::device::{Buffer, DType, Device};
 use crate::error::{Error, Result, ensure, error};
 
 /// The most elements in one unit: far above any device's memory, and far below an overflow.
@@ -35,6 +38,7 @@ pub struct Units {
     model: u64,
     units: Vec<Unit>,
     params: Vec<Param>,
+    buffers: Vec<NamedBuffer>,
     mistake: Option<Error>,
 }
 
@@ -52,6 +56,22 @@ pub struct ParamId {
     index: usize,
 }
 
+/// Names one buffer of one model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BufferId {
+    model: u64,
+    index: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NamedBuffer {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub init: Init,
+    /// Where it lies among all buffers.
+    pub range: Range<usize>,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Unit {
     pub name: String,
@@ -59,19 +79,8 @@ pub(crate) struct Unit {
     pub params: Vec<usize>,
     /// The elements of all of them.
     pub len: usize,
-}
-
-/// The description of one parameter.
-#[derive(Clone, Debug)]
-pub struct Param {
-    id: ParamId,
-    unit: UnitId,
-    name: String,
-    shape: Vec<usize>,
-    pub(crate) init: Init,
-    trainable: bool,
-    /// Where it lies in its unit's flat buffer.
-    pub(crate) range: Range<usize>,
+    /// How many of them are trainable.
+    pub trainable: usize,
 }
 
 impl Units {
@@ -79,12 +88,12 @@ impl Units {
     pub fn new() -> Self {
         static MODELS: AtomicU64 = AtomicU64::new(0);
         let model = MODELS.fetch_add(1, Ordering::Relaxed);
-        Self { model, units: Vec::new(), params: Vec::new(), mistake: None }
+        Self { model, units: Vec::new(), params: Vec::new(), buffers: Vec::new(), mistake: None }
     }
 
     /// Adds an empty unit.
     pub fn add_unit(&mut self, name: impl Into<String>) -> UnitId {
-        self.units.push(Unit { name: name.into(), params: Vec::new(), len: 0 });
+        self.units.push(Unit { name: name.into(), params: Vec::new(), len: 0, trainable: 0 });
         UnitId { model: self.model, index: self.units.len() - 1 }
     }
 
@@ -110,9 +119,36 @@ impl Units {
     /// optimizer state, and is never reduced, so give large frozen weights units of their own.
     pub fn freeze(&mut self, param: ParamId) {
         match self.param_index(param) {
-            Ok(index) => self.params[index].trainable = false,
+            Ok(index) => {
+                let param = &mut self.params[index];
+                // A parameter that could not be placed is in no unit, and its model is refused.
+                if std::mem::take(&mut param.trainable) && self.mistake.is_none() {
+                    self.units[param.unit.index].trainable -= 1;
+                }
+            }
             Err(mistake) => _ = self.mistake.get_or_insert(mistake),
         }
+    }
+
+    /// Adds `f32` values that the model changes by itself, such as running statistics. Every rank has
+    /// them whole, and at each step all take the values of the mesh's first rank.
+    pub fn add_buffer(
+        &mut self,
+        name: impl Into<String>,
+        shape: impl AsRef<[usize]>,
+        init: Init,
+    ) -> BufferId {
+        let (name, shape) = (name.into(), shape.as_ref().to_vec());
+        let start = self.buffers.last().map_or(0, |last| last.range.end);
+        let end = end_of(start, &shape).unwrap_or_else(|| {
+            self.mistake.get_or_insert(error!(
+                Invalid,
+                "buffer {name:?} of shape {shape:?} takes the buffers past 2^40 elements"
+            ));
+            start
+        });
+        self.buffers.push(NamedBuffer { name, shape, init, range: start..end });
+        BufferId { model: self.model, index: self.buffers.len() - 1 }
     }
 
     /// All parameters, in the order in which they were added.
@@ -147,6 +183,83 @@ impl Units {
         self.params_of(unit).filter(|param| param.trainable)
     }
 
+    pub(crate) fn trainable_len(&self, unit: usize) -> usize {
+        self.trainable_of(unit).map(Param::size).sum()
+    }
+
+    pub(crate) fn trainable(&self, id: ParamId) -> Result<&Param> {
+        let param = self.param(id)?;
+        ensure!(param.trainable, "parameter {:?} is frozen, so it has no gradient", param.name);
+        Ok(param)
+    }
+
+    pub(crate) fn buffers(&self) -> &[NamedBuffer] {
+        &self.buffers
+    }
+
+    pub(crate) fn buffer(&self, id: BufferId) -> Result<&NamedBuffer> {
+        let buffer = self.buffers.get(id.index).filter(|_| id.model == self.model);
+        buffer.ok_or_else(|| error!(Invalid, "this buffer belongs to another model"))
+    }
+
+    /// The places of the units that one call enters.
+    pub(crate) fn indices(&self, ids: &[UnitId]) -> Result<SmallVec<[usize; 2]>> {
+        let mut indices = SmallVec::new();
+        for &id in ids {
+            let index = self.unit_index(id)?;
+            ensure!(
+                !indices.contains(&index),
+                "unit {:?} is listed twice in one call",
+                self.units[index].name
+            );
+            indices.push(index);
+        }
+        Ok(indices)
+    }
+
+    /// Lays each unit out anew, with its frozen parameters last.
+    pub(crate) fn put_trainable_first(&mut self) {
+        for unit in &mut self.units {
+            unit.params.sort_by_key(|&index| !self.params[index].trainable);
+            let mut end = 0;
+            for &index in &unit.params {
+                let range = &mut self.params[index].range;
+                *range = end..end + range.len();
+                end = range.end;
+            }
+        }
+    }
+
+    /// The initial values of a `slice` of a unit, with zeros past its end.
+    pub(crate) fn initial(
+        &self,
+        device: &Device,
+        unit: usize,
+        slice: Range<usize>,
+        seed: u64,
+    ) -> Result<Buffer> {
+        let mut values = Buffer::zeros(device, DType::F32, slice.len())?;
+        for param in self.params_of(unit) {
+            let first = slice.start.saturating_sub(param.range.start);
+            param.init.fill(
+                values.view_mut().slice(param.within(&slice))?,
+                seed,
+                &param.name,
+                first,
+            )?;
+        }
+        Ok(values)
+    }
+
+    /// The error for changing the weights of a unit that is lent.
+    pub(crate) fn lent(&self, unit: usize) -> Error {
+        let name = &self.units[unit].name;
+        error!(
+            Invalid,
+            "cannot change weights while unit {name:?} is lent; leave its closure, or drop its `Params`, first"
+        )
+    }
+
     pub(crate) fn unit_index(&self, id: UnitId) -> Result<usize> {
         ensure!(
             id.model == self.model && id.index < self.units.len(),
@@ -169,9 +282,7 @@ impl Units {
             .unit_index(unit)
             .map_err(|cause| error!(Invalid, "cannot add {name:?}: {cause}"))?;
         let unit = &mut self.units[index];
-        let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size));
-        let end = len.and_then(|len| len.checked_add(unit.len)).filter(|&end| end <= MAX_UNIT_LEN);
-        let end = end.ok_or_else(|| {
+        let end = end_of(unit.len, shape).ok_or_else(|| {
             error!(
                 Invalid,
                 "parameter {name:?} of shape {shape:?} takes unit {:?} past 2^40 elements",
@@ -179,6 +290,7 @@ impl Units {
             )
         })?;
         unit.params.push(self.params.len());
+        unit.trainable += 1;
         Ok(std::mem::replace(&mut unit.len, end)..end)
     }
 
@@ -201,71 +313,23 @@ impl Units {
             );
             ensure!(init.is_finite(), "parameter {name:?} would start as {init:?}");
         }
+        for NamedBuffer { name, init, .. } in &self.buffers {
+            ensure!(params.insert(name), "the name of buffer {name:?} is taken");
+            ensure!(init.is_finite(), "buffer {name:?} would start as {init:?}");
+        }
         Ok(())
     }
+}
+
+/// The end of a tensor that lies from `start` on, if that is within the limit.
+fn end_of(start: usize, shape: &[usize]) -> Option<usize> {
+    let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size))?;
+    len.checked_add(start).filter(|&end| end <= MAX_UNIT_LEN)
 }
 
 impl Default for Units {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl Param {
-    /// The id that stands for this parameter.
-    pub fn id(&self) -> ParamId {
-        self.id
-    }
-
-    /// The unit that it is in.
-    pub fn unit(&self) -> UnitId {
-        self.unit
-    }
-
-    /// Its name, which is unique in the model.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Its shape. Elements lie row-major.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    /// Its number of elements.
-    pub fn size(&self) -> usize {
-        self.range.len()
-    }
-
-    /// Whether it has a gradient.
-    pub fn is_trainable(&self) -> bool {
-        self.trainable
-    }
-
-    /// Its place among the model's parameters.
-    pub(crate) fn index(&self) -> usize {
-        self.id.index
-    }
-
-    /// Its unit's place among the model's units.
-    pub(crate) fn unit_index(&self) -> usize {
-        self.unit.index
-    }
-
-    /// The part of it that lies in a `slice` of its unit, counted from the start of the slice.
-    pub(crate) fn within(&self, slice: &Range<usize>) -> Range<usize> {
-        let locate = |index: usize| index.clamp(slice.start, slice.end) - slice.start;
-        locate(self.range.start)..locate(self.range.end)
-    }
-
-    /// The error for an `ndarray` view with another number of axes.
-    pub(super) fn wrong_axes(&self) -> Error {
-        error!(
-            Invalid,
-            "parameter {:?} has shape {:?}, not the number of axes asked for",
-            self.name,
-            self.shape
-        )
     }
 }
 

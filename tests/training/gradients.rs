@@ -1,30 +1,30 @@
 //! Faults that users of other libraries have met, each on the smallest model that shows it.
 
+use devicemesh::ErrorKind::Invalid;
 use devicemesh::model::{GradientSync, Init, Pass, Units};
 use devicemesh::optim::{AdamW, AdamWOptions};
-use devicemesh::{DataParallel, Hsdp, HsdpConfig, Optimizer};
+use devicemesh::{DataParallel, Optimizer};
 
+use crate::common::assert_error;
 use crate::support::{
-    assert_close, backward, descend, hsdp, noise, on_mesh, read, vectors, weights,
+    Strategy, assert_close, backward, descend, noise, on_mesh, read, under_each_strategy, vectors,
+    weights,
 };
 use crate::toy::{Batch, Toy};
 
-#[test]
-fn replicas_start_equal_whatever_their_seeds() {
+fn replicas_start_equal_whatever_their_seeds(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
-        let start =
-            |seed| weights(&Hsdp::new(mesh, Toy::describe().1, HsdpConfig::default().seed(seed))?);
+        let start = |seed| weights(&strategy.with_seed(seed).build(mesh, Toy::describe().1)?);
         assert_eq!(start(7 + mesh.rank() as u64)?, start(7)?);
         assert_ne!(start(8)?, start(7)?);
         Ok(())
     });
 }
 
-#[test]
-fn the_norm_counts_every_shard_and_each_replica_once() {
+fn the_norm_counts_every_shard_and_each_replica_once(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (units, [param]) = vectors([2]);
-        let model = hsdp(mesh, units)?;
+        let model = strategy.build(mesh, units)?;
         backward(&model, param, &[3.0, 4.0])?;
         assert_eq!(model.clip_grad_norm(f32::INFINITY)?, 5.0);
         assert_eq!(model.clip_grad_norm(1.0)?, 5.0);
@@ -34,12 +34,11 @@ fn the_norm_counts_every_shard_and_each_replica_once() {
     });
 }
 
-#[test]
-fn ranks_may_use_different_parameters_of_a_unit() {
+fn ranks_may_use_different_parameters_of_a_unit(strategy: impl Strategy) {
     for (shape, lens) in [([1, 2], [3, 3]), ([1, 2], [2, 5]), ([2, 1], [3, 3]), ([2, 1], [2, 5])] {
         on_mesh(&shape, |mesh| {
             let (units, params) = vectors(lens);
-            let (model, rank) = (hsdp(mesh, units)?, mesh.rank());
+            let (model, rank) = (strategy.build(mesh, units)?, mesh.rank());
             // In the second step the ranks swap, and find the first step's values in their buffers.
             for mine in [rank, 1 - rank] {
                 backward(&model, params[mine], &vec![[2.0, 8.0][mine]; lens[mine]])?;
@@ -51,11 +50,10 @@ fn ranks_may_use_different_parameters_of_a_unit() {
     }
 }
 
-#[test]
-fn a_parameter_that_no_rank_uses_does_not_decay() {
+fn a_parameter_that_no_rank_uses_does_not_decay(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (units, [used, unused, last]) = vectors([3, 4, 1]);
-        let model = hsdp(mesh, units)?;
+        let model = strategy.build(mesh, units)?;
         let mut optimizer = AdamW::new(&model, 0.1, AdamWOptions::default().weight_decay(0.5))?;
         match mesh.rank() {
             3 => backward(&model, last, &[0.0])?,
@@ -68,8 +66,7 @@ fn a_parameter_that_no_rank_uses_does_not_decay() {
     });
 }
 
-#[test]
-fn frozen_parameters_stay_and_add_nothing_to_the_norm() {
+fn frozen_parameters_stay_and_add_nothing_to_the_norm(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (toy, mut units) = Toy::describe();
         // All of the first unit, and a part of the second.
@@ -77,7 +74,7 @@ fn frozen_parameters_stay_and_add_nothing_to_the_norm() {
         [net1.weight(), net1.bias().unwrap(), net2.weight()]
             .into_iter()
             .for_each(|id| units.freeze(id));
-        let model = hsdp(mesh, units)?;
+        let model = strategy.build(mesh, units)?;
         let before = weights(&model)?;
         toy.learn(&model, &Batch::random(4, mesh.rank()), 1.0)?;
         let norm = model.clip_grad_norm(f32::INFINITY)?;
@@ -92,13 +89,12 @@ fn frozen_parameters_stay_and_add_nothing_to_the_norm() {
     });
 }
 
-#[test]
-fn a_tied_weight_gets_the_sum_of_its_gradients() {
+fn a_tied_weight_gets_the_sum_of_its_gradients(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (mut units, [tied]) = vectors([3]);
         let (ends, middle) = (units.param(tied)?.unit(), units.add_unit("middle"));
         let between = units.add_param(middle, "between", [1], Init::Constant(1.0));
-        let model = hsdp(mesh, units)?;
+        let model = strategy.build(mesh, units)?;
         [ends, middle, ends].iter().try_for_each(|unit| model.forward(unit, |_| Ok(())))?;
         backward(&model, tied, &[1.0, 2.0, 3.0])?;
         backward(&model, between, &[4.0])?;
@@ -109,8 +105,7 @@ fn a_tied_weight_gets_the_sum_of_its_gradients() {
     });
 }
 
-#[test]
-fn parameters_smaller_than_the_shard_count_work() {
+fn parameters_smaller_than_the_shard_count_work(strategy: impl Strategy) {
     for shards in [1, 4, 8] {
         on_mesh(&[shards], |mesh| {
             let mut units = Units::new();
@@ -118,7 +113,7 @@ fn parameters_smaller_than_the_shard_count_work() {
                 let unit = units.add_unit(name);
                 units.add_param(unit, name, shape, Init::Normal { std: 1.0 })
             });
-            let model = hsdp(mesh, units)?;
+            let model = strategy.build(mesh, units)?;
             let (before, gradient) = (weights(&model)?, noise(51, 0));
             assert!(before.iter().all(|&value| value != 0.0));
             backward(&model, bias, &gradient[50..])?;
@@ -132,22 +127,20 @@ fn parameters_smaller_than_the_shard_count_work() {
     }
 }
 
-#[test]
-fn written_values_come_from_the_first_rank_and_touch_no_neighbour() {
+fn written_values_come_from_the_first_rank_and_touch_no_neighbour(strategy: impl Strategy) {
     on_mesh(&[2, 3], |mesh| {
         let (units, [_, middle, _]) = vectors([2, 7, 1]);
-        let model = hsdp(mesh, units)?;
+        let model = strategy.build(mesh, units)?;
         model.write(middle, noise(7, mesh.rank()).as_slice().into())?;
         assert_eq!(weights(&model)?, [vec![1.0; 2], noise(7, 0), vec![1.0]].concat());
         Ok(())
     });
 }
 
-#[test]
-fn discarded_gradients_leave_no_trace() {
+fn discarded_gradients_leave_no_trace(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (units, [param]) = vectors([3]);
-        let model = Hsdp::new(mesh, units, HsdpConfig::default().divisor(2.0))?;
+        let model = strategy.with_divisor(2.0).build(mesh, units)?;
         for sync in [GradientSync::Full, GradientSync::WithinShard, GradientSync::None] {
             model.set_gradient_sync(sync);
             backward(&model, param, &[f32::NAN; 3])?;
@@ -160,11 +153,10 @@ fn discarded_gradients_leave_no_trace() {
     });
 }
 
-#[test]
-fn finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote() {
+fn finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (units, [param]) = vectors([2]);
-        let (unit, model) = (units.param(param)?.unit(), hsdp(mesh, units)?);
+        let (unit, model) = (units.param(param)?.unit(), strategy.build(mesh, units)?);
         drop(model.unshard(&[unit], Pass::Backward)?);
         if mesh.rank() == 0 {
             model.gradient(param)?.overwrite()?.0.copy_from(&[4.0f32, 8.0])?;
@@ -176,11 +168,28 @@ fn finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote() {
     });
 }
 
-#[test]
-fn clipping_passes_a_nan_on() {
+fn all_ranks_take_the_first_one_s_buffers_at_a_step(strategy: impl Strategy) {
+    on_mesh(&[2, 2], |mesh| {
+        let (mut units, [param]) = vectors([1]);
+        let [mean, count] = [("mean", 3), ("count", 1)]
+            .map(|(name, len)| units.add_buffer(name, [len], Init::Constant(7.0)));
+        let model = strategy.build(mesh, units)?;
+        model.buffer(mean)?.view_mut().copy_from(&noise(3, mesh.rank()))?;
+        backward(&model, param, &[1.0])?;
+        let lent = model.buffer(count)?;
+        assert_error(descend(&model), Invalid, "buffers is still lent");
+        drop(lent);
+        descend(&model)?;
+        assert_eq!(model.buffer(mean)?.view().to_vec::<f32>()?, noise(3, 0));
+        assert_eq!(model.buffer(count)?.view().to_vec::<f32>()?, [7.0]);
+        Ok(())
+    });
+}
+
+fn clipping_passes_a_nan_on(strategy: impl Strategy) {
     on_mesh(&[2], |mesh| {
         let (units, [param]) = vectors([2]);
-        let model = hsdp(mesh, units)?;
+        let model = strategy.build(mesh, units)?;
         backward(&model, param, &[f32::NAN, 400.0])?;
         assert!(model.clip_grad_norm(1.0)?.is_nan());
         descend(&model)?;
@@ -188,3 +197,18 @@ fn clipping_passes_a_nan_on() {
         Ok(())
     });
 }
+
+under_each_strategy!(
+    replicas_start_equal_whatever_their_seeds,
+    the_norm_counts_every_shard_and_each_replica_once,
+    ranks_may_use_different_parameters_of_a_unit,
+    a_parameter_that_no_rank_uses_does_not_decay,
+    frozen_parameters_stay_and_add_nothing_to_the_norm,
+    a_tied_weight_gets_the_sum_of_its_gradients,
+    parameters_smaller_than_the_shard_count_work,
+    written_values_come_from_the_first_rank_and_touch_no_neighbour,
+    discarded_gradients_leave_no_trace,
+    finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote,
+    all_ranks_take_the_first_one_s_buffers_at_a_step,
+    clipping_passes_a_nan_on
+);

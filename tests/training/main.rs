@@ -2,10 +2,12 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod ddp;
 mod gradients;
 mod layers;
 mod misuse;
 mod optimizers;
+mod recorder;
 mod reference;
 mod schedule;
 mod support;

@@ -9,7 +9,9 @@ use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
 use devicemesh::{DataParallel, Hsdp, HsdpConfig};
 
 use crate::common::{assert_error, on_processes};
-use crate::support::{backward, descend, hsdp, mesh, on_mesh, read, vectors};
+use crate::support::{
+    Strategy, backward, descend, hsdp, mesh, on_mesh, read, under_each_strategy, vectors,
+};
 use crate::toy::Toy;
 
 #[test]
@@ -78,11 +80,10 @@ fn a_faulty_description_is_refused() {
     });
 }
 
-#[test]
-fn calls_out_of_order_are_refused_and_lose_nothing() {
+fn calls_out_of_order_are_refused_and_lose_nothing(strategy: impl Strategy) {
     on_mesh(&[2], |mesh| {
         let (units, [param]) = vectors([2]);
-        let (unit, model) = (units.param(param)?.unit(), hsdp(mesh, units)?);
+        let (unit, model) = (units.param(param)?.unit(), strategy.build(mesh, units)?);
         assert_error(descend(&model), Invalid, "no backward has run");
         backward(&model, param, &[3.0, 4.0])?;
         assert_error(model.clip_grad_norm(f32::NAN), Invalid, "cannot clip");
@@ -95,11 +96,10 @@ fn calls_out_of_order_are_refused_and_lose_nothing() {
     });
 }
 
-#[test]
-fn a_backward_or_a_step_that_fails_halfway_is_never_applied() {
+fn a_backward_or_a_step_that_fails_halfway_is_never_applied(strategy: impl Strategy) {
     on_mesh(&[2], |mesh| {
         let (units, [param]) = vectors([2]);
-        let (unit, model) = (units.param(param)?.unit(), hsdp(mesh, units)?);
+        let (unit, model) = (units.param(param)?.unit(), strategy.build(mesh, units)?);
         let refusal = Shape::from_str("many").unwrap_err();
         let in_backward =
             || model.backward(unit, |_, grads| grads.overwrite(param).and(Err(refusal.clone())));
@@ -119,12 +119,11 @@ fn a_backward_or_a_step_that_fails_halfway_is_never_applied() {
     });
 }
 
-#[test]
-fn ids_are_checked() {
+fn ids_are_checked(strategy: impl Strategy) {
     on_mesh(&[1], |mesh| {
         let (Toy { net1: (first, net1), net2: (second, net2) }, mut units) = Toy::describe();
         units.freeze(net1.weight());
-        let (model, (_, [foreign])) = (hsdp(mesh, units)?, vectors([1]));
+        let (model, (_, [foreign])) = (strategy.build(mesh, units)?, vectors([1]));
         let look = model.evaluate(first, |params| params.get(net2.weight()).map(drop));
         assert_error(look, Invalid, r#"is in unit "net2", but this call entered ["net1"]"#);
         let write = model.backward(first, |_, grads| grads.add_to(net2.weight()).map(drop));
@@ -150,3 +149,9 @@ fn optimizer_settings_are_checked() {
         Ok(())
     });
 }
+
+under_each_strategy!(
+    calls_out_of_order_are_refused_and_lose_nothing,
+    a_backward_or_a_step_that_fails_halfway_is_never_applied,
+    ids_are_checked
+);

@@ -6,12 +6,16 @@ use devicemesh::hsdp::AfterForward;
 use devicemesh::mesh::Layout;
 use devicemesh::model::GradientSync;
 use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
-use devicemesh::{Buffer, DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer, ReduceOp, Result};
+use devicemesh::{
+    Buffer, DataParallel, DdpConfig, DeviceMesh, HsdpConfig, Optimizer, ReduceOp, Result,
+};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::common::{device, on_processes};
-use crate::support::{assert_close, hsdp, mesh, on_mesh, read, weights};
+use crate::support::{
+    Strategy, assert_close, hsdp, mesh, on_mesh, read, under_each_strategy, weights,
+};
 use crate::toy::{Batch, Toy};
 
 #[derive(Deserialize)]
@@ -66,15 +70,14 @@ fn flat(nested: &Value) -> Vec<f32> {
     }
 }
 
-#[test]
-fn the_toy_model_trains_as_in_pytorch() -> Result<()> {
+fn the_toy_model_trains_as_in_pytorch(strategy: impl Strategy) {
     let file: Value = serde_json::from_str(include_str!("../reference/toy_training.json")).unwrap();
     let cases = <[Case; 2]>::deserialize(&file["cases"]).unwrap();
     on_processes(8, |_| {
         let mesh = DeviceMesh::new(device(), [2, 4], ["replicate", "shard"])?;
         for case in cases {
             let (toy, units) = Toy::describe();
-            let model = hsdp(&mesh, units)?;
+            let model = strategy.build(&mesh, units)?;
             for (name, values) in &case.initial {
                 model.write(model.units().find(name)?, flat(values).as_slice().into())?;
             }
@@ -100,26 +103,27 @@ fn the_toy_model_trains_as_in_pytorch() -> Result<()> {
         }
         Ok(())
     })
+    .unwrap();
 }
 
 /// How to train on batches of 96.
 #[derive(Clone, Copy)]
-struct Regime {
-    config: HsdpConfig,
+struct Regime<S> {
+    strategy: S,
     microbatches: usize,
     /// Of all microbatches but the last.
     sync: GradientSync,
 }
 
-impl Regime {
-    fn plain() -> Self {
-        Self { config: HsdpConfig::default(), microbatches: 1, sync: GradientSync::Full }
+impl<S: Strategy> Regime<S> {
+    fn of(strategy: S) -> Self {
+        Self { strategy, microbatches: 1, sync: GradientSync::Full }
     }
 
     /// The weights after a few steps.
     fn train(self, mesh: &DeviceMesh) -> Result<Vec<f32>> {
         let (toy, units) = Toy::describe();
-        let model = Hsdp::new(mesh, units, self.config)?;
+        let model = self.strategy.build(mesh, units)?;
         // Adam would hide a wrong scale of the gradient, so the two take turns.
         let mut optimizers: [Box<dyn Optimizer>; 2] = [
             Box::new(Sgd::new(&model, 0.5, SgdOptions::default().momentum(0.9))?),
@@ -149,26 +153,41 @@ fn alone(mesh: &DeviceMesh) -> Result<DeviceMesh> {
 }
 
 #[test]
-fn every_shape_of_eight_ranks_ends_with_the_same_bits() -> Result<()> {
+fn every_shape_and_strategy_of_eight_ranks_ends_with_the_same_bits() -> Result<()> {
     // NCCL chooses its own order of sums.
     let tolerance = if device() == "cpu" { 0.0 } else { 1e-5 };
     on_processes(8, |world| {
-        let first = Regime::plain().train(&mesh(world, &[1, 8])?)?;
+        let first = Regime::of(HsdpConfig::default()).train(&mesh(world, &[1, 8])?)?;
         assert!(first != weights(&hsdp(&mesh(world, &[8])?, Toy::describe().1)?)?);
         for shape in [[2, 4], [4, 2], [8, 1]] {
-            assert_close(&Regime::plain().train(&mesh(world, &shape)?)?, &first, tolerance);
+            assert_close(
+                &Regime::of(HsdpConfig::default()).train(&mesh(world, &shape)?)?,
+                &first,
+                tolerance,
+            );
+        }
+        // The layers have 440 and 220 bytes.
+        let mesh = mesh(world, &[2, 4])?;
+        for (first_cap, cap) in [(1, 1), (220, 1 << 20), (221, 300), (1 << 20, 25 << 20)] {
+            let config = DdpConfig::default().first_bucket_cap(first_cap).bucket_cap(cap);
+            for cut in [true, false] {
+                assert_close(
+                    &Regime::of(config.optimize_ddp(cut)).train(&mesh)?,
+                    &first,
+                    tolerance,
+                );
+            }
         }
         Ok(())
     })
 }
 
-#[test]
-fn any_mesh_trains_as_one_process_does() {
+fn any_mesh_trains_as_one_process_does(strategy: impl Strategy) {
     for shape in [&[2, 1][..], &[1, 1], &[3], &[2, 3]] {
         on_mesh(shape, |mesh| {
             assert_close(
-                &Regime::plain().train(mesh)?,
-                &Regime::plain().train(&alone(mesh)?)?,
+                &Regime::of(strategy).train(mesh)?,
+                &Regime::of(strategy).train(&alone(mesh)?)?,
                 1e-5,
             );
             Ok(())
@@ -176,25 +195,23 @@ fn any_mesh_trains_as_one_process_does() {
     }
 }
 
-#[test]
-fn a_slice_of_a_larger_mesh_trains_in_either_order() {
+fn a_slice_of_a_larger_mesh_trains_in_either_order(strategy: impl Strategy) {
     on_mesh(&[8], |flat| {
         let mesh = flat.unflatten(0, [2, 2, 2], ["replicate", "tp", "shard"])?;
-        let expected = Regime::plain().train(&alone(&mesh)?)?;
+        let expected = Regime::of(strategy).train(&alone(&mesh)?)?;
         for dims in [["replicate", "shard"], ["shard", "replicate"]] {
-            assert_close(&Regime::plain().train(&mesh.slice(dims)?)?, &expected, 1e-5);
+            assert_close(&Regime::of(strategy).train(&mesh.slice(dims)?)?, &expected, 1e-5);
         }
         Ok(())
     });
 }
 
-#[test]
-fn four_microbatches_equal_one_batch_at_every_level() {
+fn four_microbatches_equal_one_batch_at_every_level(strategy: impl Strategy) {
     for shape in [[2, 2], [1, 2], [2, 1], [1, 1]] {
         on_mesh(&shape, |mesh| {
-            let expected = Regime::plain().train(mesh)?;
+            let expected = Regime::of(strategy).train(mesh)?;
             for sync in [GradientSync::Full, GradientSync::WithinShard, GradientSync::None] {
-                let regime = Regime { microbatches: 4, sync, ..Regime::plain() };
+                let regime = Regime { microbatches: 4, sync, ..Regime::of(strategy) };
                 assert_close(&regime.train(mesh)?, &expected, 1e-5);
             }
             Ok(())
@@ -205,12 +222,20 @@ fn four_microbatches_equal_one_batch_at_every_level() {
 #[test]
 fn prefetching_and_keeping_change_no_bit() {
     on_mesh(&[2, 2], |mesh| {
-        let (expected, default) = (Regime::plain().train(mesh)?, HsdpConfig::default());
+        let (expected, default) =
+            (Regime::of(HsdpConfig::default()).train(mesh)?, HsdpConfig::default());
         for config in
             [default.prefetch(0), default.prefetch(9), default.after_forward(AfterForward::Keep)]
         {
-            assert_eq!(Regime { config, ..Regime::plain() }.train(mesh)?, expected);
+            assert_eq!(Regime::of(config).train(mesh)?, expected);
         }
         Ok(())
     });
 }
+
+under_each_strategy!(
+    the_toy_model_trains_as_in_pytorch,
+    any_mesh_trains_as_one_process_does,
+    a_slice_of_a_larger_mesh_trains_in_either_order,
+    four_microbatches_equal_one_batch_at_every_level
+);

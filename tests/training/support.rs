@@ -1,9 +1,11 @@
 //! Small models whose gradients a test dictates.
 
 use devicemesh::mesh::Layout;
-use devicemesh::model::{Init, ParamId, Units, Write};
+use devicemesh::model::{Init, ParamId, UnitId, Units, Write};
 use devicemesh::optim::{Sgd, SgdOptions};
-use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer, Result, World};
+use devicemesh::{
+    DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, Optimizer, Result, World,
+};
 
 use crate::common::{self, Outcome, device};
 
@@ -33,6 +35,69 @@ pub fn hsdp(mesh: &DeviceMesh, units: Units) -> Result<Hsdp> {
     Hsdp::new(mesh, units, HsdpConfig::default())
 }
 
+/// Units of one vector of ones each, both named `a`, `b` and so on.
+pub fn layers<const N: usize>(lens: [usize; N]) -> (Units, [(UnitId, ParamId); N]) {
+    let (mut units, mut names) = (Units::new(), 'a'..);
+    let layers = lens.map(|len| {
+        let name = names.next().unwrap();
+        let unit = units.add_unit(name);
+        (unit, units.add_param(unit, name, [len], Init::Constant(1.0)))
+    });
+    (units, layers)
+}
+
+/// DDP with a bucket for each unit.
+pub fn fine() -> DdpConfig {
+    DdpConfig::default().bucket_cap(1)
+}
+
+/// The settings of a strategy.
+pub trait Strategy: Copy + Sync {
+    fn build(self, mesh: &DeviceMesh, units: Units) -> Result<impl DataParallel>;
+    fn with_seed(self, seed: u64) -> Self;
+    fn with_divisor(self, divisor: f64) -> Self;
+}
+
+macro_rules! strategy {
+    ($config:ty, $model:ty) => {
+        impl Strategy for $config {
+            fn build(self, mesh: &DeviceMesh, units: Units) -> Result<impl DataParallel> {
+                <$model>::new(mesh, units, self)
+            }
+
+            fn with_seed(self, seed: u64) -> Self {
+                self.seed(seed)
+            }
+
+            fn with_divisor(self, divisor: f64) -> Self {
+                self.divisor(divisor)
+            }
+        }
+    };
+}
+
+strategy!(HsdpConfig, Hsdp);
+strategy!(DdpConfig, Ddp);
+
+/// Makes two tests of each function that takes a [`Strategy`].
+macro_rules! under_each_strategy {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn hsdp() {
+                super::$test(devicemesh::HsdpConfig::default());
+            }
+
+            #[test]
+            fn ddp() {
+                super::$test(crate::support::fine());
+            }
+        }
+    )+};
+}
+
+pub(crate) use under_each_strategy;
+
 /// A backward through the unit of `param`, in which that alone gets a gradient.
 pub fn backward(model: &impl DataParallel, param: ParamId, gradient: &[f32]) -> Result<()> {
     model.backward(model.units().param(param)?.unit(), |_, grads| {
@@ -43,6 +108,12 @@ pub fn backward(model: &impl DataParallel, param: ParamId, gradient: &[f32]) -> 
         }
         memory.copy_from(&sum)
     })
+}
+
+/// Enters the units as a step would, and computes nothing.
+pub fn forward_and_backward(model: &impl DataParallel, units: &[UnitId]) -> Result<()> {
+    units.iter().try_for_each(|unit| model.forward(unit, |_| Ok(())))?;
+    units.iter().rev().try_for_each(|unit| model.backward(unit, |_, _| Ok(())))
 }
 
 /// Subtracts the gradients from the weights.

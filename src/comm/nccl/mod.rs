@@ -34,7 +34,7 @@ use super::call::{Call, Kind, Signature};
 use super::channel::Members;
 use super::{Origin, ReduceOp};
 use crate::device::cuda::{Gpu, Lane};
-use crate::device::{DType, View, ViewMut};
+use crate::device::{DType, Stamp, View, ViewMut};
 use crate::error::Result;
 use crate::world::ledger::{self, Entry, Half, LedgerId};
 use crate::world::{Mark, World};
@@ -101,6 +101,10 @@ impl Nccl {
         Ok(Fence { gpu: lane.gpu, event: lane.mark()?, link, claims, joined: OnceCell::new() })
     }
 
+    pub fn stamp(&self) -> Result<Stamp> {
+        self.route.lane().moment().map(Stamp::Gpu)
+    }
+
     pub fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
         self.route.lane().add(sum, term)
     }
@@ -150,7 +154,7 @@ impl Nccl {
             lane.upload(staged, given.host_bytes()?)?;
         }
         if let Some((wide, source)) = wide.zip(source) {
-            lane.cast(wide, source, 1)?;
+            lane.cast(wide, source, 1.0)?;
         }
 
         let entry = entry(&call, signature);
@@ -166,7 +170,7 @@ impl Nccl {
 
         let has_result = !matches!(call.kind, Kind::Reduce { root, .. } if root != *me);
         if let Some((output, summed)) = output.zip(summed).filter(|_| averaged && has_result) {
-            lane.cast(output, summed, ranks.len())?;
+            lane.cast(output, summed, ranks.len() as f64)?;
         }
         if let Some((output, (staged, _))) = call.output.zip(staged_output) {
             link.rely_on(mark);

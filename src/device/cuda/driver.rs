@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{CUdevice_attribute, CUevent, CUresult};
 use once_cell::sync::Lazy;
 
 use super::library::{Library, Wanted, functions};
@@ -18,9 +18,11 @@ use crate::error::{Error, ErrorKind, Result, error};
 const MAJORS: [c_int; 2] = [13, 12];
 
 functions! {
-    struct Functions {
+    pub(super) struct Functions {
         fn cuDriverGetVersion(*mut c_int) -> c_int;
         fn cuInit(u32) -> c_int;
+        // `cudarc` may ask for a later version of this, which drivers before 12.8 lack.
+        fn cuEventElapsedTime(*mut f32, CUevent, CUevent) -> c_int;
     }
 }
 
@@ -30,6 +32,7 @@ pub(crate) struct Driver {
     /// The newest CUDA that it runs, as major and minor.
     pub version: [c_int; 2],
     pub gpus: usize,
+    pub(super) functions: Functions,
 }
 
 /// What can be known of a GPU without making a context on it.
@@ -89,7 +92,12 @@ impl Driver {
         }
         let gpus =
             if status == 0 { result::device::get_count().attempt("count GPUs")? } else { 0 };
-        Ok(Self { path: library.path_of("cuInit")?, version, gpus: gpus.unsigned_abs() as usize })
+        Ok(Self {
+            path: library.path_of("cuInit")?,
+            version,
+            gpus: gpus.unsigned_abs() as usize,
+            functions,
+        })
     }
 
     /// The GPU of the rank with this place on its host.

@@ -116,7 +116,7 @@ struct f16 {
 
 // `to = from / divisor`, worked out in the wider type. `to` may be `from`.
 #define CAST(From, To, Wide)                                                                      \
-    extern "C" __global__ void cast_##From##_##To(To* to, const From* from, u64 n, u64 divisor) { \
+    extern "C" __global__ void cast_##From##_##To(To* to, const From* from, u64 n, f64 divisor) { \
         FOR_EACH(i, n) to[i] = To(divisor == 1 ? Wide(from[i]) : Wide(from[i]) / Wide(divisor));  \
     }
 

@@ -101,12 +101,7 @@ impl Lane<'_> {
 
     /// `to = from / divisor`, between a type and its [widened](DType::widened) one. If those are the
     /// same, the spans may be too.
-    pub fn cast(
-        self,
-        to: (Span<'_>, DType),
-        from: (Span<'_>, DType),
-        divisor: usize,
-    ) -> Result<()> {
+    pub fn cast(self, to: (Span<'_>, DType), from: (Span<'_>, DType), divisor: f64) -> Result<()> {
         let ((to, to_type), (from, from_type)) = (to, from);
         let n = to.len / to_type.size();
         assert!(n == from.len / from_type.size() && to.gpu == self.gpu && from.gpu == self.gpu);

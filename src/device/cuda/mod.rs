@@ -11,6 +11,7 @@ pub(crate) mod kernels;
 mod lane;
 pub(crate) mod library;
 mod memory;
+mod moment;
 pub(crate) mod nvrtc;
 mod transfer;
 
@@ -21,6 +22,7 @@ pub(crate) use self::driver::Attempt;
 pub(crate) use self::gpu::{Audit, Gpu};
 pub(crate) use self::lane::{Grid, Lane};
 pub(crate) use self::memory::{Memory, Span};
+pub(crate) use self::moment::Moment;
 pub(crate) use self::nvrtc::Program;
 pub(super) use self::transfer::copy;
 use crate::error::Result;

@@ -11,7 +11,7 @@ use devicemesh::launch::{self, Exit};
 use devicemesh::{Buffer, Group, ReduceOp, World};
 use serde::Serialize;
 
-use super::{Common, MAX_REPEATS, Result, combine, median};
+use super::{Common, MAX_REPEATS, Result, combine, median, size};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -67,10 +67,6 @@ enum Type {
     I64,
     #[value(alias = "uint8")]
     U8,
-}
-
-fn size(text: &str) -> std::result::Result<u64, parse_size::Error> {
-    parse_size::Config::new().with_binary().parse_size(text)
 }
 
 #[derive(Serialize)]

@@ -9,11 +9,13 @@ use devicemesh::mesh::{Layout, Shape};
 use devicemesh::model::Shard;
 use devicemesh::nn::Matrix;
 use devicemesh::optim::{AdamW, AdamWOptions};
-use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer, ReduceOp, World};
+use devicemesh::{
+    DataParallel, Ddp, DdpConfig, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp, World,
+};
 use serde::Serialize;
 
 use super::mlp::Mlp;
-use super::{Common, MAX_REPEATS, Result, combine, median};
+use super::{Common, MAX_REPEATS, Result, combine, median, size};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,6 +39,15 @@ pub struct Args {
     /// Samples on each rank
     #[arg(long, default_value_t = 32, value_parser = value_parser!(u16).range(1..=8192))]
     rows: u16,
+    /// Under ddp, the size at which the first bucket is closed
+    #[arg(long, default_value = "1MiB", value_name = "SIZE", value_parser = size)]
+    first_bucket_cap: u64,
+    /// Under ddp, the size at which every other bucket is closed
+    #[arg(long, default_value = "25MiB", value_name = "SIZE", value_parser = size)]
+    bucket_cap: u64,
+    /// Under ddp, run backward in one piece, and reduce all buckets at its end
+    #[arg(long)]
+    no_optimize_ddp: bool,
     #[command(flatten)]
     common: Common,
 }
@@ -46,6 +57,8 @@ pub struct Args {
 enum Strategy {
     /// Shard within a row of the mesh, and replicate across rows
     Hsdp,
+    /// Replicate over all ranks of the mesh
+    Ddp,
     /// The same work on as many ranks, with the optimizer on one shard and no communication
     Local,
 }
@@ -69,6 +82,15 @@ struct Report {
     last_loss: f64,
 }
 
+/// What the timed steps need besides the model.
+struct Run {
+    mlp: Mlp,
+    everyone: Group,
+    idle_mib: f64,
+    /// The optimizer updates one of so many parts of each shard.
+    parts: usize,
+}
+
 impl Args {
     pub fn run(self) -> Exit {
         launch::run(self.mesh.size(), |world| {
@@ -85,25 +107,33 @@ impl Args {
             Err(format!("--mesh takes 1 or 2 dimensions, such as 2x4, not {}", self.mesh))?;
         }
         let mesh = DeviceMesh::from_layout(world, self.common.device, Layout::new(&self.mesh)?)?;
-        let (device, everyone) = (mesh.device(), mesh.flatten(0..mesh.ndim())?.group(0)?.clone());
-        // Between barriers, because a shared page's weight depends on who else maps it.
-        let mib = || -> Result<f64> {
-            let used = everyone.barrier().and_then(|()| device.memory_used())?;
-            combine(&everyone, ReduceOp::Max, used as f64 / f64::from(1 << 20))
-        };
-        let idle_mib = mib()?;
-
+        let everyone = mesh.flatten(0..mesh.ndim())?.group(0)?.clone();
+        let idle_mib = mib(&everyone)?;
         let (mlp, units) = Mlp::describe(self.layers.into(), self.width.into());
-        let parameters = units.params().iter().map(|param| param.size()).sum();
-        let (home, parts) = match self.strategy {
-            Strategy::Hsdp => (mesh.clone(), 1),
+        let run = Run { mlp, everyone, idle_mib, parts: 1 };
+        match self.strategy {
+            Strategy::Hsdp => self.time(&Hsdp::new(&mesh, units, HsdpConfig::default())?, run),
+            Strategy::Ddp => {
+                let config = DdpConfig::default()
+                    .first_bucket_cap(self.first_bucket_cap as usize)
+                    .bucket_cap(self.bucket_cap as usize)
+                    .optimize_ddp(!self.no_optimize_ddp);
+                self.time(&Ddp::new(&mesh, units, config)?, run)
+            }
             Strategy::Local => {
                 let alone = Layout::from_ranks(&ndarray::arr1(&[world.rank()]))?;
-                (DeviceMesh::subset(world, device.kind(), alone)?, mesh.dim_size(mesh.ndim() - 1)?)
+                let alone = DeviceMesh::subset(world, self.common.device, alone)?;
+                let parts = mesh.dim_size(mesh.ndim() - 1)?;
+                self.time(&Hsdp::new(&alone, units, HsdpConfig::default())?, Run { parts, ..run })
             }
-        };
-        let model = Hsdp::new(&home, units, HsdpConfig::default())?;
-        let mut optimizer = AdamW::new(&model, 1e-4, AdamWOptions::default())?;
+        }
+    }
+
+    fn time(&self, model: &impl DataParallel, run: Run) -> Result<Report> {
+        let Run { mlp, everyone, idle_mib, parts } = run;
+        let (mesh, device) = (model.mesh(), everyone.device());
+        let parameters = model.units().params().iter().map(|param| param.size()).sum();
+        let mut optimizer = AdamW::new(model, 1e-4, AdamWOptions::default())?;
         let shape = [self.rows, self.width].map(usize::from);
         let [input, target] = [1.0, 2.0].map(|pitch| {
             let wave = |index: usize| (pitch * (index + mesh.rank()) as f32).sin();
@@ -117,12 +147,12 @@ impl Args {
             [(); 4].map(|()| vec![f64::NAN; self.steps as usize]);
         for step in 0..total {
             let (start, waited) = (Instant::now(), model.waited());
-            let loss = mlp.forward_and_backward(&model, &input, &target)?;
+            let loss = mlp.forward_and_backward(model, &input, &target)?;
             model.update(&mut |shard| optimizer.update(first_part(shard, parts)?))?;
             everyone.barrier()?;
             let figures =
                 [start.elapsed(), model.waited() - waited].map(|time| time.as_secs_f64() * 1e3);
-            let (loss, used) = (loss.value()?, mib()?);
+            let (loss, used) = (loss.value()?, mib(&everyone)?);
             if let Some(at) = step.checked_sub(self.warmup as usize) {
                 ([times[at], waits[at]], mibs[at], losses[at]) = (figures, used, loss);
             }
@@ -141,6 +171,13 @@ impl Args {
             last_loss: combine(&everyone, ReduceOp::Avg, losses[losses.len() - 1])?,
         })
     }
+}
+
+/// The most memory that any rank uses. Between barriers, because a shared page's weight depends on
+/// who else maps it.
+fn mib(everyone: &Group) -> Result<f64> {
+    let used = everyone.barrier().and_then(|()| everyone.device().memory_used())?;
+    combine(everyone, ReduceOp::Max, used as f64 / f64::from(1 << 20))
 }
 
 /// The first of so many equal parts of a shard.

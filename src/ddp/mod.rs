@@ -1,0 +1,346 @@
+//! Distributed data parallelism: every rank has the whole model, and gradients are summed in buckets.
+//!
+//! The *plan* groups a model's units into *buckets*, and cuts backward into *segments* at the same
+//! places. When a segment ends, the *reducer* hands its bucket to the *hook*, which sums it in the
+//! background while the next segment computes.
+
+mod buckets;
+mod config;
+mod hook;
+mod plan;
+mod progress;
+mod reducer;
+mod replica;
+mod roll;
+mod times;
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, mem};
+
+use parking_lot::{Mutex, MutexGuard};
+
+pub use self::config::DdpConfig;
+pub use self::hook::{CommHook, Compress, Reduction};
+pub use self::plan::{Bucket, BucketPlan, Segment};
+use self::reducer::Reducer;
+use self::replica::Replica;
+use self::roll::Next;
+pub use self::times::BucketTimes;
+use crate::comm::{Call, Kind};
+use crate::device::{Buffer, View, kernels};
+use crate::error::{Result, ensure};
+use crate::mesh::DeviceMesh;
+use crate::model::{
+    self, BufferId, Buffers, DataParallel, Gradient, GradientSync, LentBuffer, ParamId, Params,
+    Pass, Phase, Piece, Sealed, Shard, Tally, UnitId, Units,
+};
+
+/// A model that is replicated over all ranks of a mesh. Clones are handles to the same model.
+///
+/// Only reducing gradients and stepping are collective. So one rank may evaluate or read alone, and
+/// ranks may enter different units, if each ends its backward with
+/// [`finish_backward`](DataParallel::finish_backward).
+///
+/// ```
+/// use devicemesh::model::Units;
+/// use devicemesh::nn::Linear;
+/// use devicemesh::{Ddp, DdpConfig, DeviceMesh};
+///
+/// let mut units = Units::new();
+/// for name in ["first", "second", "third"] {
+///     let unit = units.add_unit(name);
+///     Linear::new(&mut units, unit, name, 512, 512);
+/// }
+/// let model = Ddp::new(&DeviceMesh::new("cpu", [1], ["dp"])?, units, DdpConfig::default())?;
+/// let buckets = Vec::from_iter(model.plan().buckets().map(|bucket| bucket.params().join(" ")));
+/// assert_eq!(buckets, ["third.weight third.bias", "second.weight second.bias first.weight first.bias"]);
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Ddp {
+    replica: Arc<Replica>,
+    config: DdpConfig,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    /// One for each unit.
+    weights: Vec<Arc<Buffer>>,
+    buffers: Buffers,
+    reducer: Reducer,
+    tally: Tally,
+    phase: Phase,
+}
+
+impl Ddp {
+    /// Builds this rank's replica. All ranks of the mesh call it, compare models and settings, and
+    /// start with the values of its first rank.
+    pub fn new(mesh: &DeviceMesh, mut units: Units, config: DdpConfig) -> Result<Self> {
+        units.check()?;
+        units.put_trainable_first();
+        let (plan, groups) = (config.plan(&units)?, mesh.groups()?);
+        let seed = model::agree(mesh, &units, config.describe(), config.seed)?;
+        let group = match groups {
+            [only] => only.clone(),
+            _ => mesh.flatten(0..mesh.ndim())?.group(0)?.clone(),
+        };
+        tracing::debug!(rank = mesh.rank(), "the plan of DDP's buckets:\n{plan}");
+
+        let replica = Arc::new(Replica::new(mesh, group, units, plan));
+        let (units, device) = (&replica.units, mesh.device());
+        let whole = |unit: usize| {
+            units.initial(device, unit, 0..units.units()[unit].len, seed).map(Arc::new)
+        };
+        let state = State {
+            weights: (0..units.units().len()).map(whole).collect::<Result<_>>()?,
+            buffers: Buffers::new(device, units, seed)?,
+            reducer: Reducer::new(&replica)?,
+            tally: Tally::new(device, units)?,
+            phase: Phase::Clear,
+        };
+        Ok(Self { replica, config, state: Arc::new(Mutex::new(state)) })
+    }
+
+    /// The buckets and segments.
+    pub fn plan(&self) -> &BucketPlan {
+        &self.replica.plan
+    }
+
+    /// The units of each segment, last segment of the model first. Code that differentiates several
+    /// units at once should pass one of these to each [`backward`](DataParallel::backward).
+    pub fn segments(&self) -> Vec<Vec<UnitId>> {
+        let units =
+            |segment: &Segment| segment.indices().map(|unit| self.units().unit_id(unit)).collect();
+        self.plan().segments().map(units).collect()
+    }
+
+    /// The times of each bucket in the last backward that has been waited for, as a step does.
+    pub fn bucket_times(&self) -> Result<Vec<BucketTimes>> {
+        self.state()?.reducer.buckets.last.as_ref().map_or(Ok(Vec::new()), |last| last.read())
+    }
+
+    /// Has `hook` reduce the buckets from now on. All ranks set the same, between the same two steps.
+    pub fn set_hook(&self, hook: impl CommHook + 'static) -> Result<()> {
+        self.state()?.reducer.buckets.hook = Box::new(hook);
+        Ok(())
+    }
+
+    /// Says that this rank has run out of data, and returns once all have. All ranks call it.
+    ///
+    /// Until then this rank adds zeros to the others' gradients, which are still divided by the
+    /// number of all ranks. For each of their steps it calls `step`, which must do what they do after
+    /// backward: clip, set the learning rate, and step the optimizer. So all end with equal weights,
+    /// and with equal optimizer state.
+    pub fn join<E: From<crate::Error>>(
+        &self,
+        mut step: impl FnMut() -> Result<(), E>,
+    ) -> Result<(), E> {
+        {
+            let mut state = self.state()?;
+            state.expect_stepped("join")?;
+            state.reducer.joined = true;
+        }
+        let mut follow = || {
+            while self.follow_to_step()? {
+                step()?;
+                // The others are waiting for this rank in their step.
+                self.state()?.expect_stepped("go on after the closure of join")?;
+            }
+            Ok(())
+        };
+        let result = follow();
+        self.state.lock().reducer.joined = false;
+        result
+    }
+
+    /// Takes part in the others' reductions. Returns true when they step, and false when all have joined.
+    fn follow_to_step(&self) -> Result<bool> {
+        let state = &mut *self.state()?;
+        loop {
+            match self.replica.waits.count(|| state.reducer.roll.listen())? {
+                Some(Next::Step) => return state.phase.accumulate().map(|()| true),
+                Some(Next::Accumulate) => state.reducer.reduce_all()?,
+                Some(Next::Reduce) => {
+                    state.reducer.clear().and_then(|()| state.reducer.reduce_all())?
+                }
+                None => return state.reducer.clear().map(|()| false),
+            }
+        }
+    }
+
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        model::lock(&self.state, self.mesh().world())
+    }
+
+    /// Completes the reduction, unless that has been done.
+    fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
+        let State { reducer, tally, phase, .. } = state;
+        let Replica { mesh, group, plan, waits, .. } = &*self.replica;
+        phase.reduce(self.config.divisor, mesh, || {
+            reducer.progress.expect_finished()?;
+            reducer.complete()?;
+            let buckets = &reducer.buckets;
+            tally.begin(|param| buckets.used_here(param))?;
+            tally.sum_over(group, waits)?;
+            for bucket in (0..plan.buckets().len()).filter(|_| measure) {
+                buckets.read(bucket, None, |sum| tally.add_squares(sum))?;
+            }
+            tally.end(measure, mesh.world(), waits)
+        })
+    }
+}
+
+impl State {
+    /// `action` completes "cannot ...".
+    fn expect_stepped(&self, action: &str) -> Result<()> {
+        ensure!(
+            matches!(self.phase, Phase::Clear),
+            "cannot {action} with gradients that have not been applied; step the optimizer first"
+        );
+        Ok(())
+    }
+
+    fn clear_gradients(&mut self) -> Result<()> {
+        self.reducer.clear()?;
+        self.phase = Phase::Clear;
+        Ok(())
+    }
+
+    fn expect_none_lent(&self, units: &Units) -> Result<()> {
+        let lent = self.weights.iter().position(|weights| Arc::strong_count(weights) > 1);
+        lent.map_or(Ok(()), |unit| Err(units.lent(unit)))
+    }
+}
+
+impl Sealed for Ddp {
+    fn spoil_gradients(&self) {
+        if let Ok(mut state) = self.state() {
+            state.phase = Phase::Spoiled;
+        }
+    }
+}
+
+impl DataParallel for Ddp {
+    fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params> {
+        let (entered, state) = (self.units().indices(units)?, &mut *self.state()?);
+        if pass == Pass::Backward {
+            state.phase.accumulate()?;
+        }
+        for &unit in entered.iter().filter(|&&unit| self.replica.places[unit].is_some()) {
+            match pass {
+                Pass::Forward => state.reducer.progress.forward(unit),
+                Pass::Backward => {
+                    state.reducer.progress.reopen(unit);
+                    state.reducer.enter(unit)?;
+                }
+                Pass::Evaluate => {}
+            }
+        }
+        let lent = entered.iter().map(|&unit| (unit, Arc::clone(&state.weights[unit])));
+        Ok(Params::new(&self.replica.units, lent.collect()))
+    }
+
+    fn gradient(&self, param: ParamId) -> Result<Gradient> {
+        let (param, mut state) = (self.units().trainable(param)?, self.state()?);
+        state.phase.accumulate()?;
+        state.reducer.lend(param)
+    }
+
+    fn gradient_ready(&self, param: ParamId) -> Result<()> {
+        let (param, mut state) = (self.units().trainable(param)?, self.state()?);
+        state.phase.accumulate()?;
+        state.reducer.mark_ready(param)
+    }
+
+    fn finish_backward(&self) -> Result<()> {
+        let mut state = self.state()?;
+        state.phase.accumulate()?;
+        state.reducer.finish()
+    }
+
+    fn clip_grad_norm(&self, max_norm: f32) -> Result<f32> {
+        Phase::check_max_norm(max_norm)?;
+        let state = &mut *self.state()?;
+        self.reduce(state, true)?;
+        Ok(state.phase.clip(max_norm))
+    }
+
+    fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()> {
+        let (state, Replica { group, units, places, waits, .. }) =
+            (&mut *self.state()?, &*self.replica);
+        state.reducer.progress.expect_finished()?;
+        state.expect_none_lent(units)?;
+        state.buffers.expect_none_lent()?;
+        self.reduce(state, false)?;
+        waits.count(|| state.buffers.broadcast([group]))?;
+        let (gradient_scale, mut pieces) = (state.phase.begin_update(), Vec::new());
+        for (unit, (weights, place)) in state.weights.iter_mut().zip(places).enumerate() {
+            let Some((bucket, range)) = place.clone() else { continue };
+            let weights = Arc::get_mut(weights)
+                .ok_or_else(|| units.lent(unit))?
+                .view_mut()
+                .slice(0..range.len())?;
+            let used = units.trainable_of(unit).filter(|param| state.tally.was_used(param));
+            pieces.clear();
+            pieces
+                .extend(used.map(|param| Piece { param: param.id(), range: param.range.clone() }));
+            state.reducer.buckets.read(bucket, Some(range), |gradient| {
+                update(Shard {
+                    unit: units.unit_id(unit),
+                    weights,
+                    gradient,
+                    gradient_scale,
+                    pieces: &mut pieces,
+                })
+            })?;
+        }
+        state.clear_gradients()
+    }
+
+    fn zero_grad(&self) -> Result<()> {
+        self.state()?.clear_gradients()
+    }
+
+    fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync {
+        // If the job has failed, the next call says so.
+        self.state().map_or(sync, |mut state| mem::replace(&mut state.reducer.sync, sync))
+    }
+
+    fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
+        let (param, mut state) = (self.units().param(param)?, self.state()?);
+        param.check_values(values)?;
+        let weights = Arc::get_mut(&mut state.weights[param.unit_index()]);
+        let weights = weights.ok_or_else(|| self.units().lent(param.unit_index()))?;
+        let mut part = weights.view_mut().slice(param.range.clone())?;
+        kernels::copy(part.view_mut(), values)?;
+        self.replica
+            .group
+            .run(Call::in_place(Kind::Broadcast { root: 0 }, part).of_unit(param.name()))
+    }
+
+    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer> {
+        self.state()?.buffers.lend(buffer)
+    }
+
+    fn mesh(&self) -> &DeviceMesh {
+        &self.replica.mesh
+    }
+
+    fn units(&self) -> &Units {
+        &self.replica.units
+    }
+
+    fn waited(&self) -> Duration {
+        self.replica.waits.total()
+    }
+}
+
+impl fmt::Debug for Ddp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ddp")
+            .field("mesh", self.mesh())
+            .field("config", &self.config)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,40 @@
+//! Events that keep the time.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::CudaEvent;
+use cudarc::driver::sys::CUevent_flags;
+
+use super::driver::Driver;
+use super::{Attempt, Gpu, Lane};
+use crate::error::{Result, error};
+
+#[derive(Clone)]
+pub(crate) struct Moment(&'static Gpu, Arc<CudaEvent>);
+
+impl Lane<'_> {
+    pub fn moment(self) -> Result<Moment> {
+        let event = self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
+        Ok(Moment(
+            self.gpu,
+            Arc::new(event.attempt(format_args!("record the time on {}", self.gpu))?),
+        ))
+    }
+}
+
+impl Moment {
+    pub fn since(&self, Self(_, earlier): &Self) -> Result<Duration> {
+        let (Self(gpu, later), mut milliseconds) = (self, 0.0);
+        gpu.bind()?;
+        [earlier, later].into_iter().try_for_each(|event| gpu.main().block_on(event))?;
+        let elapsed = Driver::get()?.functions.cuEventElapsedTime;
+        // SAFETY: Both events are alive, and it writes one float.
+        match unsafe { elapsed(&raw mut milliseconds, earlier.cu_event(), later.cu_event()) } {
+            0 => Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()),
+            status => Err(error!(System, "cannot read the time on {gpu}: error {status}")),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Where a model's gradients are between one step and the next, under any strategy.
+
+use crate::error::{Error, Result, ensure, error};
+use crate::mesh::DeviceMesh;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Phase {
+    /// No gradient since the last step.
+    Clear,
+    Accumulating,
+    /// Gradients are fully reduced. Their true value, and `norm`'s, is `scale` times what is stored.
+    Reduced {
+        norm: f64,
+        scale: f64,
+    },
+    /// A backward or a step failed halfway.
+    Spoiled,
+}
+
+pub(crate) fn check_divisor(divisor: Option<f64>) -> Result<()> {
+    let divisor = divisor.unwrap_or(1.0);
+    ensure!(
+        divisor.is_finite() && divisor > 0.0,
+        "the gradient divisor must be positive and finite, not {divisor}"
+    );
+    Ok(())
+}
+
+impl Phase {
+    pub fn accumulate(&mut self) -> Result<()> {
+        match self {
+            Self::Clear | Self::Accumulating => {
+                *self = Self::Accumulating;
+                Ok(())
+            }
+            Self::Reduced { .. } => Err(error!(
+                Invalid,
+                "the gradients have been clipped; step, or call zero_grad, before the next backward"
+            )),
+            Self::Spoiled => Err(spoiled()),
+        }
+    }
+
+    /// Has `complete` finish the reduction and return the stored norm, unless that has been done.
+    pub fn reduce(
+        &mut self,
+        divisor: Option<f64>,
+        mesh: &DeviceMesh,
+        complete: impl FnOnce() -> Result<f64>,
+    ) -> Result<()> {
+        match self {
+            Self::Clear => Err(error!(
+                Invalid,
+                "there are no gradients: no backward has run since the last step"
+            )),
+            Self::Accumulating => {
+                *self = Self::Reduced {
+                    norm: complete()?,
+                    scale: 1.0 / divisor.unwrap_or(mesh.size() as f64),
+                };
+                Ok(())
+            }
+            Self::Reduced { .. } => Ok(()),
+            Self::Spoiled => Err(spoiled()),
+        }
+    }
+
+    pub fn check_max_norm(max_norm: f32) -> Result<()> {
+        ensure!(max_norm >= 0.0, "cannot clip gradients to a norm of {max_norm}");
+        Ok(())
+    }
+
+    /// After [`reduce`](Self::reduce). Returns the norm before clipping.
+    pub fn clip(&mut self, max_norm: f32) -> f32 {
+        let Self::Reduced { norm, scale } = self else {
+            unreachable!("the gradients have been reduced")
+        };
+        let norm = *norm * *scale;
+        if max_norm.is_finite() {
+            // Unlike `min`, `clamp` passes a NaN on.
+            *scale *= (f64::from(max_norm) / (norm + 1e-6)).clamp(0.0, 1.0);
+        }
+        norm as f32
+    }
+
+    /// After [`reduce`](Self::reduce). Returns the gradients' scale. They count as spoiled until they
+    /// are cleared, since a second attempt would update some weights twice.
+    pub fn begin_update(&mut self) -> f32 {
+        let Self::Reduced { scale, .. } = std::mem::replace(self, Self::Spoiled) else {
+            unreachable!("the gradients have been reduced")
+        };
+        scale as f32
+    }
+}
+
+fn spoiled() -> Error {
+    error!(Invalid, "a backward or a step failed halfway; call zero_grad to discard its gradients")
+}
