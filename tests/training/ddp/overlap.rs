@@ -70,7 +70,9 @@ fn buckets_that_are_ready_in_opposite_orders_leave_in_the_plan_s() -> Result<()>
 #[test]
 fn a_segment_that_is_recomputed_or_tied_is_reduced_once() -> Result<()> {
     recorded(fine(), |model, [(a, _), (b, _), (c, _)]| {
-        [a, b, c].iter().try_for_each(|unit| model.forward(unit, |_| Ok(())))?;
+        // Once backward has begun, a second forward is known to be a recomputation.
+        model.forward([a, b], |_| Ok(()))?;
+        model.evaluate(c, |_| Ok(()))?;
         for unit in [c, b, a] {
             model.forward(unit, |_| Ok(()))?;
             model.backward(unit, |_, _| Ok(()))?;
@@ -110,7 +112,8 @@ fn a_late_rank_shows_in_the_other_s_times() -> Result<()> {
         let late = model.mesh().rank() == 1;
         model.backward([c, b], |_, _| Ok(()))?;
         started(model)?;
-        model.backward(a, |_, _| Ok(sleep(PAUSE * u32::from(late))))?;
+        sleep(PAUSE * u32::from(late));
+        model.backward(a, |_, _| Ok(()))?;
         descend(model)?;
         let times = model.bucket_times()?;
         assert!(times.len() == 3 && times.is_sorted_by_key(|times| times.started), "{times:?}");
