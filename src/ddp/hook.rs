@@ -28,6 +28,9 @@ use crate::error::Result;
 pub trait CommHook: Send {
     /// Starts turning this rank's `gradients` into the sum over `group`, and returns without waiting.
     /// It is called for the buckets in the plan's order, on every rank. An error fails the job.
+    ///
+    /// If a step reduces more than once, the first rank's `gradients` include the earlier result. So
+    /// with a hook that is not a sum, accumulate under [`no_sync`](crate::DataParallel::no_sync).
     fn start(&mut self, group: &Group, bucket: usize, gradients: Buffer) -> Result<Reduction>;
 }
 

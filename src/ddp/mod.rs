@@ -27,7 +27,7 @@ use self::reducer::Reducer;
 use self::replica::Replica;
 use self::roll::Next;
 pub use self::times::BucketTimes;
-use crate::comm::{Call, Kind};
+use crate::comm::{Call, Group, Kind};
 use crate::device::{Buffer, View, kernels};
 use crate::error::{Result, ensure};
 use crate::mesh::DeviceMesh;
@@ -38,7 +38,7 @@ use crate::model::{
 
 /// A model that is replicated over all ranks of a mesh. Clones are handles to the same model.
 ///
-/// Only reducing gradients and stepping are collective. So one rank may evaluate or read alone, and
+/// Forward and reading do not communicate. So one rank may evaluate or read alone, and
 /// ranks may enter different units, if each ends its backward with
 /// [`finish_backward`](DataParallel::finish_backward).
 ///
@@ -79,12 +79,11 @@ impl Ddp {
     pub fn new(mesh: &DeviceMesh, mut units: Units, config: DdpConfig) -> Result<Self> {
         units.check()?;
         units.put_trainable_first();
-        let (plan, groups) = (config.plan(&units)?, mesh.groups()?);
+        let plan = config.plan(&units)?;
+        mesh.groups()?;
         let seed = model::agree(mesh, &units, config.describe(), config.seed)?;
-        let group = match groups {
-            [only] => only.clone(),
-            _ => mesh.flatten(0..mesh.ndim())?.group(0)?.clone(),
-        };
+        // A new one even on a 1-D mesh, so that two models can never sum each other's buckets.
+        let group = mesh.flatten(0..mesh.ndim())?.group(0)?.clone();
         tracing::debug!(rank = mesh.rank(), "the plan of DDP's buckets:\n{plan}");
 
         let replica = Arc::new(Replica::new(mesh, group, units, plan));
@@ -100,6 +99,11 @@ impl Ddp {
             phase: Phase::Clear,
         };
         Ok(Self { replica, config, state: Arc::new(Mutex::new(state)) })
+    }
+
+    /// The model's own group, of all ranks of its mesh.
+    pub fn group(&self) -> &Group {
+        &self.replica.group
     }
 
     /// The buckets and segments.
@@ -158,6 +162,8 @@ impl Ddp {
     fn follow_to_step(&self) -> Result<bool> {
         let state = &mut *self.state()?;
         loop {
+            // The others do this before they vote, and a hook may communicate in it.
+            state.reducer.buckets.collect()?;
             match self.replica.waits.count(|| state.reducer.roll.listen())? {
                 Some(Next::Step) => return state.phase.accumulate().map(|()| true),
                 Some(Next::Accumulate) => state.reducer.reduce_all()?,
@@ -182,8 +188,9 @@ impl Ddp {
             reducer.complete()?;
             let buckets = &reducer.buckets;
             tally.begin(|param| buckets.used_here(param))?;
-            tally.sum_over(group, waits)?;
-            for bucket in (0..plan.buckets().len()).filter(|_| measure) {
+            // Ranks differ in this if only some have discarded their gradients.
+            tally.sum_over(group, &format!("gradients reduced {} times", reducer.sums), waits)?;
+            for bucket in (0..plan.buckets().len()).filter(|_| measure && reducer.sums > 0) {
                 buckets.read(bucket, None, |sum| tally.add_squares(sum))?;
             }
             tally.end(measure, mesh.world(), waits)
@@ -196,7 +203,8 @@ impl State {
     fn expect_stepped(&self, action: &str) -> Result<()> {
         ensure!(
             matches!(self.phase, Phase::Clear),
-            "cannot {action} with gradients that have not been applied; step the optimizer first"
+            "cannot {action} with gradients that have not been applied; step the optimizer first. Ranks \
+             may have different numbers of microbatches in a step if all are under no_sync"
         );
         Ok(())
     }

@@ -85,7 +85,7 @@ impl Progress {
             ensure!(
                 stage.uses == 0 && stage.ready == 0,
                 "backward has not finished: unit {:?} still awaits it; run it, or call finish_backward to \
-                 do without. A forward that needs no backward, or that is recomputed for it, is `evaluate`",
+                 do without. A forward that needs no backward, or that recomputes an earlier one, is `evaluate`",
                 unit.name
             );
         }

@@ -24,8 +24,8 @@ pub(super) struct Reducer {
     round: Option<Round>,
     /// Whether a round has been opened since `finish` or `clear`.
     opened: bool,
-    /// Whether a round has been reduced since `clear`.
-    summed: bool,
+    /// How many rounds have been reduced since `clear`.
+    pub sums: usize,
     /// Whether the latest round was not reduced.
     held_back: bool,
 }
@@ -54,7 +54,7 @@ impl Reducer {
             joined: false,
             round: None,
             opened: false,
-            summed: false,
+            sums: 0,
             held_back: false,
         })
     }
@@ -132,7 +132,7 @@ impl Reducer {
         self.buckets.collect()?;
         self.buckets.forget();
         self.progress.reset();
-        (self.opened, self.summed, self.held_back) = (false, false, false);
+        (self.opened, self.sums, self.held_back) = (false, 0, false);
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl Reducer {
     fn open(&mut self, reduces: bool) -> Result<()> {
         self.buckets.collect()?;
         if reduces {
-            self.announce(if self.summed { Next::Accumulate } else { Next::Reduce })?;
+            self.announce(if self.sums > 0 { Next::Accumulate } else { Next::Reduce })?;
         }
         let Replica { mesh, units, plan, .. } = &*self.replica;
         self.round = Some(Round {
@@ -154,7 +154,8 @@ impl Reducer {
             ready: vec![None; plan.buckets().len()],
             in_order: 0,
         });
-        (self.opened, self.summed, self.held_back) = (true, self.summed || reduces, !reduces);
+        (self.opened, self.held_back) = (true, !reduces);
+        self.sums += usize::from(reduces);
         Ok(())
     }
 

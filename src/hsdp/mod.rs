@@ -107,11 +107,11 @@ impl Hsdp {
             gradients.complete()?;
             schedule.end_pass();
             tally.begin(|param| gradients.used_here(param))?;
-            replicate.iter().try_for_each(|group| tally.sum_over(group, waits))?;
+            replicate.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
             for (_, slice) in gradients.reduced().filter(|_| measure) {
                 tally.add_squares(slice.view())?;
             }
-            shard.iter().try_for_each(|group| tally.sum_over(group, waits))?;
+            shard.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
             tally.end(measure, mesh.world(), waits)
         })
     }

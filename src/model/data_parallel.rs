@@ -113,7 +113,7 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// [`zero_grad`](Self::zero_grad).
     fn clip_grad_norm(&self, max_norm: f32) -> Result<f32>;
 
-    /// Discards the gradients, to skip a step. A step clears them by itself.
+    /// Discards the gradients, to skip a step. All ranks call it, or none. A step clears them by itself.
     fn zero_grad(&self) -> Result<()>;
 
     /// Sets how far the gradients of the following backwards are reduced, and returns the earlier level.
@@ -130,7 +130,7 @@ pub trait DataParallel: Sealed + Send + Sync {
         result
     }
 
-    /// A copy of a whole parameter. All ranks call it.
+    /// A copy of a whole parameter. Under HSDP, all ranks call it.
     fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
         let described = self.units().param(param)?;
         let values = self.unshard(&[described.unit()], Pass::Evaluate)?.get(param)?.to_vec()?;
@@ -162,7 +162,8 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// not it wrote any. All ranks must say the last of a unit's between the same two other calls.
     fn gradient_ready(&self, param: ParamId) -> Result<()>;
 
-    /// Ends a backward pass, and starts reducing whatever was entered and not said to be ready.
+    /// Ends a backward pass, and starts reducing whatever was entered and not said to be ready. It
+    /// belongs to its backward, so under [`no_sync`](Self::no_sync) it goes inside the closure.
     fn finish_backward(&self) -> Result<()>;
 
     /// Completes the gradients' reduction, lends each shard that has one to `update`, and clears them.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{Param, Units, Waits};
-use crate::comm::{Group, ReduceOp};
+use crate::comm::{Call, Group, Kind, ReduceOp};
 use crate::device::{Buffer, DType, Device, View, kernels};
 use crate::error::Result;
 use crate::world::World;
@@ -31,8 +31,10 @@ impl Tally {
         self.buffer.copy_from(&self.values)
     }
 
-    pub fn sum_over(&mut self, group: &Group, waits: &Waits) -> Result<()> {
-        waits.count(|| group.all_reduce(&mut self.buffer, ReduceOp::Sum))
+    /// Ranks must agree on the `label`.
+    pub fn sum_over(&mut self, group: &Group, label: &str, waits: &Waits) -> Result<()> {
+        let call = Call::in_place(Kind::AllReduce(ReduceOp::Sum), self.buffer.view_mut());
+        waits.count(|| group.run(call.of_unit(label)))
     }
 
     /// Replicas hold equal gradients, so this comes after the sum over them, to be counted once.

@@ -10,7 +10,8 @@ use devicemesh::device::AsViewMut;
 use devicemesh::model::{Init, Units};
 use devicemesh::optim::{Sgd, SgdOptions};
 use devicemesh::{
-    Buffer, DType, DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, Result, World,
+    Buffer, DType, DataParallel, Ddp, DdpConfig, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer,
+    Result, World,
 };
 
 use crate::common::{Outcome, assert_error, job, on_processes};
@@ -154,6 +155,20 @@ gpu_tests! {
                 group.device().synchronize()?;
                 assert!(end.try_is_complete()?, "{sum:?}");
             }
+            Ok(())
+        })
+    }
+
+    fn the_times_of_buckets_are_read_once_the_gpu_has_them() -> Result<()> {
+        on_processes(2, |world| {
+            let mut units = Units::new();
+            let unit = units.add_unit("only");
+            let param = units.add_param(unit, "weight", [LEN], Init::Constant(0.0));
+            let model = Ddp::new(&DeviceMesh::new("cuda", [2], ["dp"])?, units, DdpConfig::default())?;
+            sleep(Duration::from_millis(300 * world.rank() as u64));
+            model.backward(unit, |_, grads| grads.add_to(param).map(drop))?;
+            model.zero_grad()?;
+            assert_eq!(model.bucket_times()?.len(), 1);
             Ok(())
         })
     }

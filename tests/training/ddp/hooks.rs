@@ -73,3 +73,29 @@ fn a_hook_that_returns_another_buffer_fails_the_job() {
     });
     assert_error(result, RankFailed, "cannot reduce bucket 2: its hook returned");
 }
+
+/// Communicates only once its result is needed, as the second phase of a hook may.
+struct Late;
+
+impl CommHook for Late {
+    fn start(&mut self, group: &Group, _bucket: usize, gradients: Buffer) -> Result<Reduction> {
+        let group = group.clone();
+        Ok(Reduction::new(move || group.start_all_reduce(gradients, ReduceOp::Sum).wait()))
+    }
+}
+
+#[test]
+fn a_joined_rank_follows_a_hook_that_communicates_late() {
+    on_mesh(&[2], |mesh| {
+        let (units, [(_, param)]) = layers([1]);
+        let model = Ddp::new(mesh, units, fine())?;
+        model.set_hook(Late)?;
+        if mesh.rank() == 1 {
+            backward(&model, param, &[4.0])?;
+            descend(&model)?;
+        }
+        model.join(|| descend(&model))?;
+        assert_eq!(weights(&model)?, [-1.0]);
+        Ok(())
+    });
+}

@@ -26,7 +26,7 @@ fn recorded(
 
 /// The buckets that have been started. The barrier comes after all that the group has been given.
 fn started(model: &Ddp) -> Result<Vec<usize>> {
-    model.mesh().group(0)?.barrier()?;
+    model.group().barrier()?;
     let number = |unit: &str| unit.strip_prefix("bucket ")?.parse().ok();
     Ok(seen().iter().filter_map(|collective| number(&collective.fields["unit"])).collect())
 }
@@ -79,7 +79,11 @@ fn a_segment_that_is_recomputed_or_tied_is_reduced_once() -> Result<()> {
         }
         descend(model)?;
         assert_eq!(started(model)?, [0, 1, 2]);
-        forward_and_backward(model, &[a, b, c, a])?;
+        [a, b, c, a].iter().try_for_each(|unit| model.forward(unit, |_| Ok(())))?;
+        for unit in [a, c, b, a] {
+            model.evaluate(unit, |_| Ok(()))?;
+            model.backward(unit, |_, _| Ok(()))?;
+        }
         descend(model)?;
         assert_eq!(started(model)?, [0, 1, 2, 0, 1, 2]);
         Ok(())

@@ -1,8 +1,10 @@
 //! Ranks that do different amounts of work.
 
+use devicemesh::mesh::Layout;
 use devicemesh::optim::{AdamW, AdamWOptions};
 use devicemesh::{DataParallel, Ddp, DeviceMesh, Optimizer, Result};
 
+use crate::common::on_threads;
 use crate::support::{assert_close, backward, descend, fine, layers, on_mesh, weights};
 use crate::toy::{Batch, Toy};
 
@@ -92,6 +94,35 @@ fn ranks_may_skip_different_units() {
             descend(&model)?;
         }
         assert_close(&weights(&model)?, &[-3.0, -7.0, 1.0, -3.0], 1e-6);
+        Ok(())
+    });
+}
+
+#[test]
+fn two_models_on_one_mesh_keep_their_gradients_apart() {
+    // NCCL needs one order of calls across groups.
+    on_threads(2, |world| {
+        let mesh = DeviceMesh::from_layout(world, "cpu", Layout::new([2])?)?;
+        let (units, [(_, param)]) = layers([1]);
+        let twins = [Ddp::new(&mesh, units.clone(), fine())?, Ddp::new(&mesh, units, fine())?];
+        backward(&twins[mesh.rank()], param, &[[2.0, 100.0][mesh.rank()]])?;
+        twins.iter().try_for_each(Ddp::finish_backward)?;
+        twins.iter().try_for_each(|model| descend(model))?;
+        assert_eq!([weights(&twins[0])?, weights(&twins[1])?], [[0.0], [-49.0]]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backward_through_frozen_units_alone_has_a_norm_of_zero() {
+    on_mesh(&[2], |mesh| {
+        let (mut units, [(frozen, weight), (_, trained)]) = layers([1, 1]);
+        units.freeze(weight);
+        let model = Ddp::new(mesh, units, fine())?;
+        backward(&model, trained, &[7.0])?;
+        descend(&model)?;
+        model.backward(frozen, |_, _| Ok(()))?;
+        assert_eq!(model.clip_grad_norm(1.0)?, 0.0);
         Ok(())
     });
 }
