@@ -32,7 +32,8 @@ fn main() -> launch::Exit {
     let config = DdpConfig::default()
         .first_bucket_cap(first_bucket_cap)
         .bucket_cap(bucket_cap)
-        .optimize_ddp(!no_optimize_ddp);
+        .optimize_ddp(!no_optimize_ddp)
+        .param_dtype(training.param_dtype());
     let replicas = training.mesh.size();
     launch::run(replicas, |world| {
         let mesh = DeviceMesh::new(training.device.pick(world)?, [replicas], ["replicate"])?;

@@ -25,7 +25,8 @@ fn main() -> launch::Exit {
         };
         let mesh = DeviceMesh::new(training.device.pick(world)?, shape, names)?;
         let (network, units) = Network::describe();
-        let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
+        let model =
+            Hsdp::new(&mesh, units, HsdpConfig::default().param_dtype(training.param_dtype()))?;
         training.run(&network, &model)
     })
 }

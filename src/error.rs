@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Interrupted,
     /// The operating system or a driver refused a call.
     System,
+    /// A checkpoint or a file of weights is missing or damaged, or does not fit the model.
+    BadFile,
 }
 
 /// A failure, as a sentence with a [kind](Error::kind).

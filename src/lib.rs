@@ -23,7 +23,9 @@
 //! }
 //! ```
 
+pub mod checkpoint;
 pub mod comm;
+pub mod data;
 pub mod ddp;
 pub mod device;
 #[cfg(feature = "cli")]
@@ -57,6 +59,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/mesh.md")]
 #[doc = include_str!("../docs/hsdp.md")]
 #[doc = include_str!("../docs/ddp.md")]
+#[doc = include_str!("../docs/long-runs.md")]
 #[doc = include_str!("../docs/launching.md")]
 struct Manual;
 

@@ -90,6 +90,20 @@ fn ddp_learns_as_hsdp_does_whatever_its_buckets() {
 }
 
 #[test]
+fn a_checkpoint_is_set_against_a_copy_and_leaves_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let report =
+        json(&format!("checkpoint --mb 3 --rounds 1 --dir {}", folder.path().display())).remove(0);
+    assert!((figure(&report, "bytes") / 3e6 - 1.0).abs() < 0.05, "{report}");
+    assert!(
+        ["copy_s", "save_s", "load_s", "cold_load_s"]
+            .iter()
+            .all(|time| figure(&report, time) > 0.0)
+    );
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}
+
+#[test]
 fn each_kernel_is_set_against_a_copy() {
     let rows = json("kernels --mib 1");
     assert_eq!((rows.len(), rows[5]["kernel"].as_str()), (6, Some("adamw")));

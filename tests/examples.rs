@@ -110,6 +110,39 @@ fn ddp_prints_its_plan_and_trains_as_hsdp_does() {
 }
 
 #[test]
+fn a_run_resumes_exactly_and_on_any_mesh() {
+    let train = |name, flags: &str, folder: &tempfile::TempDir| {
+        run(example(name, flags).arg("--checkpoint").arg(folder.path()))
+    };
+    let [straight, stopped] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let expected = steps(&train("hsdp", "--steps 20 --save-every 6 --batch 48", &straight));
+    let manifest = |folder: &tempfile::TempDir| {
+        fs::read(folder.path().join("step-00000012/manifest.json")).unwrap()
+    };
+    train("hsdp", "--steps 5 --batch 48", &stopped);
+    assert!(train("hsdp", "--steps 12 --batch 48", &stopped).stdout.starts_with("resumed from"));
+    assert!(device() != "cpu" || manifest(&straight) == manifest(&stopped));
+
+    train("hsdp", "--steps 14 --batch 48 --mesh 1x3", &stopped);
+    train("hsdp", "--steps 16 --batch 48 --mesh 4x2", &stopped);
+    assert_alike(&steps(&train("ddp", "--steps 20 --batch 48 --mesh 2", &stopped)), &expected[1..]);
+    assert_eq!(steps(&train("ddp", "--steps 19 --batch 48 --mesh 2", &stopped)).len(), 0);
+    assert_eq!(fs::read_dir(&stopped).unwrap().count(), 3);
+    train("hsdp", "--mesh 2 --text LICENSE", &stopped).assert_error("is of other data");
+}
+
+#[test]
+fn bf16_changes_the_loss_by_little() {
+    let last = |name, flag| {
+        steps(&run(&mut example(name, &format!("--steps 20 --batch 48 --mesh 2 {flag}"))))[1][1]
+    };
+    let exact = last("hsdp", "");
+    for rounded in [last("hsdp", "--bf16"), last("ddp", "--bf16")] {
+        assert!(rounded != exact && (rounded / exact - 1.0).abs() < 0.02, "{rounded} {exact}");
+    }
+}
+
+#[test]
 fn a_text_trains_alike_however_it_was_saved() {
     let folder = tempfile::tempdir().unwrap();
     let train = |name: &str, text: &[u8]| {
@@ -136,6 +169,8 @@ fn mistakes_are_named_once() {
         ("hsdp", "--batch 0", "--batch must be from 1 to 65536"),
         ("hsdp", "--mesh 2x0", "zero dimension"),
         ("hsdp", "--mesh 2x2x2", "replicas x shards"),
+        ("hsdp", "--save-every 5", "required arguments were not provided"),
+        ("hsdp", "--steps 1 --checkpoint LICENSE", r#"cannot list "LICENSE": Not a directory"#),
         ("ddp", "--bucket-cap 0", "the bucket cap is zero"),
         ("ddp", "--first-bucket-cap big", "'big'"),
         ("2d_setup", "--mesh 4294967296x4294967296", "overflows"),

@@ -1,5 +1,7 @@
 //! What rank 0 prints. All ranks make these calls, since the figures come from all of them.
 
+use std::fmt;
+
 use devicemesh::nn::Loss;
 use devicemesh::{Buffer, DType, DeviceMesh, Group, ReduceOp, Result, launch};
 
@@ -38,6 +40,12 @@ impl Report {
             eprint!("{}", if step < self.steps { &bar } else { "\r" });
         }
         Ok(())
+    }
+
+    pub fn note(&self, text: fmt::Arguments<'_>) {
+        if self.everyone.rank() == 0 {
+            println!("{text}");
+        }
     }
 
     pub fn finish(self, sample: &[u8]) -> Result<()> {

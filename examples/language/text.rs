@@ -4,10 +4,9 @@ use std::error::Error;
 use std::fs;
 use std::path::Path;
 
-use devicemesh::DeviceMesh;
+use devicemesh::data::{Sampler, SamplerConfig};
 use devicemesh::nn::Tokens;
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::{RngExt, SeedableRng};
+use devicemesh::{Device, DeviceMesh};
 
 use super::CONTEXT;
 
@@ -51,6 +50,29 @@ impl Text {
         Ok(Self(text.into()))
     }
 
+    /// A sampler of the places at which a context can start, with an equal share for each rank.
+    pub fn sampler(&self, batch: usize, mesh: &DeviceMesh) -> Result<Sampler, Box<dyn Error>> {
+        let ranks = mesh.size();
+        if !(1..=MAX_BATCH).contains(&batch) {
+            Err(format!("--batch must be from 1 to {MAX_BATCH}, not {batch}"))?;
+        }
+        if !batch.is_multiple_of(ranks) {
+            let next = batch.next_multiple_of(ranks);
+            Err(format!(
+                "{ranks} ranks cannot share a batch of {batch} equally; try --batch {next}"
+            ))?;
+        }
+        Ok(Sampler::new(mesh, self.0.len() - CONTEXT, batch, SamplerConfig::default())?)
+    }
+
+    pub fn batch(&self, starts: &[usize], device: &Device) -> devicemesh::Result<Batch> {
+        let contexts = starts.iter().flat_map(|&start| &self.0[start..start + CONTEXT]);
+        Ok(Batch {
+            contexts: Tokens::new(device, contexts.copied())?,
+            targets: Tokens::new(device, starts.iter().map(|&start| self.0[start + CONTEXT]))?,
+        })
+    }
+
     /// The first context.
     pub fn opening(&self) -> &[u8] {
         &self.0[..CONTEXT]
@@ -63,39 +85,4 @@ pub struct Batch {
     pub contexts: Tokens,
     /// The byte that follows each.
     pub targets: Tokens,
-}
-
-/// Global batches that depend on the step alone, cut into an equal share for each rank.
-pub struct Batches<'a> {
-    text: &'a Text,
-    mesh: &'a DeviceMesh,
-    share: usize,
-}
-
-impl<'a> Batches<'a> {
-    pub fn new(text: &'a Text, size: usize, mesh: &'a DeviceMesh) -> Result<Self, String> {
-        let ranks = mesh.size();
-        if !(1..=MAX_BATCH).contains(&size) {
-            return Err(format!("--batch must be from 1 to {MAX_BATCH}, not {size}"));
-        }
-        if !size.is_multiple_of(ranks) {
-            let next = size.next_multiple_of(ranks);
-            return Err(format!(
-                "{ranks} ranks cannot share a batch of {size} equally; try --batch {next}"
-            ));
-        }
-        Ok(Self { text, mesh, share: size / ranks })
-    }
-
-    pub fn at(&self, step: u64) -> devicemesh::Result<Batch> {
-        let (Text(bytes), device) = (self.text, self.mesh.device());
-        let mut random = Xoshiro256PlusPlus::seed_from_u64(step);
-        let global = std::iter::repeat_with(|| random.random_range(0..bytes.len() - CONTEXT));
-        let starts = Vec::from_iter(global.skip(self.mesh.rank() * self.share).take(self.share));
-        let contexts = starts.iter().flat_map(|&start| &bytes[start..start + CONTEXT]);
-        Ok(Batch {
-            contexts: Tokens::new(device, contexts.copied())?,
-            targets: Tokens::new(device, starts.iter().map(|&start| bytes[start + CONTEXT]))?,
-        })
-    }
 }

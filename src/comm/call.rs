@@ -94,6 +94,8 @@ pub(crate) struct Call<'a> {
     pub output: Option<ViewMut<'a>>,
     /// The unit that the data belongs to, or nothing. Members must agree on it.
     pub unit: &'a str,
+    /// The 16-bit type in which `f32` operands travel, if any.
+    pub wire: Option<DType>,
 }
 
 /// What all members must agree on, besides the unit.
@@ -107,7 +109,7 @@ pub(super) struct Signature {
 
 impl<'a> Call<'a> {
     pub fn new(kind: Kind, input: View<'a>, output: ViewMut<'a>) -> Self {
-        Self { kind, input: Some(input), output: Some(output), unit: "" }
+        Self { input: Some(input), output: Some(output), ..Self::bare(kind) }
     }
 
     pub fn in_place(kind: Kind, data: ViewMut<'a>) -> Self {
@@ -119,11 +121,16 @@ impl<'a> Call<'a> {
     }
 
     pub fn bare(kind: Kind) -> Self {
-        Self { kind, input: None, output: None, unit: "" }
+        Self { kind, input: None, output: None, unit: "", wire: None }
     }
 
     pub fn of_unit(self, unit: &'a str) -> Self {
         Self { unit, ..self }
+    }
+
+    /// For a collective that writes all of its output, in a group of several ranks.
+    pub fn sent_as(self, dtype: DType) -> Self {
+        Self { wire: (dtype != DType::F32).then_some(dtype), ..self }
     }
 
     pub(super) fn operands(&self) -> impl Iterator<Item = View<'_>> {
@@ -132,7 +139,10 @@ impl<'a> Call<'a> {
 
     /// The size of the larger operand.
     pub(super) fn bytes(&self) -> usize {
-        self.operands().map(|view| view.len() * view.dtype().size()).max().unwrap_or(0)
+        self.operands()
+            .map(|view| view.len() * self.wire.unwrap_or(view.dtype()).size())
+            .max()
+            .unwrap_or(0)
     }
 
     /// Checks the operands of member `me` of `size`, and drops those that only the root uses.
@@ -176,7 +186,7 @@ impl<'a> Call<'a> {
                 _ => (input.len() == output.len(), "equal lengths"),
             };
             ensure!(
-                fits && input.dtype() == output.dtype(),
+                fits && (input.dtype() == output.dtype() || self.wire.is_some()),
                 "{name} over {size} members needs {rule}, of one type, but the input is {input} and the output is {output}"
             );
         }
@@ -187,7 +197,7 @@ impl<'a> Call<'a> {
         if kind == Kind::AllToAll {
             signature.count /= size;
         }
-        Ok(signature)
+        Ok(Signature { dtype: self.wire.unwrap_or(signature.dtype), ..signature })
     }
 }
 

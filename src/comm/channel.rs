@@ -7,7 +7,7 @@ use super::call::Call;
 use super::shm::Shm;
 #[cfg(feature = "cuda")]
 use super::{nccl::Nccl, pending::Outcome};
-use crate::device::{Device, Stamp, View, ViewMut, kernels};
+use crate::device::{Buffer, Device, Pool, Stamp, View, ViewMut, kernels};
 use crate::error::Result;
 use crate::world::{Link, World};
 
@@ -44,6 +44,8 @@ pub(crate) struct Channel {
     members: Arc<Members>,
     transport: Transport,
     calls: u64,
+    /// Host memory for operands in their type on the wire.
+    narrowed: Pool,
     pub(super) caller: Caller,
 }
 
@@ -73,7 +75,13 @@ impl Channel {
             1 => Transport::Alone,
             _ => Transport::Shm(Shm::connect(world, Arc::clone(members), purpose)?),
         };
-        Ok(Self { members: Arc::clone(members), transport, calls: 0, caller: Caller::Blocked })
+        Ok(Self {
+            members: Arc::clone(members),
+            transport,
+            calls: 0,
+            narrowed: Pool::new(&Device::CPU),
+            caller: Caller::Blocked,
+        })
     }
 
     pub fn run(&mut self, mut call: Call<'_>) -> Result<()> {
@@ -96,7 +104,7 @@ impl Channel {
             (Transport::Nccl(nccl), call) => nccl.run(call, signature),
             (Transport::Shm(shm), call) => {
                 call.operands().try_for_each(|operand| operand.host_bytes().map(drop))?;
-                shm.run(call, signature, self.caller)
+                on_the_wire(call, &mut self.narrowed, |call| shm.run(call, signature, self.caller))
             }
             (Transport::Alone, Call { input: Some(input), output: Some(output), .. }) => {
                 kernels::copy(output, input)
@@ -122,6 +130,39 @@ impl Channel {
             _ => kernels::add(sum, term),
         }
     }
+}
+
+/// Has `run` make a call whose operands are all of the type that it is sent as.
+fn on_the_wire(
+    mut call: Call<'_>,
+    pool: &mut Pool,
+    run: impl FnOnce(Call<'_>) -> Result<()>,
+) -> Result<()> {
+    let Some(wire) = call.wire else { return run(call) };
+    let given = [call.input, call.output.as_ref().map(ViewMut::view)];
+    let [input, output] = given.map(|view| {
+        view.filter(|view| view.dtype() != wire).map(|view| pool.take(wire, view.len()))
+    });
+    let mut narrow = [input.transpose()?, output.transpose()?];
+    // A call with no input works in place.
+    let source = usize::from(call.input.is_none());
+    if let Some((narrow, given)) = narrow[source].as_mut().zip(given[source]) {
+        kernels::cast(narrow.view_mut(), given, 1.0)?;
+    }
+    let [input, output] = &mut narrow;
+    run(Call {
+        input: input.as_ref().map(Buffer::view).or(call.input),
+        output: output
+            .as_mut()
+            .map(Buffer::view_mut)
+            .or(call.output.as_mut().map(ViewMut::view_mut)),
+        ..call
+    })?;
+    if let Some((given, narrow)) = call.output.zip(output.as_ref()) {
+        kernels::cast(given, narrow.view(), 1.0)?;
+    }
+    narrow.into_iter().flatten().for_each(|buffer| pool.give_back(buffer));
+    Ok(())
 }
 
 #[cfg(feature = "cuda")]

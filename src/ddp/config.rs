@@ -2,7 +2,7 @@
 
 use super::BucketPlan;
 use crate::error::{Result, ensure};
-use crate::model::{Units, check_divisor};
+use crate::model::{Settings, Units, shared_setters};
 
 /// The settings of [`Ddp`](super::Ddp). All but the seed must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -10,8 +10,7 @@ pub struct DdpConfig {
     first_bucket_cap: usize,
     bucket_cap: usize,
     optimize_ddp: bool,
-    pub(super) divisor: Option<f64>,
-    pub(super) seed: u64,
+    pub(super) shared: Settings,
 }
 
 impl Default for DdpConfig {
@@ -20,8 +19,7 @@ impl Default for DdpConfig {
             first_bucket_cap: BucketPlan::FIRST_BUCKET_CAP,
             bucket_cap: BucketPlan::BUCKET_CAP,
             optimize_ddp: true,
-            divisor: None,
-            seed: 0,
+            shared: Settings::DEFAULT,
         }
     }
 }
@@ -46,17 +44,7 @@ impl DdpConfig {
         Self { optimize_ddp, ..self }
     }
 
-    /// What the sum of the ranks' gradients is divided by. The default is the number of ranks.
-    #[must_use]
-    pub fn divisor(self, divisor: f64) -> Self {
-        Self { divisor: Some(divisor), ..self }
-    }
-
-    /// The seed of the initial weights, by default 0. The seed of the mesh's first rank wins.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
-    }
+    shared_setters!();
 
     pub(super) fn plan(&self, units: &Units) -> Result<BucketPlan> {
         for (name, cap) in
@@ -67,17 +55,17 @@ impl DdpConfig {
                 "the {name} is zero; give it in bytes, or as 1 for a bucket for each unit"
             );
         }
-        check_divisor(self.divisor)?;
+        self.shared.check()?;
         let plan = BucketPlan::from_units(units, self.first_bucket_cap, self.bucket_cap);
         Ok(if self.optimize_ddp { plan } else { plan.uncut() })
     }
 
     /// What ranks must agree on.
     pub(super) fn describe(&self) -> String {
-        let Self { first_bucket_cap, bucket_cap, optimize_ddp, divisor, seed: _ } = self;
+        let Self { first_bucket_cap, bucket_cap, optimize_ddp, shared } = self;
         format!(
             "DDP with first bucket cap {first_bucket_cap}, bucket cap {bucket_cap}, optimize_ddp \
-             {optimize_ddp} and divisor {divisor:?}"
+             {optimize_ddp}, {shared}"
         )
     }
 }

@@ -13,6 +13,7 @@ mod reducer;
 mod replica;
 mod roll;
 mod times;
+mod weights;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,13 +28,14 @@ use self::reducer::Reducer;
 use self::replica::Replica;
 use self::roll::Next;
 pub use self::times::BucketTimes;
+use self::weights::Weights;
 use crate::comm::{Call, Group, Kind};
-use crate::device::{Buffer, View, kernels};
+use crate::device::{Buffer, DType, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
 use crate::mesh::DeviceMesh;
 use crate::model::{
     self, BufferId, Buffers, DataParallel, Gradient, GradientSync, LentBuffer, ParamId, Params,
-    Pass, Phase, Piece, Sealed, Shard, Tally, UnitId, Units,
+    Part, Pass, Phase, Piece, Sealed, Shard, Tally, UnitId, Units,
 };
 
 /// A model that is replicated over all ranks of a mesh. Clones are handles to the same model.
@@ -65,8 +67,7 @@ pub struct Ddp {
 }
 
 struct State {
-    /// One for each unit.
-    weights: Vec<Arc<Buffer>>,
+    weights: Weights,
     buffers: Buffers,
     reducer: Reducer,
     tally: Tally,
@@ -81,21 +82,22 @@ impl Ddp {
         units.put_trainable_first();
         let plan = config.plan(&units)?;
         mesh.groups()?;
-        let seed = model::agree(mesh, &units, config.describe(), config.seed)?;
+        let seed = model::agree(mesh, &units, config.describe(), config.shared.seed)?;
         // A new one even on a 1-D mesh, so that two models can never sum each other's buckets.
         let group = mesh.flatten(0..mesh.ndim())?.group(0)?.clone();
         tracing::debug!(rank = mesh.rank(), "the plan of DDP's buckets:\n{plan}");
 
         let replica = Arc::new(Replica::new(mesh, group, units, plan));
         let (units, device) = (&replica.units, mesh.device());
-        let whole = |unit: usize| {
-            units.initial(device, unit, 0..units.units()[unit].len, seed).map(Arc::new)
-        };
+        let mut reducer = Reducer::new(&replica)?;
+        if config.shared.reduce_dtype == DType::BF16 {
+            reducer.buckets.hook = Box::new(Compress::bf16());
+        }
         let state = State {
-            weights: (0..units.units().len()).map(whole).collect::<Result<_>>()?,
+            weights: Weights::new(device, units, config.shared.param_dtype, seed)?,
             buffers: Buffers::new(device, units, seed)?,
-            reducer: Reducer::new(&replica)?,
-            tally: Tally::new(device, units)?,
+            reducer,
+            tally: Tally::new(device, units, config.shared.divisor)?,
             phase: Phase::Clear,
         };
         Ok(Self { replica, config, state: Arc::new(Mutex::new(state)) })
@@ -183,7 +185,7 @@ impl Ddp {
     fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
         let State { reducer, tally, phase, .. } = state;
         let Replica { mesh, group, plan, waits, .. } = &*self.replica;
-        phase.reduce(self.config.divisor, mesh, || {
+        phase.reduce(|| {
             reducer.progress.expect_finished()?;
             reducer.complete()?;
             let buckets = &reducer.buckets;
@@ -193,7 +195,7 @@ impl Ddp {
             for bucket in (0..plan.buckets().len()).filter(|_| measure && reducer.sums > 0) {
                 buckets.read(bucket, None, |sum| tally.add_squares(sum))?;
             }
-            tally.end(measure, mesh.world(), waits)
+            tally.end(measure, mesh, waits)
         })
     }
 }
@@ -211,13 +213,9 @@ impl State {
 
     fn clear_gradients(&mut self) -> Result<()> {
         self.reducer.clear()?;
+        self.tally.clear();
         self.phase = Phase::Clear;
         Ok(())
-    }
-
-    fn expect_none_lent(&self, units: &Units) -> Result<()> {
-        let lent = self.weights.iter().position(|weights| Arc::strong_count(weights) > 1);
-        lent.map_or(Ok(()), |unit| Err(units.lent(unit)))
     }
 }
 
@@ -226,6 +224,36 @@ impl Sealed for Ddp {
         if let Ok(mut state) = self.state() {
             state.phase = Phase::Spoiled;
         }
+    }
+
+    fn held(&self, unit: usize) -> Part {
+        Part { group: None, range: 0..self.units().units()[unit].len }
+    }
+
+    fn updated(&self, unit: usize) -> Part {
+        Part { group: None, range: 0..self.units().trainable_len(unit) }
+    }
+
+    fn twins(&self) -> Option<&Group> {
+        Some(self.group())
+    }
+
+    fn master(&self, unit: usize) -> Result<Arc<Buffer>> {
+        Ok(self.state()?.weights.master(unit))
+    }
+
+    fn change_master(
+        &self,
+        unit: usize,
+        change: &mut dyn FnMut(ViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let weights = &mut self.state()?.weights;
+        weights.expect_none_lent()?;
+        change(weights.master_mut(unit)?)
+    }
+
+    fn all_buffers(&self) -> Result<LentBuffer> {
+        self.state()?.buffers.lend_all()
     }
 }
 
@@ -245,8 +273,8 @@ impl DataParallel for Ddp {
                 Pass::Evaluate => {}
             }
         }
-        let lent = entered.iter().map(|&unit| (unit, Arc::clone(&state.weights[unit])));
-        Ok(Params::new(&self.replica.units, lent.collect()))
+        let lent = entered.iter().map(|&unit| Ok((unit, state.weights.lend(unit)?)));
+        Ok(Params::new(&self.replica.units, lent.collect::<Result<_>>()?))
     }
 
     fn gradient(&self, param: ParamId) -> Result<Gradient> {
@@ -278,17 +306,14 @@ impl DataParallel for Ddp {
         let (state, Replica { group, units, places, waits, .. }) =
             (&mut *self.state()?, &*self.replica);
         state.reducer.progress.expect_finished()?;
-        state.expect_none_lent(units)?;
+        state.weights.expect_none_lent()?;
         state.buffers.expect_none_lent()?;
         self.reduce(state, false)?;
         waits.count(|| state.buffers.broadcast([group]))?;
         let (gradient_scale, mut pieces) = (state.phase.begin_update(), Vec::new());
-        for (unit, (weights, place)) in state.weights.iter_mut().zip(places).enumerate() {
+        for (unit, place) in places.iter().enumerate() {
             let Some((bucket, range)) = place.clone() else { continue };
-            let weights = Arc::get_mut(weights)
-                .ok_or_else(|| units.lent(unit))?
-                .view_mut()
-                .slice(0..range.len())?;
+            let weights = state.weights.master_mut(unit)?.slice(0..range.len())?;
             let used = units.trainable_of(unit).filter(|param| state.tally.was_used(param));
             pieces.clear();
             pieces
@@ -306,6 +331,11 @@ impl DataParallel for Ddp {
         state.clear_gradients()
     }
 
+    fn count(&self, samples: usize) -> Result<()> {
+        let state = &mut *self.state()?;
+        state.tally.count(samples, state.phase)
+    }
+
     fn zero_grad(&self) -> Result<()> {
         self.state()?.clear_gradients()
     }
@@ -318,9 +348,8 @@ impl DataParallel for Ddp {
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
         let (param, mut state) = (self.units().param(param)?, self.state()?);
         param.check_values(values)?;
-        let weights = Arc::get_mut(&mut state.weights[param.unit_index()]);
-        let weights = weights.ok_or_else(|| self.units().lent(param.unit_index()))?;
-        let mut part = weights.view_mut().slice(param.range.clone())?;
+        state.weights.expect_none_lent()?;
+        let mut part = state.weights.master_mut(param.unit_index())?.slice(param.range.clone())?;
         kernels::copy(part.view_mut(), values)?;
         self.replica
             .group

@@ -8,17 +8,10 @@ use half::slice::HalfFloatSliceExt;
 
 use super::kernels::{AdamWStep, Distribution, SgdStep};
 use super::vectorised;
+use crate::hash::random;
 
 /// Elements that stay in the nearest cache between two passes.
 const PIECE: usize = 1024;
-
-/// The SplitMix64 generator's output at any index.
-fn random(key: u64, index: u64) -> u64 {
-    let x = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
 
 /// The low 24 bits as a number in (0, 1].
 fn unit(bits: u64) -> f32 {

@@ -163,6 +163,11 @@ impl<'a> ViewMut<'a> {
         Self { dtype, place: PlaceMut::Buffer(storage, 0..len * dtype.size()) }
     }
 
+    /// The bytes must be whole elements, and be aligned for them.
+    pub(crate) fn of_bytes(bytes: &'a mut [u8], dtype: DType) -> Self {
+        Self { dtype, place: PlaceMut::Plain(bytes) }
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -1,7 +1,6 @@
 //! The settings of [`Hsdp`](super::Hsdp).
 
-use crate::error::Result;
-use crate::model::check_divisor;
+use crate::model::{Settings, shared_setters};
 
 /// What becomes of a unit's whole weights between its forward and its backward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,13 +18,18 @@ pub enum AfterForward {
 pub struct HsdpConfig {
     pub(super) after_forward: AfterForward,
     pub(super) prefetch: usize,
-    pub(super) divisor: Option<f64>,
-    pub(super) seed: u64,
+    pub(super) shard_optimizer_over_replicas: bool,
+    pub(super) shared: Settings,
 }
 
 impl Default for HsdpConfig {
     fn default() -> Self {
-        Self { after_forward: AfterForward::Reshard, prefetch: 1, divisor: None, seed: 0 }
+        Self {
+            after_forward: AfterForward::Reshard,
+            prefetch: 1,
+            shard_optimizer_over_replicas: false,
+            shared: Settings::DEFAULT,
+        }
     }
 }
 
@@ -42,27 +46,22 @@ impl HsdpConfig {
         Self { prefetch, ..self }
     }
 
-    /// What the sum of the ranks' gradients is divided by. The default is the number of ranks.
+    /// Whether each of R replicas updates only 1/R of its shard, and keeps optimizer state for that
+    /// alone. The all-reduce then becomes a reduce-scatter in backward and an all-gather in the step,
+    /// with the same traffic and results. It is off by default, because the step waits for that gather.
     #[must_use]
-    pub fn divisor(self, divisor: f64) -> Self {
-        Self { divisor: Some(divisor), ..self }
+    pub fn shard_optimizer_over_replicas(self, shard_optimizer_over_replicas: bool) -> Self {
+        Self { shard_optimizer_over_replicas, ..self }
     }
 
-    /// The seed of the initial weights, by default 0. The seed of the mesh's first rank wins.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
-    }
-
-    pub(super) fn check(&self) -> Result<()> {
-        check_divisor(self.divisor)
-    }
+    shared_setters!();
 
     /// What ranks must agree on.
     pub(super) fn describe(&self) -> String {
-        let Self { after_forward, prefetch, divisor, seed: _ } = self;
+        let Self { after_forward, prefetch, shard_optimizer_over_replicas, shared } = self;
         format!(
-            "HSDP with after_forward {after_forward:?}, prefetch {prefetch} and divisor {divisor:?}"
+            "HSDP with after_forward {after_forward:?}, prefetch {prefetch}, \
+             shard_optimizer_over_replicas {shard_optimizer_over_replicas}, {shared}"
         )
     }
 }

@@ -5,16 +5,17 @@
 //! Backward writes a unit's *local* gradient, which is whole. A reduce-scatter sums it into a
 //! *partial* slice, and an all-reduce sums that into a *reduced* one. Each stage starts when the
 //! one before ends, with no help from the caller's thread, and adds what earlier microbatches left
-//! there. Nothing is scaled: the optimizer does that as it reads.
+//! there. Nothing is scaled: the optimizer does that as it reads. If replicas share the optimizer's
+//! work, a second reduce-scatter takes the all-reduce's place.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::recycler::Recycler;
 use super::sharding::Sharding;
-use crate::comm::{Call, Group, Kind, Pending, ReduceOp};
-use crate::device::{Buffer, DType, Pool, kernels};
+use crate::comm::{Call, Kind, Pending, ReduceOp};
+use crate::device::{Buffer, kernels};
 use crate::error::{Error, Result, ensure, error};
 use crate::model::{Gradient, GradientSync, Param, Write};
 
@@ -24,6 +25,8 @@ pub(super) struct Gradients {
     params: Vec<Marks>,
     wholes: Recycler,
     slices: Recycler,
+    /// Of slices, if replicas share the optimizer's work.
+    parts: Option<Recycler>,
 }
 
 #[derive(Default)]
@@ -54,6 +57,7 @@ impl Gradients {
             params: vec![Marks::default(); sharding.units.params().len()],
             wholes: Recycler::new(sharding),
             slices: Recycler::new(sharding),
+            parts: sharding.updaters.as_ref().map(|_| Recycler::new(sharding)),
         }
     }
 
@@ -104,36 +108,42 @@ impl Gradients {
     /// Starts moving what a unit has, as far as `sync` allows.
     pub fn start_reduction(&mut self, unit: usize, sync: GradientSync) -> Result<()> {
         let sharding = Arc::clone(&self.sharding);
-        let name = || sharding.name(unit).to_owned();
         if let Some(group) = sharding.shard.as_ref().filter(|_| sync != GradientSync::None)
             && let Some(local) = self.seal(unit)?
         {
-            let (slice, name) =
-                (Pending::ready(self.slices.take(sharding.slice(unit).len())?), name());
-            let (local, slice) =
-                group.start_on_both(Pending::ready(local), slice, move |channel, local, slice| {
-                    channel.run(
-                        Call::new(
-                            Kind::ReduceScatter(ReduceOp::Sum),
-                            local.view(),
-                            slice.view_mut(),
-                        )
-                        .of_unit(&name),
-                    )
-                });
+            let (local, slice) = self.slices.scatter(
+                group,
+                unit,
+                Pending::ready(local),
+                sharding.slice(unit).len(),
+            )?;
             self.wholes.busy.push_back(local);
             self.slices.add(group, slice, &mut self.units[unit].partial);
         }
         if let Some(group) = sharding.replicate.as_ref().filter(|_| sync == GradientSync::Full)
             && let Some(slice) = self.take_partial(unit)?
         {
-            let name = name();
-            let slice = group.start(slice, move |channel, slice| {
-                channel.run(
-                    Call::in_place(Kind::AllReduce(ReduceOp::Sum), slice.view_mut()).of_unit(&name),
-                )
-            });
-            self.slices.add(group, slice, &mut self.units[unit].reduced);
+            let sum = if let Some(parts) = &mut self.parts {
+                let (slice, part) =
+                    parts.scatter(group, unit, slice, sharding.updated(unit).len())?;
+                self.slices.busy.push_back(slice);
+                part
+            } else {
+                let (name, dtype) =
+                    (sharding.name(unit).to_owned(), sharding.settings.reduce_dtype);
+                group.start(slice, move |channel, slice| {
+                    channel.run(
+                        Call::in_place(Kind::AllReduce(ReduceOp::Sum), slice.view_mut())
+                            .sent_as(dtype)
+                            .of_unit(&name),
+                    )
+                })
+            };
+            self.parts.as_mut().unwrap_or(&mut self.slices).add(
+                group,
+                sum,
+                &mut self.units[unit].reduced,
+            );
         }
         Ok(())
     }
@@ -157,12 +167,12 @@ impl Gradients {
         Ok(())
     }
 
-    /// The units that have a complete gradient, and this rank's slice of it.
-    pub fn reduced(&self) -> impl Iterator<Item = (usize, &Buffer)> {
+    /// The units that have a complete gradient, and the part of it that this rank applies.
+    pub fn reduced(&mut self) -> impl Iterator<Item = (usize, &mut Buffer)> {
         self.units
-            .iter()
+            .iter_mut()
             .enumerate()
-            .filter_map(|(unit, stages)| Some((unit, stages.complete.as_ref()?)))
+            .filter_map(|(unit, stages)| Some((unit, stages.complete.as_mut()?)))
     }
 
     pub fn used_here(&self, param: &Param) -> bool {
@@ -175,12 +185,16 @@ impl Gradients {
                 self.locals().pool.give_back(local);
             }
             let Stages { partial, reduced, complete, .. } = std::mem::take(&mut self.units[unit]);
-            self.slices.busy.extend(partial.into_iter().chain(reduced));
-            complete.into_iter().for_each(|slice| self.slices.pool.give_back(slice));
+            self.slices.busy.extend(partial);
+            let sums = self.parts.as_mut().unwrap_or(&mut self.slices);
+            sums.busy.extend(reduced);
+            complete.into_iter().for_each(|sum| sums.pool.give_back(sum));
         }
         self.params.fill(Marks::default());
-        self.wholes.reclaim(0)?;
-        self.slices.reclaim(0)
+        [&mut self.wholes, &mut self.slices]
+            .into_iter()
+            .chain(&mut self.parts)
+            .try_for_each(|recycler| recycler.reclaim(0))
     }
 
     fn end_use(&mut self, unit: usize) {
@@ -243,50 +257,5 @@ impl Gradients {
             "a gradient of unit {:?} is still lent; drop it first",
             self.sharding.name(unit)
         )
-    }
-}
-
-/// A pool, and the buffers that will return to it when their operations end.
-struct Recycler {
-    sharding: Arc<Sharding>,
-    pool: Pool,
-    busy: VecDeque<Pending<Buffer>>,
-}
-
-impl Recycler {
-    fn new(sharding: &Arc<Sharding>) -> Self {
-        Self {
-            sharding: Arc::clone(sharding),
-            pool: Pool::new(sharding.mesh.device()),
-            busy: VecDeque::new(),
-        }
-    }
-
-    /// Lets one buffer stay busy while this one is filled. That is all that overlap needs, and it
-    /// keeps a fast backward from running ahead until it holds the whole model's gradient.
-    fn take(&mut self, len: usize) -> Result<Buffer> {
-        self.reclaim(1)?;
-        self.pool.take(DType::F32, len)
-    }
-
-    fn reclaim(&mut self, leaving: usize) -> Result<()> {
-        for pending in self.busy.drain(..self.busy.len().saturating_sub(leaving)) {
-            self.pool.give_back(self.sharding.wait(pending)?);
-        }
-        Ok(())
-    }
-
-    /// Adds `slice` to `total` on the group's queue, behind the collective that produces it.
-    fn add(&mut self, group: &Group, slice: Pending<Buffer>, total: &mut Option<Pending<Buffer>>) {
-        *total = Some(match total.take() {
-            None => slice,
-            Some(earlier) => {
-                let (sum, spent) = group.start_on_both(earlier, slice, |channel, sum, slice| {
-                    channel.add(sum.view_mut(), slice.view())
-                });
-                self.busy.push_back(spent);
-                sum
-            }
-        });
     }
 }

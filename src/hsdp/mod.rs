@@ -8,6 +8,7 @@
 
 mod config;
 mod gradients;
+mod recycler;
 mod schedule;
 mod sharding;
 mod weights;
@@ -23,12 +24,13 @@ use self::gradients::Gradients;
 use self::schedule::Schedule;
 use self::sharding::Sharding;
 use self::weights::Weights;
-use crate::device::View;
+use crate::comm::Group;
+use crate::device::{Buffer, View, ViewMut};
 use crate::error::Result;
 use crate::mesh::DeviceMesh;
 use crate::model::{
     self, BufferId, Buffers, DataParallel, Gradient, GradientSync, LentBuffer, ParamId, Params,
-    Pass, Phase, Piece, Sealed, Shard, Tally, UnitId, Units,
+    Part, Pass, Phase, Piece, Sealed, Settings, Shard, Tally, UnitId, Units,
 };
 
 /// A model whose parameters, gradients and optimizer state are sharded over one dimension of a mesh
@@ -80,15 +82,15 @@ impl Hsdp {
     /// `"replicate"` or `"shard"`, say the opposite. A 1-D mesh only shards, which is plain FSDP.
     pub fn new(mesh: &DeviceMesh, units: Units, config: HsdpConfig) -> Result<Self> {
         units.check()?;
-        config.check()?;
-        let sharding = Arc::new(Sharding::new(mesh, units)?);
-        let seed = model::agree(mesh, &sharding.units, config.describe(), config.seed)?;
+        config.shared.check()?;
+        let sharding = Arc::new(Sharding::new(mesh, units, &config)?);
+        let Settings { seed, divisor, .. } = sharding.settings;
         let state = State {
             schedule: Schedule::new(sharding.units.units().len()),
-            weights: Weights::new(&sharding, seed)?,
+            weights: Weights::new(&sharding)?,
             gradients: Gradients::new(&sharding),
             buffers: Buffers::new(mesh.device(), &sharding.units, seed)?,
-            tally: Tally::new(mesh.device(), &sharding.units)?,
+            tally: Tally::new(mesh.device(), &sharding.units, divisor)?,
             sync: GradientSync::Full,
             phase: Phase::Clear,
         };
@@ -102,17 +104,20 @@ impl Hsdp {
     /// Completes the reduction, unless that has been done.
     fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
         let State { schedule, gradients, tally, phase, .. } = state;
-        let Sharding { mesh, shard, replicate, waits, .. } = &*self.sharding;
-        phase.reduce(self.config.divisor, mesh, || {
+        let Sharding { mesh, shard, replicate, updaters, waits, .. } = &*self.sharding;
+        // First over the ranks that have the same part of the gradient, then over the parts.
+        let (alike, unlike) =
+            if updaters.is_some() { (&None, updaters) } else { (replicate, shard) };
+        phase.reduce(|| {
             gradients.complete()?;
             schedule.end_pass();
             tally.begin(|param| gradients.used_here(param))?;
-            replicate.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
-            for (_, slice) in gradients.reduced().filter(|_| measure) {
-                tally.add_squares(slice.view())?;
+            alike.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
+            for (_, part) in gradients.reduced().filter(|_| measure) {
+                tally.add_squares(part.view())?;
             }
-            shard.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
-            tally.end(measure, mesh.world(), waits)
+            unlike.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
+            tally.end(measure, mesh, waits)
         })
     }
 }
@@ -121,6 +126,7 @@ impl State {
     fn clear_gradients(&mut self) -> Result<()> {
         self.gradients.clear()?;
         self.schedule.end_pass();
+        self.tally.clear();
         self.phase = Phase::Clear;
         Ok(())
     }
@@ -131,6 +137,37 @@ impl Sealed for Hsdp {
         if let Ok(mut state) = self.state() {
             state.phase = Phase::Spoiled;
         }
+    }
+
+    fn held(&self, unit: usize) -> Part {
+        Part { group: self.sharding.shard.clone(), range: self.sharding.slice(unit) }
+    }
+
+    fn updated(&self, unit: usize) -> Part {
+        let Sharding { shard, updaters, .. } = &*self.sharding;
+        Part { group: updaters.clone().or(shard.clone()), range: self.sharding.updated(unit) }
+    }
+
+    fn twins(&self) -> Option<&Group> {
+        self.sharding.replicate.as_ref()
+    }
+
+    fn master(&self, unit: usize) -> Result<Arc<Buffer>> {
+        Ok(self.state()?.weights.shard(unit))
+    }
+
+    fn change_master(
+        &self,
+        unit: usize,
+        change: &mut dyn FnMut(ViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let weights = &mut self.state()?.weights;
+        weights.reshard_all()?;
+        change(weights.shard_mut(unit)?)
+    }
+
+    fn all_buffers(&self) -> Result<LentBuffer> {
+        self.state()?.buffers.lend_all()
     }
 }
 
@@ -188,25 +225,33 @@ impl DataParallel for Hsdp {
         state.weights.reshard_all()?;
         state.buffers.expect_none_lent()?;
         self.reduce(state, false)?;
-        let Sharding { units, shard, replicate, waits, .. } = &*self.sharding;
+        let Sharding { units, shard, replicate, updaters, waits, .. } = &*self.sharding;
         waits.count(|| state.buffers.broadcast(shard.iter().chain(replicate)))?;
         let gradient_scale = state.phase.begin_update();
         let mut pieces = Vec::new();
         for (unit, gradient) in state.gradients.reduced() {
-            let slice = self.sharding.slice(unit);
+            let slice = self.sharding.updated(unit);
             let used = units.trainable_of(unit).filter(|param| state.tally.was_used(param));
             pieces.clear();
             pieces
                 .extend(used.map(|param| Piece { param: param.id(), range: param.within(&slice) }));
             update(Shard {
                 unit: units.unit_id(unit),
-                weights: state.weights.shard_mut(unit)?,
+                weights: state.weights.updated_mut(unit)?,
                 gradient: gradient.view(),
                 gradient_scale,
                 pieces: &mut pieces,
             })?;
+            if let Some(twins) = updaters.as_ref().and(replicate.as_ref()) {
+                state.weights.share_update(unit, twins, gradient.view_mut())?;
+            }
         }
         state.clear_gradients()
+    }
+
+    fn count(&self, samples: usize) -> Result<()> {
+        let state = &mut *self.state()?;
+        state.tally.count(samples, state.phase)
     }
 
     fn zero_grad(&self) -> Result<()> {

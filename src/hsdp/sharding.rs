@@ -3,22 +3,26 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::HsdpConfig;
 use crate::comm::{Group, Pending};
 use crate::error::{Result, error};
 use crate::mesh::DeviceMesh;
-use crate::model::{Units, Waits};
+use crate::model::{self, Settings, Units, Waits};
 
 pub(super) struct Sharding {
     pub mesh: DeviceMesh,
     pub units: Arc<Units>,
+    pub settings: Settings,
     /// `None` for a dimension of size 1, whose collectives are skipped.
     pub shard: Option<Group>,
     pub replicate: Option<Group>,
+    /// If replicas share the optimizer's work: all ranks, in the order of the parts that they update.
+    pub updaters: Option<Group>,
     pub waits: Waits,
 }
 
 impl Sharding {
-    pub fn new(mesh: &DeviceMesh, units: Units) -> Result<Self> {
+    pub fn new(mesh: &DeviceMesh, units: Units, config: &HsdpConfig) -> Result<Self> {
         let reversed = mesh.layout().dim_index("shard") == Ok(0)
             || mesh.layout().dim_index("replicate") == Ok(1);
         let (replicate, shard) = match mesh.groups()? {
@@ -35,11 +39,18 @@ impl Sharding {
         };
         let [replicate, shard] =
             [replicate, Some(shard)].map(|group| group.filter(|group| group.size() > 1).cloned());
+        // Ranks must have agreed on the config before it decides whether they make a group.
+        let seed = model::agree(mesh, &units, config.describe(), config.shared.seed)?;
+        let shard_major = if reversed { [0, 1] } else { [1, 0] };
+        let updaters = (config.shard_optimizer_over_replicas && replicate.is_some())
+            .then(|| mesh.flatten(shard_major)?.group(0).cloned());
         Ok(Self {
             mesh: mesh.clone(),
             units: Arc::new(units),
+            settings: Settings { seed, ..config.shared },
             shard,
             replicate,
+            updaters: updaters.transpose()?,
             waits: Waits::new(mesh.rank()),
         })
     }
@@ -50,13 +61,22 @@ impl Sharding {
 
     /// The elements of a unit, padding included.
     pub fn padded_len(&self, unit: usize) -> usize {
-        self.units.units()[unit].len.next_multiple_of(self.shard.as_ref().map_or(1, Group::size))
+        let parts = self.updaters.as_ref().or(self.shard.as_ref()).map_or(1, Group::size);
+        self.units.units()[unit].len.next_multiple_of(parts)
     }
 
     /// This rank's elements of a unit.
     pub fn slice(&self, unit: usize) -> Range<usize> {
-        let (index, count) =
-            self.shard.as_ref().map_or((0, 1), |group| (group.rank(), group.size()));
+        self.share(unit, self.shard.as_ref())
+    }
+
+    /// Those of them that it updates.
+    pub fn updated(&self, unit: usize) -> Range<usize> {
+        self.share(unit, self.updaters.as_ref().or(self.shard.as_ref()))
+    }
+
+    fn share(&self, unit: usize, group: Option<&Group>) -> Range<usize> {
+        let (index, count) = group.map_or((0, 1), |group| (group.rank(), group.size()));
         let len = self.padded_len(unit) / count;
         index * len..(index + 1) * len
     }

@@ -4,16 +4,16 @@
 //!
 //! It comes from the pool, an all-gather fills it, and parameters are views of it. It goes back
 //! when another unit is entered and it is neither lent nor wanted soon, so the last unit of forward
-//! is still whole for the first of backward. With one shard there is none: the shard is lent itself.
+//! is still whole for the first of backward. With one shard in `f32` there is none: that is lent itself.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::sharding::Sharding;
-use crate::comm::{Call, Kind, Pending};
+use crate::comm::{Call, Group, Kind, Pending};
 use crate::device::{Buffer, DType, Pool, View, ViewMut, kernels};
 use crate::error::Result;
-use crate::model::Param;
+use crate::model::{Param, within};
 
 pub(super) struct Weights {
     sharding: Arc<Sharding>,
@@ -29,8 +29,8 @@ enum Whole {
 }
 
 impl Weights {
-    pub fn new(sharding: &Arc<Sharding>, seed: u64) -> Result<Self> {
-        let device = sharding.mesh.device();
+    pub fn new(sharding: &Arc<Sharding>) -> Result<Self> {
+        let (device, seed) = (sharding.mesh.device(), sharding.settings.seed);
         let initialise =
             |unit| sharding.units.initial(device, unit, sharding.slice(unit), seed).map(Arc::new);
         let shards = (0..sharding.units.units().len()).map(initialise).collect::<Result<_>>()?;
@@ -44,17 +44,25 @@ impl Weights {
 
     /// Starts making a unit whole, unless it is whole or on its way.
     pub fn start_gather(&mut self, unit: usize) -> Result<()> {
-        let Some(group) = self.sharding.shard.as_ref().filter(|_| !self.wholes.contains_key(&unit))
-        else {
+        let (group, dtype) = (&self.sharding.shard, self.sharding.settings.param_dtype);
+        if self.wholes.contains_key(&unit) || (group.is_none() && dtype == DType::F32) {
             return Ok(());
+        }
+        let mut whole = self.pool.take(dtype, self.sharding.padded_len(unit))?;
+        let (shard, name) = (self.shard(unit), self.sharding.name(unit).to_owned());
+        let gathering = match group {
+            Some(group) => {
+                group.start(Pending::ready((shard, whole)), move |channel, (shard, whole)| {
+                    channel.run(
+                        Call::new(Kind::AllGather, shard.view(), whole.view_mut())
+                            .sent_as(dtype)
+                            .of_unit(&name),
+                    )
+                })
+            }
+            None => kernels::cast(whole.view_mut(), shard.view(), 1.0)
+                .map(|()| Pending::ready((shard, whole)))?,
         };
-        let whole = self.pool.take(DType::F32, self.sharding.padded_len(unit))?;
-        let (shard, name) = (Arc::clone(&self.shards[unit]), self.sharding.name(unit).to_owned());
-        let gathering =
-            group.start(Pending::ready((shard, whole)), move |channel, (shard, whole)| {
-                channel
-                    .run(Call::new(Kind::AllGather, shard.view(), whole.view_mut()).of_unit(&name))
-            });
         self.wholes.insert(unit, Whole::Gathering(gathering));
         Ok(())
     }
@@ -62,7 +70,7 @@ impl Weights {
     /// A unit whose gather has been started.
     pub fn whole(&mut self, unit: usize) -> Result<Arc<Buffer>> {
         let buffer = match self.wholes.remove(&unit) {
-            None => return Ok(Arc::clone(&self.shards[unit])),
+            None => return Ok(self.shard(unit)),
             Some(Whole::Gathering(pending)) => Arc::new(self.sharding.wait(pending)?.1),
             Some(Whole::Present(buffer)) => buffer,
         };
@@ -95,10 +103,33 @@ impl Weights {
             .map_or(Ok(()), |unit| Err(self.sharding.units.lent(unit)))
     }
 
+    pub fn shard(&self, unit: usize) -> Arc<Buffer> {
+        Arc::clone(&self.shards[unit])
+    }
+
     pub fn shard_mut(&mut self, unit: usize) -> Result<ViewMut<'_>> {
         Arc::get_mut(&mut self.shards[unit])
             .map(Buffer::view_mut)
             .ok_or_else(|| self.sharding.units.lent(unit))
+    }
+
+    /// The part of a shard that this rank updates.
+    pub fn updated_mut(&mut self, unit: usize) -> Result<ViewMut<'_>> {
+        let part = within(&self.sharding.updated(unit), &self.sharding.slice(unit));
+        self.shard_mut(unit)?.slice(part)
+    }
+
+    /// Completes a shard with the parts that its twins have updated. `spare` is as long as one.
+    pub fn share_update(
+        &mut self,
+        unit: usize,
+        twins: &Group,
+        mut spare: ViewMut<'_>,
+    ) -> Result<()> {
+        kernels::copy(spare.view_mut(), self.updated_mut(unit)?.view())?;
+        let sharding = Arc::clone(&self.sharding);
+        let call = Call::new(Kind::AllGather, spare.view(), self.shard_mut(unit)?);
+        sharding.waits.count(|| twins.run(call.of_unit(sharding.name(unit))))
     }
 
     /// Sets a parameter to the values of the mesh's first rank.

@@ -41,6 +41,11 @@ impl Buffers {
         Ok(LentBuffer { all: self.all.try_lock_arc().ok_or_else(still_lent)?, range })
     }
 
+    pub fn lend_all(&self) -> Result<LentBuffer> {
+        let all = self.all.try_lock_arc().ok_or_else(still_lent)?;
+        Ok(LentBuffer { range: 0..all.len(), all })
+    }
+
     pub fn expect_none_lent(&self) -> Result<()> {
         self.all.try_lock().map(drop).ok_or_else(still_lent)
     }

@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use ndarray::ArrayD;
 
-use super::{BufferId, Gradient, Grads, LentBuffer, ParamId, Params, Shard, UnitId, Units};
-use crate::device::View;
+use super::{
+    BufferId, Gradient, Grads, LentBuffer, ParamId, Params, Sealed, Shard, UnitId, Units, replicas,
+};
+use crate::comm::{Call, Kind};
+use crate::device::{Buffer, DType, View};
 use crate::error::Result;
 use crate::mesh::DeviceMesh;
 
@@ -36,11 +39,6 @@ pub enum GradientSync {
     WithinShard,
     /// Not at all. Each rank keeps a whole gradient of the model.
     None,
-}
-
-pub trait Sealed {
-    /// Notes that a gradient was left half written.
-    fn spoil_gradients(&self);
 }
 
 /// A model whose parameters, gradients and communication a strategy manages.
@@ -109,9 +107,14 @@ pub trait DataParallel: Sealed + Send + Sync {
 
     /// Completes the gradients' reduction, and scales them by `min(1, max_norm / (norm + 1e-6))`.
     /// Returns that norm, of all parameters together, which is the same on every rank. To measure
-    /// it alone, pass infinity. A norm that is NaN makes every gradient so; skip such a step with
-    /// [`zero_grad`](Self::zero_grad).
+    /// it alone, pass infinity. If any rank's gradient is not finite, then the norm is not;
+    /// skip such a step with [`zero_grad`](Self::zero_grad).
     fn clip_grad_norm(&self, max_norm: f32) -> Result<f32>;
+
+    /// Adds this rank's samples or tokens to the step's divisor, if the config has `divide_by_count`.
+    /// Its gradients must be those of the *sum* of their losses. The step then follows the mean over
+    /// all ranks and microbatches, however many each had.
+    fn count(&self, samples: usize) -> Result<()>;
 
     /// Discards the gradients, to skip a step. All ranks call it, or none. A step clears them by itself.
     fn zero_grad(&self) -> Result<()>;
@@ -133,12 +136,30 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// A copy of a whole parameter. Under HSDP, all ranks call it.
     fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
         let described = self.units().param(param)?;
-        let values = self.unshard(&[described.unit()], Pass::Evaluate)?.get(param)?.to_vec()?;
+        let unit = described.unit_index();
+        let (part, mine) = (self.held(unit), self.master(unit)?);
+        let values = match &part.group {
+            None => mine.view().slice(described.range.clone())?.to_vec()?,
+            Some(group) => {
+                let mut whole = Buffer::zeros(group.device(), DType::F32, part.whole_len())?;
+                group.run(
+                    Call::new(Kind::AllGather, mine.view(), whole.view_mut())
+                        .of_unit(described.name()),
+                )?;
+                whole.view().slice(described.range.clone())?.to_vec()?
+            }
+        };
         ArrayD::from_shape_vec(described.shape(), values).map_err(|_| described.wrong_axes())
     }
 
     /// Sets a whole parameter to the `values` that the mesh's first rank passes. All ranks call it.
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()>;
+
+    /// Compares a hash of each parameter between the replicas. A difference is an error on every rank
+    /// that names the parameter and who strays; the job can go on. All ranks call it.
+    fn check_replicas(&self) -> Result<()> {
+        replicas::check(self)
+    }
 
     /// Lends this rank's copy of one of the model's [buffers](Units::add_buffer).
     fn buffer(&self, buffer: BufferId) -> Result<LentBuffer>;

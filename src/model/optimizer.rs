@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{DataParallel, ParamId, UnitId};
+use super::{DataParallel, OptimizerState, ParamId, UnitId};
 use crate::device::{View, ViewMut};
 use crate::error::Result;
 
@@ -37,6 +37,11 @@ pub struct Piece {
 pub trait Optimizer {
     /// Updates one shard.
     fn update(&mut self, shard: Shard<'_>) -> Result<()>;
+
+    /// What a checkpoint saves and restores. With none, saving this optimizer is an error.
+    fn state(&mut self) -> Option<&mut OptimizerState> {
+        None
+    }
 
     /// Completes the gradients' reduction, updates the weights, and clears the gradients.
     fn step(&mut self, model: &dyn DataParallel) -> Result<()> {

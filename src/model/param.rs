@@ -62,8 +62,7 @@ impl Param {
 
     /// The part of it that lies in a `slice` of its unit, counted from the start of the slice.
     pub(crate) fn within(&self, slice: &Range<usize>) -> Range<usize> {
-        let locate = |index: usize| index.clamp(slice.start, slice.end) - slice.start;
-        locate(self.range.start)..locate(self.range.end)
+        within(&self.range, slice)
     }
 
     pub(crate) fn check_values(&self, values: View<'_>) -> Result<()> {
@@ -84,4 +83,10 @@ impl Param {
             self.shape
         )
     }
+}
+
+/// The part of `range` that lies in `slice`, counted from the start of the slice.
+pub(crate) fn within(range: &Range<usize>, slice: &Range<usize>) -> Range<usize> {
+    let locate = |index: usize| index.clamp(slice.start, slice.end) - slice.start;
+    locate(range.start)..locate(range.end)
 }

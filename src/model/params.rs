@@ -22,7 +22,7 @@ impl Params {
         Self { units: Arc::clone(units), lent }
     }
 
-    /// A parameter's elements, row-major, on the mesh's device.
+    /// A parameter's elements, row-major, on the mesh's device, in the config's `param_dtype`.
     pub fn get(&self, param: ParamId) -> Result<View<'_>> {
         let param = self.units.param(param)?;
         let (_, buffer) =
@@ -36,7 +36,7 @@ impl Params {
         buffer.view().slice(param.range.clone())
     }
 
-    /// A parameter on the CPU as an `ndarray` view of its own shape.
+    /// An `f32` parameter on the CPU as an `ndarray` view of its own shape.
     pub fn array<D: Dimension>(&self, param: ParamId) -> Result<ArrayView<'_, f32, D>> {
         let (values, param) = (self.get(param)?.as_slice()?, self.units.param(param)?);
         let array =

@@ -1,7 +1,6 @@
 //! Where a model's gradients are between one step and the next, under any strategy.
 
 use crate::error::{Error, Result, ensure, error};
-use crate::mesh::DeviceMesh;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Phase {
@@ -13,17 +12,10 @@ pub(crate) enum Phase {
         norm: f64,
         scale: f64,
     },
+    /// Gradients are fully reduced, and would be divided by a count of zero.
+    Uncounted,
     /// A backward or a step failed halfway.
     Spoiled,
-}
-
-pub(crate) fn check_divisor(divisor: Option<f64>) -> Result<()> {
-    let divisor = divisor.unwrap_or(1.0);
-    ensure!(
-        divisor.is_finite() && divisor > 0.0,
-        "the gradient divisor must be positive and finite, not {divisor}"
-    );
-    Ok(())
 }
 
 impl Phase {
@@ -37,30 +29,24 @@ impl Phase {
                 Invalid,
                 "the gradients have been clipped; step, or call zero_grad, before the next backward"
             )),
+            Self::Uncounted => Err(uncounted()),
             Self::Spoiled => Err(spoiled()),
         }
     }
 
-    /// Has `complete` finish the reduction and return the stored norm, unless that has been done.
-    pub fn reduce(
-        &mut self,
-        divisor: Option<f64>,
-        mesh: &DeviceMesh,
-        complete: impl FnOnce() -> Result<f64>,
-    ) -> Result<()> {
+    /// Has `complete` finish the reduction, unless that has been done.
+    pub fn reduce(&mut self, complete: impl FnOnce() -> Result<Self>) -> Result<()> {
         match self {
             Self::Clear => Err(error!(
                 Invalid,
                 "there are no gradients: no backward has run since the last step"
             )),
             Self::Accumulating => {
-                *self = Self::Reduced {
-                    norm: complete()?,
-                    scale: 1.0 / divisor.unwrap_or(mesh.size() as f64),
-                };
-                Ok(())
+                *self = complete()?;
+                if matches!(self, Self::Uncounted) { Err(uncounted()) } else { Ok(()) }
             }
             Self::Reduced { .. } => Ok(()),
+            Self::Uncounted => Err(uncounted()),
             Self::Spoiled => Err(spoiled()),
         }
     }
@@ -91,6 +77,10 @@ impl Phase {
         };
         scale as f32
     }
+}
+
+fn uncounted() -> Error {
+    error!(Invalid, "no rank has counted a sample in this step; call zero_grad to skip it")
 }
 
 fn spoiled() -> Error {

@@ -1,32 +1,55 @@
-//! What ranks must learn from each other before a step: which parameters were used, and the norm.
+//! What ranks must learn from each other before a step: which parameters were used, the norm, and
+//! how many samples there were.
 //!
-//! Both travel in one vector, the sum of squares followed by a count for each parameter, so a step
-//! adds at most one small collective for each group.
+//! All travel in one vector: the sum of squares, the samples, and a count for each parameter. So a
+//! step adds at most one small collective for each group.
 
 use std::sync::Arc;
 
-use super::{Param, Units, Waits};
+use super::{Divisor, Param, Phase, Units, Waits};
 use crate::comm::{Call, Group, Kind, ReduceOp};
 use crate::device::{Buffer, DType, Device, View, kernels};
-use crate::error::Result;
-use crate::world::World;
+use crate::error::{Result, ensure};
+use crate::mesh::DeviceMesh;
+
+const SQUARES: usize = 0;
+const SAMPLES: usize = 1;
+const PARAMS: usize = 2;
 
 pub(crate) struct Tally {
     units: Arc<Units>,
+    divisor: Divisor,
+    /// This rank's, since the last step.
+    samples: f64,
     values: Vec<f64>,
     buffer: Buffer,
 }
 
 impl Tally {
-    pub fn new(device: &Device, units: &Arc<Units>) -> Result<Self> {
-        let len = 1 + units.params().len();
+    pub fn new(device: &Device, units: &Arc<Units>, divisor: Divisor) -> Result<Self> {
+        let len = PARAMS + units.params().len();
         let buffer = Buffer::zeros(device, DType::F64, len)?;
-        Ok(Self { units: Arc::clone(units), values: vec![0.0; len], buffer })
+        Ok(Self { units: Arc::clone(units), divisor, samples: 0.0, values: vec![0.0; len], buffer })
+    }
+
+    pub fn count(&mut self, samples: usize, phase: Phase) -> Result<()> {
+        ensure!(
+            self.divisor == Divisor::Count,
+            "counting has no effect unless the config has divide_by_count"
+        );
+        // Only the check: a count alone is no gradient.
+        { phase }.accumulate()?;
+        self.samples += samples as f64;
+        Ok(())
+    }
+
+    pub fn clear(&mut self) {
+        self.samples = 0.0;
     }
 
     pub fn begin(&mut self, used_here: impl Fn(&Param) -> bool) -> Result<()> {
         self.values.clear();
-        self.values.push(0.0);
+        self.values.extend([0.0, self.samples]);
         self.values.extend(self.units.params().iter().map(|param| f64::from(used_here(param))));
         self.buffer.copy_from(&self.values)
     }
@@ -37,25 +60,30 @@ impl Tally {
         waits.count(|| group.run(call.of_unit(label)))
     }
 
-    /// Replicas hold equal gradients, so this comes after the sum over them, to be counted once.
+    /// Where replicas hold equal gradients, this comes after the sum over them, to be counted once.
     pub fn add_squares(&mut self, gradient: View<'_>) -> Result<()> {
         kernels::add_squares(self.buffer.view_mut(), gradient)
     }
 
-    /// Returns the norm if asked to `measure` it, and otherwise zero.
-    pub fn end(&mut self, measure: bool, world: &World, waits: &Waits) -> Result<f64> {
-        waits.count(|| world.link().end_step())?;
+    /// The gradients' new phase, whose norm is zero unless it was to be `measured`.
+    pub fn end(&mut self, measured: bool, mesh: &DeviceMesh, waits: &Waits) -> Result<Phase> {
+        waits.count(|| mesh.world().link().end_step())?;
         // A rank that used everything has nothing to learn from the counts, and a GPU need not stop.
-        if measure
-            || self.units.params().iter().any(|param| param.is_trainable() && !self.was_used(param))
-        {
+        let unused = |param: &Param| param.is_trainable() && !self.was_used(param);
+        if measured || self.divisor == Divisor::Count || self.units.params().iter().any(unused) {
             waits.count(|| kernels::copy(self.values.as_mut_slice().into(), self.buffer.view()))?;
         }
-        Ok(self.values[0].sqrt())
+        let divisor = match self.divisor {
+            Divisor::Ranks => mesh.size() as f64,
+            Divisor::Fixed(divisor) => divisor,
+            Divisor::Count if self.values[SAMPLES] == 0.0 => return Ok(Phase::Uncounted),
+            Divisor::Count => self.values[SAMPLES],
+        };
+        Ok(Phase::Reduced { norm: self.values[SQUARES].sqrt(), scale: divisor.recip() })
     }
 
     /// Whether any rank used this parameter.
     pub fn was_used(&self, param: &Param) -> bool {
-        self.values[1 + param.index()] > 0.0
+        self.values[PARAMS + param.index()] > 0.0
     }
 }

@@ -167,6 +167,12 @@ impl Units {
         found.map(Param::id).ok_or_else(|| error!(Invalid, "the model has no parameter {name:?}"))
     }
 
+    /// Whether the ids of each are those of the other.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let size = |units: &Self| (units.model, units.units.len(), units.params.len());
+        size(self) == size(other)
+    }
+
     pub(crate) fn units(&self) -> &[Unit] {
         &self.units
     }

@@ -1,5 +1,6 @@
 //! A table with one row for each token.
 
+use super::weight::Weight;
 use super::{Linear, Matrix, Tokens, kernels};
 use crate::error::Result;
 use crate::model::{Grads, Init, ParamId, Params, UnitId, Units};
@@ -30,7 +31,7 @@ impl Embedding {
     /// The row of each token.
     pub fn forward(&self, params: &Params, tokens: &Tokens) -> Result<Matrix> {
         let mut y = Matrix::blank(tokens.device(), [tokens.len(), self.shape[1]])?;
-        kernels::look_up(&mut y, params.get(self.weight)?, tokens)?;
+        kernels::look_up(&mut y, Weight::of(params, self.weight)?.view(), tokens)?;
         Ok(y)
     }
 

@@ -2,6 +2,7 @@
 
 use super::Matrix;
 use super::kernels::{self, Factor};
+use super::weight::Weight;
 use crate::error::Result;
 use crate::model::{Grads, Init, ParamId, Params, UnitId, Units, Write};
 
@@ -43,10 +44,13 @@ impl Linear {
         let rows = self.rows(x)?;
         let mut y = Matrix::blank(x.device(), [rows, self.shape[0]])?;
         let write = match self.bias {
-            Some(bias) => kernels::fill_rows(&mut y, params.get(bias)?).map(|()| Write::Add)?,
+            Some(bias) => {
+                kernels::fill_rows(&mut y, Weight::of(params, bias)?.view()).map(|()| Write::Add)?
+            }
             None => Write::Fill,
         };
-        let weight = Factor::new(params.get(self.weight)?, self.shape)?;
+        let weight = Weight::of(params, self.weight)?;
+        let weight = Factor::new(weight.view(), self.shape)?;
         kernels::multiply((y.view_mut(), write), x.into(), weight.transposed())?;
         Ok(y)
     }
@@ -61,7 +65,8 @@ impl Linear {
     ) -> Result<Matrix> {
         self.backward_params(grads, x, dy)?;
         let mut dx = Matrix::blank(x.device(), x.shape())?;
-        let weight = Factor::new(params.get(self.weight)?, self.shape)?;
+        let weight = Weight::of(params, self.weight)?;
+        let weight = Factor::new(weight.view(), self.shape)?;
         kernels::multiply((dx.view_mut(), Write::Fill), dy.into(), weight)?;
         Ok(dx)
     }

@@ -3,6 +3,7 @@
 //! A layer declares its parameters in a [`Units`](crate::model::Units), and holds only their ids.
 //! It computes on a [`Matrix`] with one row for each sample, on whichever device that is. There is
 //! no tape: `backward` takes the input that `forward` had, and the gradient of its output.
+//! Weights that are lent in bf16 are widened, and all arithmetic is in `f32`.
 //!
 //! ```
 //! use devicemesh::model::Units;
@@ -38,6 +39,7 @@ mod loss;
 mod matrix;
 mod product;
 mod tokens;
+mod weight;
 
 pub use self::activation::Activation;
 pub use self::embedding::Embedding;

@@ -51,6 +51,9 @@ impl AdamWOptions {
 impl Options for AdamWOptions {}
 
 impl Rule for AdamWOptions {
+    const NAME: &str = "AdamW";
+    const SLOTS: &[&str] = &["exp_avg", "exp_avg_sq"];
+
     fn check(&self) -> Result<()> {
         let betas = self.betas;
         ensure!(

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::device::{Buffer, DType, Device, View, ViewMut};
+use crate::device::{Buffer, View, ViewMut};
 use crate::error::{Result, ensure};
-use crate::model::{DataParallel, Optimizer, ParamId, Piece, Shard, Units};
+use crate::model::{DataParallel, Optimizer, OptimizerState, ParamId, Piece, Shard};
 
 /// An optimizer whose rule treats each element alone. Use it as [`AdamW`](super::AdamW) or
 /// [`Sgd`](super::Sgd).
@@ -28,24 +28,19 @@ use crate::model::{DataParallel, Optimizer, ParamId, Piece, Shard, Units};
 /// # Ok::<(), devicemesh::Error>(())
 /// ```
 pub struct Fused<O> {
-    units: Units,
-    device: Device,
-    lr: f64,
-    params: Vec<Progress<O>>,
-    /// For each unit, buffers as long as its shard.
-    state: Vec<Vec<Buffer>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-struct Progress<O> {
-    options: O,
-    steps: u64,
+    /// For each parameter.
+    options: Vec<O>,
+    state: OptimizerState,
 }
 
 /// The settings of an optimizer, which may differ between parameters.
 pub trait Options: Rule {}
 
 pub trait Rule: Copy + PartialEq {
+    /// Checkpoints have these names, which are PyTorch's, so they never change.
+    const NAME: &str;
+    const SLOTS: &[&str];
+
     fn check(&self) -> Result<()>;
 
     /// How many values it keeps for each weight.
@@ -78,69 +73,67 @@ impl<'a> Run<'a> {
 impl<O: Options> Fused<O> {
     /// An optimizer for `model`, with the same options for all parameters.
     pub fn new(model: &dyn DataParallel, lr: f64, options: O) -> Result<Self> {
-        non_negative("the learning rate", lr)?;
+        let state = OptimizerState::new(model, O::NAME, O::SLOTS, lr)?;
         options.check()?;
-        let units = model.units().clone();
-        let params = vec![Progress { options, steps: 0 }; units.params().len()];
-        let state = units.units().iter().map(|_| Vec::new()).collect();
-        Ok(Self { units, device: model.mesh().device().clone(), lr, params, state })
+        Ok(Self { options: vec![options; model.units().params().len()], state })
     }
 
     /// The learning rate, before each parameter's own scale.
     pub fn lr(&self) -> f64 {
-        self.lr
+        self.state.lr()
     }
 
     /// Sets the learning rate of the following steps.
     pub fn set_lr(&mut self, lr: f64) -> Result<()> {
-        non_negative("the learning rate", lr)?;
-        self.lr = lr;
-        Ok(())
+        self.state.set_lr(lr)
     }
 
     /// Gives one parameter options of its own.
     pub fn set_options(&mut self, param: ParamId, options: O) -> Result<()> {
         options.check()?;
-        self.params[self.units.param(param)?.index()].options = options;
+        self.options[self.state.units.param(param)?.index()] = options;
         Ok(())
     }
 }
 
 impl<O: Options> Optimizer for Fused<O> {
     fn update(&mut self, mut shard: Shard<'_>) -> Result<()> {
-        let state = &mut self.state[self.units.unit_index(shard.unit)?];
+        let (lr, unit) = (self.lr(), self.state.units.unit_index(shard.unit)?);
         for piece in &*shard.pieces {
-            let progress = &mut self.params[self.units.param(piece.param)?.index()];
-            while state.len() < progress.options.state_len() {
-                state.push(Buffer::zeros(&self.device, DType::F32, shard.weights.len())?);
-            }
-            progress.steps += 1;
+            self.state.count_step(piece.param)?;
+            self.state.slots(&shard, self.options[piece.param.index()].state_len())?;
         }
 
         // Neighbours that are alike share a call, so that a unit usually takes one.
-        let progress = |piece: &Piece| self.params[piece.param.index()];
+        let OptimizerState { steps, slots, .. } = &mut self.state;
+        let progress =
+            |piece: &Piece| (self.options[piece.param.index()], steps[piece.param.index()]);
         for pieces in
             shard.pieces.chunk_by(|a, b| a.range.end == b.range.start && progress(a) == progress(b))
         {
             let range = pieces[0].range.start..pieces[pieces.len() - 1].range.end;
-            let Progress { options, steps } = progress(&pieces[0]);
+            let (options, step) = progress(&pieces[0]);
             options.apply(Run {
                 weights: shard.weights.view_mut().slice(range.clone())?,
                 gradient: shard.gradient.slice(range.clone())?,
                 gradient_scale: shard.gradient_scale,
-                lr: self.lr,
-                step: steps,
-                state,
+                lr,
+                step,
+                state: &mut slots[unit],
                 range,
             })?;
         }
         Ok(())
     }
+
+    fn state(&mut self) -> Option<&mut OptimizerState> {
+        Some(&mut self.state)
+    }
 }
 
 impl<O> fmt::Debug for Fused<O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fused").field("lr", &self.lr).finish_non_exhaustive()
+        f.debug_struct("Fused").field("state", &self.state).finish_non_exhaustive()
     }
 }
 

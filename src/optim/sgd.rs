@@ -58,6 +58,9 @@ impl SgdOptions {
 impl Options for SgdOptions {}
 
 impl Rule for SgdOptions {
+    const NAME: &str = "SGD";
+    const SLOTS: &[&str] = &["momentum_buffer"];
+
     fn check(&self) -> Result<()> {
         let Self { momentum, dampening, .. } = *self;
         ensure!(

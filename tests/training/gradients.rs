@@ -1,11 +1,11 @@
 //! Faults that users of other libraries have met, each on the smallest model that shows it.
 
-use devicemesh::ErrorKind::Invalid;
-use devicemesh::model::{GradientSync, Init, Pass, Units};
+use devicemesh::ErrorKind::{Invalid, Mismatch};
+use devicemesh::model::{GradientSync, Init, ParamId, Pass, Units};
 use devicemesh::optim::{AdamW, AdamWOptions};
-use devicemesh::{DataParallel, Optimizer};
+use devicemesh::{DType, DataParallel, DdpConfig, HsdpConfig, Optimizer};
 
-use crate::common::assert_error;
+use crate::common::{Outcome, assert_error};
 use crate::support::{
     Strategy, assert_close, backward, descend, noise, on_mesh, read, under_each_strategy, vectors,
     weights,
@@ -186,6 +186,79 @@ fn all_ranks_take_the_first_one_s_buffers_at_a_step(strategy: impl Strategy) {
     });
 }
 
+fn one_rank_s_infinity_is_everyone_s_norm_and_the_step_can_be_skipped(strategy: impl Strategy) {
+    on_mesh(&[2, 2], |mesh| {
+        let (units, [param]) = vectors([4]);
+        let model = strategy.with_dtypes(DType::BF16, DType::BF16).build(mesh, units)?;
+        backward(
+            &model,
+            param,
+            &[0.0, 0.0, 0.0, if mesh.rank() == 2 { f32::INFINITY } else { 0.0 }],
+        )?;
+        assert_eq!(model.clip_grad_norm(1.0)?, f32::INFINITY);
+        model.zero_grad()?;
+        backward(&model, param, &[2.0; 4])?;
+        descend(&model)?;
+        assert_eq!(read(&model, param)?, [-1.0; 4]);
+        Ok(())
+    });
+}
+
+fn counted_samples_give_the_gradient_of_their_mean(strategy: impl Strategy) {
+    for shape in [[1, 2], [2, 1]] {
+        on_mesh(&shape, |mesh| {
+            let (toy, units) = Toy::describe();
+            let (model, even) =
+                (strategy.with_count().build(mesh, units.clone())?, strategy.build(mesh, units)?);
+            for split in [1, 0] {
+                let (all, rows) =
+                    (Batch::random(4, split), [0..split, split..4][mesh.rank()].clone());
+                let mine = Batch {
+                    inputs: all.inputs[10 * rows.start..10 * rows.end].into(),
+                    targets: all.targets[5 * rows.start..5 * rows.end].into(),
+                };
+                toy.learn(&model, &mine, rows.len() as f32)?;
+                model.count(rows.len())?;
+                toy.learn(&even, &all, 1.0)?;
+                assert_close(&[model.clip_grad_norm(9.0)?], &[even.clip_grad_norm(9.0)?], 1e-6);
+                descend(&model).and(descend(&even))?;
+                assert_close(&weights(&model)?, &weights(&even)?, 1e-6);
+            }
+            assert_error(even.count(1), Invalid, "unless the config has divide_by_count");
+            toy.learn(&model, &Batch::random(1, 0), 1.0)?;
+            assert_error(descend(&model), Invalid, "no rank has counted a sample");
+            Ok(model.zero_grad()?)
+        });
+    }
+}
+
+#[test]
+fn a_replica_whose_weight_was_altered_is_named_on_every_rank() {
+    fn alter_rank_3(model: impl DataParallel, param: ParamId, rest: &str) -> Outcome {
+        backward(&model, param, &[0.0; 2])?;
+        model.check_replicas()?;
+        model.update(&mut |shard| {
+            let last = shard.weights.len() - 1;
+            shard.weights.slice(last..last + 1)?.copy_from(&[if model.mesh().rank() == 3 {
+                1.000_000_1_f32
+            } else {
+                1.0
+            }])
+        })?;
+        assert_error(
+            model.check_replicas(),
+            Mismatch,
+            &format!(r#"parameter "b" on rank 3 is not as on {rest}"#),
+        );
+        Ok(())
+    }
+    on_mesh(&[3, 2], |mesh| {
+        let (units, [_, param]) = vectors([4, 2]);
+        alter_rank_3(HsdpConfig::default().build(mesh, units.clone())?, param, "ranks 1, 5")?;
+        alter_rank_3(DdpConfig::default().build(mesh, units)?, param, "ranks 0-2, 4, 5")
+    });
+}
+
 fn clipping_passes_a_nan_on(strategy: impl Strategy) {
     on_mesh(&[2], |mesh| {
         let (units, [param]) = vectors([2]);
@@ -210,5 +283,7 @@ under_each_strategy!(
     discarded_gradients_leave_no_trace,
     finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote,
     all_ranks_take_the_first_one_s_buffers_at_a_step,
+    one_rank_s_infinity_is_everyone_s_norm_and_the_step_can_be_skipped,
+    counted_samples_give_the_gradient_of_their_mean,
     clipping_passes_a_nan_on
 );

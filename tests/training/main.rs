@@ -1,5 +1,6 @@
 //! Models, strategies and optimizers together, on the device under test.
 
+mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
 mod ddp;
@@ -7,8 +8,10 @@ mod gradients;
 mod layers;
 mod misuse;
 mod optimizers;
+mod precision;
 mod recorder;
 mod reference;
+mod sampler;
 mod schedule;
 mod support;
 mod toy;

@@ -166,6 +166,10 @@ fn every_shape_and_strategy_of_eight_ranks_ends_with_the_same_bits() -> Result<(
                 tolerance,
             );
         }
+        for shape in [[2, 4], [8, 1]] {
+            let shared = HsdpConfig::default().shard_optimizer_over_replicas(true);
+            assert_close(&Regime::of(shared).train(&mesh(world, &shape)?)?, &first, tolerance);
+        }
         // The layers have 440 and 220 bytes.
         let mesh = mesh(world, &[2, 4])?;
         for (first_cap, cap) in [(1, 1), (220, 1 << 20), (221, 300), (1 << 20, 25 << 20)] {

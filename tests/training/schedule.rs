@@ -1,5 +1,6 @@
 //! What HSDP communicates, and when.
 
+use devicemesh::DType::BF16;
 use devicemesh::hsdp::AfterForward;
 use devicemesh::model::{GradientSync, UnitId};
 use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Result};
@@ -41,6 +42,42 @@ fn a_gradient_is_reduce_scattered_and_then_its_slice_is_all_reduced() -> Result<
         }
         Ok(())
     })
+}
+
+/// The kind, group and bytes of each collective of the first unit, in a step.
+fn traffic(config: HsdpConfig, expected: [(&str, usize); 4]) -> Result<()> {
+    recorded(config, |model, [a, ..]| {
+        model.backward(a, |_, _| Ok(()))?;
+        descend(model)?;
+        let seen = seen().into_iter().filter(|c| c.fields["unit"] == "a");
+        let told = seen.map(|c| ["kind", "group", "bytes"].map(|key| &*c.fields[key]).join(" "));
+        let expected = expected
+            .iter()
+            .filter(|(_, bytes)| *bytes > 0)
+            .map(|(call, bytes)| format!("{call} {bytes}"));
+        assert_eq!(Vec::from_iter(told), Vec::from_iter(expected));
+        Ok(())
+    })
+}
+
+#[test]
+fn bf16_halves_what_is_gathered_or_reduced_and_replicas_may_share_the_step() -> Result<()> {
+    let (config, none) = (HsdpConfig::default(), ("", 0));
+    let (gather, scatter, sum) =
+        ("all_gather shard", "reduce_scatter shard", "all_reduce replicate");
+    traffic(
+        config.param_dtype(BF16),
+        [(gather, BYTES / 2), (scatter, BYTES), (sum, BYTES / 4), none],
+    )?;
+    traffic(
+        config.reduce_dtype(BF16),
+        [(gather, BYTES), (scatter, BYTES / 2), (sum, BYTES / 8), none],
+    )?;
+    let halves = ["reduce_scatter replicate", "all_gather replicate"].map(|call| (call, BYTES / 4));
+    traffic(
+        config.shard_optimizer_over_replicas(true),
+        [(gather, BYTES), (scatter, BYTES), halves[0], halves[1]],
+    )
 }
 
 #[test]

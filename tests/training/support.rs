@@ -4,7 +4,7 @@ use devicemesh::mesh::Layout;
 use devicemesh::model::{Init, ParamId, UnitId, Units, Write};
 use devicemesh::optim::{Sgd, SgdOptions};
 use devicemesh::{
-    DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, Optimizer, Result, World,
+    DType, DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, Optimizer, Result, World,
 };
 
 use crate::common::{self, Outcome, device};
@@ -56,6 +56,8 @@ pub trait Strategy: Copy + Sync {
     fn build(self, mesh: &DeviceMesh, units: Units) -> Result<impl DataParallel>;
     fn with_seed(self, seed: u64) -> Self;
     fn with_divisor(self, divisor: f64) -> Self;
+    fn with_count(self) -> Self;
+    fn with_dtypes(self, param: DType, reduce: DType) -> Self;
 }
 
 macro_rules! strategy {
@@ -72,6 +74,14 @@ macro_rules! strategy {
             fn with_divisor(self, divisor: f64) -> Self {
                 self.divisor(divisor)
             }
+
+            fn with_count(self) -> Self {
+                self.divide_by_count()
+            }
+
+            fn with_dtypes(self, param: DType, reduce: DType) -> Self {
+                self.param_dtype(param).reduce_dtype(reduce)
+            }
         }
     };
 }
@@ -79,13 +89,18 @@ macro_rules! strategy {
 strategy!(HsdpConfig, Hsdp);
 strategy!(DdpConfig, Ddp);
 
-/// Makes two tests of each function that takes a [`Strategy`].
+/// Makes a test for each [`Strategy`], of each function that takes one.
 macro_rules! under_each_strategy {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
             #[test]
             fn hsdp() {
                 super::$test(devicemesh::HsdpConfig::default());
+            }
+
+            #[test]
+            fn hsdp_with_the_optimizer_sharded_over_replicas() {
+                super::$test(devicemesh::HsdpConfig::default().shard_optimizer_over_replicas(true));
             }
 
             #[test]

@@ -120,18 +120,20 @@ impl Nccl {
                 | Kind::Reduce { op: ReduceOp::Avg, .. }
         );
 
-        // Host memory is copied to the GPU, and narrow types are widened to be averaged.
+        // Host memory is copied to the GPU, and values are cast to their type on the wire. Narrow
+        // ones are widened to be averaged.
         let on_host = |view: Option<View<'_>>| {
             view.filter(|view| view.span().is_none()).map(|view| (view.len(), view.dtype()))
         };
-        let narrow = |view: Option<View<'_>>| {
-            view.filter(|view| averaged && view.dtype().widened() != view.dtype())
-                .map(|view| (view.len(), view.dtype().widened()))
+        let recast = |view: Option<View<'_>>| {
+            let (len, dtype) = view.map(|view| (view.len(), view.dtype()))?;
+            let sent = call.wire.unwrap_or(if averaged { dtype.widened() } else { dtype });
+            (sent != dtype).then_some((len, sent))
         };
         let token = (call.kind == Kind::Barrier).then_some((1, DType::U8));
         let wanted =
-            [on_host(views[0]), on_host(views[1]), narrow(views[0]), narrow(views[1]), token];
-        let [staged_input, staged_output, wide_input, wide_output, token] =
+            [on_host(views[0]), on_host(views[1]), recast(views[0]), recast(views[1]), token];
+        let [staged_input, staged_output, cast_input, cast_output, token] =
             workspace.carve(lane, wanted)?;
         let [input, output] =
             [(views[0], staged_input), (views[1], staged_output)].map(|(view, staged)| {
@@ -146,31 +148,32 @@ impl Nccl {
             lane.follow(guest)?;
         }
         // A call with no input works in place.
-        let (given, source, staged, wide) = match input {
-            Some(_) => (views[0], input, staged_input, wide_input),
-            None => (views[1], output, staged_output, wide_output),
+        let (given, source, staged, cast) = match input {
+            Some(_) => (views[0], input, staged_input, cast_input),
+            None => (views[1], output, staged_output, cast_output),
         };
         if let Some((given, (staged, _))) = given.zip(staged) {
             lane.upload(staged, given.host_bytes()?)?;
         }
-        if let Some((wide, source)) = wide.zip(source) {
-            lane.cast(wide, source, 1.0)?;
+        if let Some((cast, source)) = cast.zip(source) {
+            lane.cast(cast, source, 1.0)?;
         }
 
         let entry = entry(&call, signature);
         let number = entry.halves.is_none().then(|| mem::replace(collectives, *collectives + 1));
         let what = ledger::describe(&entry.call, number, name);
         let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };
-        let summed = wide_output.or(output).or(token);
+        let summed = cast_output.or(output).or(token);
         let operation =
-            Operation { kind, size: ranks.len(), input: wide_input.or(input), output: summed };
+            Operation { kind, size: ranks.len(), input: cast_input.or(input), output: summed };
         let mark = route.launch(operation, entry, what)?;
         claims.calls.push(mark);
         claims.blocks_host |= token.is_some();
 
         let has_result = !matches!(call.kind, Kind::Reduce { root, .. } if root != *me);
-        if let Some((output, summed)) = output.zip(summed).filter(|_| averaged && has_result) {
-            lane.cast(output, summed, ranks.len() as f64)?;
+        let unfinished = has_result && (averaged || cast_output.is_some());
+        if let Some((output, summed)) = output.zip(summed).filter(|_| unfinished) {
+            lane.cast(output, summed, if averaged { ranks.len() as f64 } else { 1.0 })?;
         }
         if let Some((output, (staged, _))) = call.output.zip(staged_output) {
             link.rely_on(mark);

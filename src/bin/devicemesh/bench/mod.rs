@@ -1,5 +1,6 @@
 //! `devicemesh bench`
 
+mod checkpoint;
 mod collective;
 mod kernels;
 mod mlp;
@@ -27,6 +28,8 @@ pub enum Benchmark {
     AllGather(collective::Args),
     /// Forward, backward and AdamW of a multi-layer perceptron
     Step(step::Args),
+    /// Saving and loading a checkpoint, against a plain durable copy of as many bytes
+    Checkpoint(checkpoint::Args),
     /// The optimizers and other kernels on one device, against its memory's bandwidth
     Kernels(kernels::Args),
 }
@@ -48,6 +51,7 @@ impl Benchmark {
             Self::ReduceScatter(args) => args.run(Collective::ReduceScatter),
             Self::AllGather(args) => args.run(Collective::AllGather),
             Self::Step(args) => args.run(),
+            Self::Checkpoint(args) => args.run(),
             Self::Kernels(args) => args.run(),
         }
     }

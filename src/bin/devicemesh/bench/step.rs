@@ -10,7 +10,8 @@ use devicemesh::model::Shard;
 use devicemesh::nn::Matrix;
 use devicemesh::optim::{AdamW, AdamWOptions};
 use devicemesh::{
-    DataParallel, Ddp, DdpConfig, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp, World,
+    DType, DataParallel, Ddp, DdpConfig, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp,
+    World,
 };
 use serde::Serialize;
 
@@ -48,6 +49,12 @@ pub struct Args {
     /// Under ddp, run backward in one piece, and reduce all buckets at its end
     #[arg(long)]
     no_optimize_ddp: bool,
+    /// Under hsdp, shard the optimizer's work and state over the replicas too
+    #[arg(long)]
+    shard_optimizer: bool,
+    /// Under hsdp or ddp, lend the weights and reduce the gradients in bf16
+    #[arg(long)]
+    bf16: bool,
     #[command(flatten)]
     common: Common,
 }
@@ -111,14 +118,25 @@ impl Args {
         let idle_mib = mib(&everyone)?;
         let (mlp, units) = Mlp::describe(self.layers.into(), self.width.into());
         let run = Run { mlp, everyone, idle_mib, parts: 1 };
+        let dtype = if self.bf16 { DType::BF16 } else { DType::F32 };
         match self.strategy {
-            Strategy::Hsdp => self.time(&Hsdp::new(&mesh, units, HsdpConfig::default())?, run),
+            Strategy::Hsdp => {
+                let config =
+                    HsdpConfig::default().shard_optimizer_over_replicas(self.shard_optimizer);
+                self.time(
+                    &Hsdp::new(&mesh, units, config.param_dtype(dtype).reduce_dtype(dtype))?,
+                    run,
+                )
+            }
             Strategy::Ddp => {
                 let config = DdpConfig::default()
                     .first_bucket_cap(self.first_bucket_cap as usize)
                     .bucket_cap(self.bucket_cap as usize)
                     .optimize_ddp(!self.no_optimize_ddp);
-                self.time(&Ddp::new(&mesh, units, config)?, run)
+                self.time(
+                    &Ddp::new(&mesh, units, config.param_dtype(dtype).reduce_dtype(dtype))?,
+                    run,
+                )
             }
             Strategy::Local => {
                 let alone = Layout::from_ranks(&ndarray::arr1(&[world.rank()]))?;

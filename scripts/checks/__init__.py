@@ -1,0 +1,52 @@
+"""What the long checks share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+BINARY = "target/release/devicemesh"
+EXAMPLES = "target/release/examples"
+MIB = 1 << 20
+
+
+def output(*command: str, **variables: str) -> str:
+    environment = os.environ | variables
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=environment).stdout
+
+
+def require(holds: bool, finding: str) -> None:
+    print(f"  {'ok' if holds else 'FAILED'}: {finding}", flush=True)
+    if not holds:
+        sys.exit(1)
+
+
+def example(name: str, flags: str = "") -> list[str]:
+    return [f"{EXAMPLES}/{name}", "--device", "cpu", *flags.split()]
+
+
+def losses(*command: str) -> list[float]:
+    return [float(line.split()[3]) for line in output(*command).splitlines() if line.startswith("step ")]
+
+
+def bench_step(flags: str) -> dict[str, float]:
+    report: dict[str, float] = json.loads(output(BINARY, "bench", "step", "--json", *flags.split()))
+    return report
+
+
+def ranks_of(launcher: int) -> dict[int, int]:
+    """The process id of each rank."""
+    tasks = Path(f"/proc/{launcher}/task").iterdir()
+    pids = [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+    variables = {pid: Path(f"/proc/{pid}/environ").read_bytes().split(b"\0") for pid in pids}
+    return {int(entry[5:]): pid for pid in pids for entry in variables[pid] if entry.startswith(b"RANK=")}
+
+
+def python_with(*packages: str) -> Path:
+    """The programs of a virtual environment that has these packages."""
+    programs = Path("target/python/bin")
+    if not programs.exists():
+        output(sys.executable, "-m", "venv", str(programs.parent))
+    output(f"{programs}/pip", "install", "--quiet", "--disable-pip-version-check", *packages)
+    return programs

@@ -1,0 +1,214 @@
+"""Long checks of checkpoints and of bf16."""
+
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from . import BINARY, bench_step, example, losses, output, python_with, ranks_of, require
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def train(folder: str | Path, flags: str, name: str = "hsdp") -> list[str]:
+    return [*example(name, flags), "--checkpoint", str(folder)]
+
+
+def complete_steps(series: Path) -> list[int]:
+    """Checks every checkpoint by `docs/checkpoint-format.md` alone."""
+    steps = []
+    for folder in (path for path in series.glob("step-*") if not path.suffix):
+        text = (folder / "manifest.json").read_text()
+        manifest = json.loads(text)["checkpoint"]
+        assert zlib.crc32(text[text.index("{", 1) : text.rindex("}")].encode()) == json.loads(text)["crc32"]
+        assert zlib.crc32((folder / "model.safetensors.index.json").read_bytes()) == manifest["index_crc32"]
+        for files in manifest["weights"], *manifest["optimizer"]["slots"].values():
+            for name, checksums in files.items():
+                data = (folder / name).read_bytes()
+                start = 8 + int.from_bytes(data[:8], "little")
+                assert zlib.crc32(data[8:start]) == checksums["header"]
+                for tensor, crc in checksums["tensors"].items():
+                    first, end = json.loads(data[8:start])[tensor]["data_offsets"]
+                    assert zlib.crc32(data[start + first : start + end]) == crc
+        steps.append(manifest["step"])
+    return sorted(steps)
+
+
+def resuming(sample: bool) -> None:
+    quarter = 10 if sample else 100
+    with TemporaryDirectory() as straight, TemporaryDirectory() as same, TemporaryDirectory() as moved:
+        expected = losses(*train(straight, f"--steps {4 * quarter}"))[-1]
+        for at, (name, mesh) in enumerate(
+            [("hsdp", "2x4"), ("hsdp", "1x3"), ("hsdp", "4x2"), ("ddp", "2x4")], 1
+        ):
+            output(*train(same, f"--steps {at * quarter}"))
+            found = losses(*train(moved, f"--steps {at * quarter} --mesh {mesh}", name))[-1]
+        files = [
+            {f.name: f.read_bytes() for f in max(Path(run).iterdir()).iterdir()} for run in (straight, same)
+        ]
+        require(files[0] == files[1], "a run that stopped three times ends with the same bytes")
+        require(
+            abs(found - expected) < 1e-3, f"over four meshes it ends at {found}, and on one at {expected}"
+        )
+
+
+def bf16(sample: bool) -> None:
+    exact, rounded = (
+        losses(*example("hsdp", f"--steps {40 if sample else 400} {flag}")) for flag in ("", "--bf16")
+    )
+    worst = max(abs(a / b - 1) for a, b in zip(rounded, exact, strict=True))
+    require(0 < worst < 0.02, f"bf16 ends at {rounded[-1]} and f32 at {exact[-1]}, at most {worst:.2%} apart")
+
+
+def killed_saves(sample: bool) -> None:
+    chance, trials, interrupted, saved = random.Random(2), 0, 0, 0
+    with TemporaryDirectory() as folder:
+        series = Path(folder)
+        # A kill counts only if it is seen to have cut a save short.
+        while interrupted < (5 if sample else 100):
+            command = train(series, "--mesh 2x2 --batch 8 --steps 1000000 --save-every 1")
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+                try:
+                    assert job.stdout is not None
+                    first = next(line for line in job.stdout if line.startswith("saved"))
+                    ranks = list(ranks_of(job.pid).values())
+                    time.sleep(chance.uniform(0, 0.05))
+                    # The first rank, which would tidy up; or all at once, as when a host is lost.
+                    for pid in ranks if trials % 2 else [ranks_of(job.pid)[0]]:
+                        os.kill(pid, signal.SIGKILL)
+                    said = first + job.stdout.read()
+                finally:
+                    job.kill()
+            reported = [int(step) for step in re.findall(r"step-(\d+)", said)]
+            assert reported[0] == saved + 1, f"step {saved} was not resumed: {said}"
+            steps = complete_steps(series)
+            assert steps[-1] >= reported[-1] and len(steps) >= min(3, steps[-1]), f"{steps} after {said}"
+            saved, trials = steps[-1], trials + 1
+            interrupted += any(path.suffix for path in series.iterdir())
+        output(*train(series, f"--mesh 2 --batch 8 --steps {saved + 1}"))
+        left = [path.name for path in series.iterdir()]
+        require(len(left) == 3, f"{trials} kills, {interrupted} inside a save, lost nothing and left {left}")
+
+
+def full_disk(_sample: bool) -> None:
+    """A disk of its own, with room for two checkpoints and not for three."""
+    script = """mount -t tmpfs -o size=6m none "$0"
+        "$@" --steps 9 --save-every 1 2>&1; ls "$0"; "$@" --steps 2 | head -1"""
+    with TemporaryDirectory() as folder:
+        said = output("unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, *train(folder, ""))
+    *_, error, first, second, resumed = said.splitlines()
+    intact = [first, second] == ["step-00000001", "step-00000002"] and resumed.endswith('step-00000002"')
+    require("No space left on device" in error and intact, f"both checkpoints outlive: {error}")
+
+
+def order_of_syncs(_sample: bool) -> None:
+    with TemporaryDirectory() as folder:
+        log, series = Path(folder, "log"), Path(folder, "run").resolve()
+        calls = "trace=fsync,rename,renameat,renameat2,unlink,unlinkat"
+        command = train(series, "--mesh 2x2 --steps 4 --save-every 1")
+        output("strace", "-f", "-y", "-z", "-o", str(log), "-e", calls, *command)
+        lines = log.read_text().splitlines()
+        files = [path.name for path in (series / "step-00000004").iterdir()]
+
+    def at(pattern: str, start: int = 0) -> int:
+        return next(index for index in range(start, len(lines)) if re.search(pattern, lines[index]))
+
+    synced = max(at(rf"fsync.*step-00000004\.partial/{re.escape(name)}>") for name in files)
+    order = [
+        synced,
+        at(r"fsync.*step-00000004\.partial>", synced),
+        renamed := at(r"rename.*step-00000004\.partial"),
+        at(rf"fsync.*{re.escape(str(series))}>", renamed),
+        at(r'(rename|unlink).*step-00000001[/"].*(\.old"|safetensors)'),
+    ]
+    require(
+        order == sorted(set(order)), f"{len(files)} files, their folder, the rename, its parent, then removal"
+    )
+
+
+def damage(_sample: bool) -> None:
+    def change(edit: Callable[[bytes], bytes]) -> Callable[[Path], object]:
+        return lambda path: path.write_bytes(edit(path.read_bytes()))
+
+    weights, index = "model-00002-of-00004.safetensors", "model.safetensors.index.json"
+    harms: list[tuple[str, Callable[[Path], object], str]] = [
+        (weights, change(lambda b: b[:999] + bytes([b[999] ^ 1]) + b[1000:]), '"blocks.0.weight" is wrong'),
+        (weights, change(lambda b: b[:999]), "is truncated"),
+        (weights, Path.unlink, "is missing"),
+        (weights, change(lambda b: (1 << 60).to_bytes(8, "little") + b[8:]), "claims a header"),
+        ("manifest.json", change(lambda b: b.replace(b": 1,", b": 2,", 1)), "format version 2"),
+        ("manifest.json", lambda path: os.truncate(path, 1 << 40), "the limit is"),
+        (index, change(lambda b: b.replace(b'"model-', b'"../model-')), "outside its folder"),
+    ]
+    with TemporaryDirectory() as folder:
+        sound, series, slowest = Path(folder, "sound"), Path(folder, "harmed"), 0.0
+        output(*train(sound, "--steps 1"))
+        for name, harm, words in harms:
+            shutil.copytree(sound, series, dirs_exist_ok=True)
+            harm(series / "step-00000001" / name)
+            command, start = ["prlimit", f"--data={256 << 20}", *train(series, "--steps 2")], time.monotonic()
+            ended = subprocess.run(command, check=False, capture_output=True, text=True, timeout=30)
+            slowest = max(slowest, time.monotonic() - start)
+            assert ended.returncode == 1 and ended.stderr.count("\n") == 1, ended
+            assert name in ended.stderr and words in ended.stderr, ended
+    print(
+        f"  ok: {len(harms)} kinds of damage were each named once, in 256 MiB a rank and at most {slowest:.2f} s"
+    )
+
+
+def round_trip(file: str, flags: str) -> int:
+    with TemporaryDirectory() as out:
+        output(*example("pretrained", flags), file, out)
+        return int(
+            output(
+                f"{python_with('safetensors', 'numpy')}/python", "scripts/checks/peer.py", "same", file, out
+            )
+        )
+
+
+def python_s_files(_sample: bool) -> None:
+    with TemporaryDirectory() as folder:
+        file = f"{folder}/python.safetensors"
+        output(f"{python_with('safetensors', 'numpy')}/python", "scripts/checks/peer.py", "write", file)
+        count = round_trip(file, "--mesh 2x2")
+        require(count > 0, f"{count} values that Python wrote come back to it equal")
+
+
+def real_model(_sample: bool) -> None:
+    fetch = f"import huggingface_hub as hub; print(hub.hf_hub_download('{MODEL}', 'model.safetensors'))"
+    file = output(f"{python_with('huggingface_hub')}/python", "-c", fetch).strip()
+    counts = [round_trip(file, f"--mesh 2x2 {flag}") for flag in ("", "--bf16")]
+    require(counts == [134_515_008] * 2, f"{MODEL} goes in on 2x2, and comes out equal in f32 and in bf16")
+
+
+def shared_optimizer(_sample: bool) -> None:
+    plain, shared = (bench_step(f"--mesh 4x2 --steps 2 {flag}") for flag in ("", "--shard-optimizer"))
+    saved, state = plain["peak_mib"] - shared["peak_mib"], 8 * plain["parameters"] / 2 / (1 << 20)
+    same = plain["last_loss"] == shared["last_loss"]
+    require(
+        same and saved > 0.95 * state * 3 / 4,
+        f"4 replicas save {saved:.0f} of {state:.0f} MiB, at an equal loss",
+    )
+
+
+def checkpoint_speed(_sample: bool) -> None:
+    small, large = (
+        json.loads(output(BINARY, "bench", "checkpoint", "--json", "--dir", "target", "--mb", mb))
+        for mb in ("100", "1000")
+    )
+    for name in "save_s", "load_s":
+        ratio, growth = large[name] / large["copy_s"], large[name] / small[name]
+        finding = f"{name} is {large[name]:.2f} for 1 GB: {ratio:.2f} of a copy's, {growth:.1f} of 100 MB's"
+        require(ratio <= 1.5 and growth < 15, finding)
+
+
+SAMPLED: list[Callable[[bool], None]] = [resuming, bf16, killed_saves, order_of_syncs, damage, python_s_files]
+REST: list[Callable[[bool], None]] = [full_disk, real_model, shared_optimizer, checkpoint_speed]

@@ -1,0 +1,67 @@
+//! File operations whose errors name the file, and whose writes are durable.
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Component, Path};
+
+use crate::error::{Error, Result, error};
+
+/// The most bytes in a header, an index or a manifest. It is the limit of safetensors for the first.
+pub(super) const MAX_JSON: u64 = 100_000_000;
+
+/// `action` completes "cannot ... the file".
+pub(super) fn attempt<T>(action: &str, path: &Path, result: io::Result<T>) -> Result<T> {
+    result.map_err(|cause| Error::system(format_args!("{action} {path:?}"), cause))
+}
+
+/// `fault` completes "the file ...".
+pub(super) fn bad(path: &Path, fault: impl fmt::Display) -> Error {
+    error!(BadFile, "{path:?} {fault}")
+}
+
+/// A regular file, and its size. Opening anything else could wait for ever.
+pub(super) fn open(path: &Path) -> Result<(File, u64)> {
+    match fs::metadata(path) {
+        Ok(found) if found.is_file() => Ok((attempt("open", path, File::open(path))?, found.len())),
+        Ok(_) => Err(bad(path, "is not a regular file")),
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(bad(path, "is missing")),
+        Err(cause) => attempt("open", path, Err(cause)),
+    }
+}
+
+/// A JSON file as text, without any byte-order mark.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let (file, size) = open(path)?;
+    if size > MAX_JSON {
+        return Err(bad(path, format_args!("has {size} bytes, and the limit is {MAX_JSON}")));
+    }
+    let text = io::read_to_string(file)
+        .map_err(|cause| bad(path, format_args!("cannot be read: {cause}")))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// Writes a file that does not exist yet.
+pub(super) fn create(path: &Path, contents: &[u8]) -> Result<()> {
+    let write = |mut file: File| file.write_all(contents).and_then(|()| file.sync_all());
+    attempt("write", path, File::create_new(path).and_then(write))
+}
+
+/// Makes a folder's list of names durable.
+pub(super) fn sync_folder(path: &Path) -> Result<()> {
+    attempt("sync", path, File::open(path).and_then(|folder| folder.sync_all()))
+}
+
+/// Makes a folder and its parents, unless they exist. The path is absolute.
+pub(super) fn create_folders(path: &Path) -> Result<()> {
+    let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+    attempt("make the folder", path, fs::create_dir_all(path))?;
+    path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+}
+
+/// Whether a name that a file gives stays inside that file's folder.
+pub(super) fn stays_inside(name: &str) -> bool {
+    Path::new(name)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}

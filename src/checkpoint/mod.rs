@@ -1,0 +1,63 @@
+//! Saving and loading. A checkpoint is a Hugging Face model folder, so any mesh loads any checkpoint.
+//!
+//! [`Checkpoints`] is the *series* of one run, and [`State`] lists what goes into each. That is cut
+//! into *blocks*: one rank writes each as a file, in a *staging* folder that is renamed once it is
+//! complete. To load, each rank looks its own bytes up in a *catalog* of the tensors on disk, and
+//! checks them against the *manifest*.
+//!
+//! All ranks of the model's mesh make each call, and need to see one file system. Trouble with a file
+//! is the same error on all of them, and the job can go on.
+
+mod blocks;
+mod catalog;
+mod files;
+mod index;
+mod load;
+mod manifest;
+mod pretrained;
+mod read;
+mod save;
+mod series;
+mod staging;
+mod state;
+mod write;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::load::{Loaded, load};
+pub use self::pretrained::Pretrained;
+pub use self::save::export;
+pub use self::series::Checkpoints;
+pub use self::state::State;
+use crate::error::{Error, Result};
+use crate::mesh::DeviceMesh;
+
+/// Gives every rank the notes of all, or the first error. `purpose` completes "rank 3 tried to ...".
+fn together<T: Serialize + DeserializeOwned>(
+    mesh: &DeviceMesh,
+    purpose: &str,
+    mine: Result<T>,
+) -> Result<Vec<T>> {
+    let members = mesh.members();
+    let all = mesh.world().meet(&members, purpose, &mine)?;
+    let everywhere = all.iter().all(Result::is_err);
+    let blame = |rank, cause: Error| match everywhere {
+        true => cause,
+        false => Error::new(cause.kind(), format_args!("on rank {rank}, {cause}")).blaming(rank),
+    };
+    all.into_iter()
+        .zip(members)
+        .map(|(note, rank)| note.map_err(|cause| blame(rank, cause)))
+        .collect()
+}
+
+/// As [`together`], for a value that stays with its rank.
+fn all_succeed<T>(mesh: &DeviceMesh, purpose: &str, mine: Result<T>) -> Result<T> {
+    together(mesh, purpose, mine.as_ref().map(drop).map_err(Error::clone)).and(mine)
+}
+
+/// The first rank looks after folders, and the small files.
+fn is_first(mesh: &DeviceMesh) -> bool {
+    mesh.members()[0] == mesh.rank()
+}

@@ -1,0 +1,166 @@
+//! Making a model folder, with or without what makes it a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{self, Path, PathBuf};
+
+use super::blocks::{Block, Home};
+use super::files::{self, attempt};
+use super::manifest::{self, Files, Manifest};
+use super::staging::{self, PARTIAL, Staging, with_suffix};
+use super::write::Writer;
+use super::{State, all_succeed, index, is_first, together};
+use crate::device::DType;
+use crate::error::{Error, Result, ensure, error};
+use crate::model::DataParallel;
+
+/// Writes a model's weights and buffers alone, as `F32`, `BF16` or `F16`, for Hugging Face's loaders and
+/// [`Pretrained`](super::Pretrained). The folder must be new or empty, and appears whole or not at all.
+pub fn export(model: &dyn DataParallel, folder: impl AsRef<Path>, dtype: DType) -> Result<()> {
+    let folder = folder.as_ref();
+    let target =
+        attempt("find", folder, fs::canonicalize(folder).or_else(|_| path::absolute(folder)));
+    let target = all_succeed(
+        model.mesh(),
+        "export weights",
+        target.map(|target| PathBuf::from_iter(&target)),
+    )?;
+    let parent = target.parent().unwrap_or(&target);
+    let begin = |names: &[&str]| {
+        let vacant =
+            !target.exists() || attempt("list", &target, fs::read_dir(&target))?.next().is_none();
+        ensure!(
+            vacant,
+            "cannot export to {folder:?}, which is not empty; remove it, or choose another"
+        );
+        let lock = staging::lock(parent)?;
+        staging::remove(&with_suffix(&target, PARTIAL))?;
+        Staging::begin(target.clone(), names, lock)
+    };
+    save(&State::of(model), Form::Export(dtype), parent, begin, || Ok(())).map(drop)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Form {
+    Checkpoint { step: u64 },
+    Export(DType),
+}
+
+/// Saves in a folder inside `parent`, and returns that. The first rank calls `begin` with the names
+/// of the files, and `tidy` once the folder is durable.
+pub(super) fn save(
+    state: &State<'_>,
+    form: Form,
+    parent: &Path,
+    begin: impl FnOnce(&[&str]) -> Result<Staging>,
+    tidy: impl FnOnce() -> Result<()>,
+) -> Result<PathBuf> {
+    let (memory, mesh) = (&state.memory, state.memory.model.mesh());
+    let blocks = Vec::from_iter(memory.weights().into_iter().chain(memory.slots()));
+    let (dtype, purpose) = match form {
+        Form::Checkpoint { step } => {
+            (DType::F32, format!("save step {step} with {}", state.describe()))
+        }
+        Form::Export(dtype) => (dtype, format!("export weights as {dtype}")),
+    };
+    let writer = all_succeed(
+        mesh,
+        &purpose,
+        state.check().and_then(|()| Writer::new(memory, &blocks, dtype)),
+    )?;
+
+    let staging = is_first(mesh).then(|| begin(&names(state, &blocks)?)).transpose();
+    let name = staging.as_ref().map(|staging| {
+        staging.as_ref().and_then(|staging| staging.folder().file_name()).map(ToOwned::to_owned)
+    });
+    let folder = parent.join(
+        together(mesh, &purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default(),
+    );
+    let staging = staging?;
+    // Even a rank with nothing to write must be able to load this later.
+    all_succeed(
+        mesh,
+        &purpose,
+        files::open(&folder.join(staging::LIST)).map_err(|cause| unshared(&cause)),
+    )?;
+
+    let written = together(mesh, &purpose, writer.write(&folder))?.into_iter().flatten().collect();
+    let finish = |staging: Staging| {
+        blocks
+            .iter()
+            .try_for_each(|block| files::open(&folder.join(&block.file)).map(drop))
+            .map_err(|cause| unshared(&cause))?;
+        let index = index::of(
+            blocks.iter().filter(|block| !matches!(block.home, Home::Slot { .. })),
+            dtype,
+        );
+        files::create(&folder.join(index::NAME), index.as_bytes())?;
+        state
+            .attached
+            .iter()
+            .try_for_each(|(name, contents)| files::create(&folder.join(name), contents))?;
+        if let Form::Checkpoint { step } = form {
+            let manifest = manifest(state, step, &index, &blocks, written);
+            files::create(&folder.join(manifest::NAME), manifest.encode()?.as_bytes())?;
+        }
+        staging.publish()?;
+        tidy()
+    };
+    all_succeed(mesh, &purpose, staging.map_or(Ok(()), finish))?;
+    Ok(folder.with_extension(""))
+}
+
+fn unshared(cause: &Error) -> Error {
+    error!(System, "{cause}; all ranks must save to one folder, on a file system that they share")
+}
+
+fn names<'a>(state: &'a State<'_>, blocks: &'a [Block]) -> Result<Vec<&'a str>> {
+    let mut names = BTreeSet::from_iter(
+        blocks.iter().map(|block| &*block.file).chain([index::NAME, manifest::NAME]),
+    );
+    for &name in state.attached.keys() {
+        ensure!(
+            name != staging::LIST && names.insert(name),
+            "a checkpoint has a file {name:?} of its own"
+        );
+    }
+    Ok(names.into_iter().collect())
+}
+
+fn manifest(
+    state: &State<'_>,
+    step: u64,
+    index: &str,
+    blocks: &[Block],
+    mut written: Files,
+) -> Manifest {
+    let optimizer = state.memory.optimizer.as_ref().map(|optimizer| {
+        let mut slots = BTreeMap::<_, Files>::new();
+        for block in blocks {
+            if let Home::Slot { slot, .. } = block.home {
+                slots
+                    .entry(optimizer.names[slot].clone())
+                    .or_default()
+                    .extend(written.remove_entry(&block.file));
+            }
+        }
+        let trained =
+            state.memory.model.units().params().iter().filter(|param| param.is_trainable());
+        let steps =
+            trained.map(|param| (param.name().into(), optimizer.steps[param.index()])).collect();
+        manifest::Optimizer { rule: optimizer.rule.clone(), lr: optimizer.lr(), steps, slots }
+    });
+    Manifest {
+        step,
+        values: state.values.clone(),
+        sampler: state.sampler.as_ref().map(|sampler| sampler.place),
+        index_crc32: manifest::text_crc(index),
+        attached: state
+            .attached
+            .iter()
+            .map(|(&name, contents)| (name.into(), crc32fast::hash(contents)))
+            .collect(),
+        weights: written,
+        optimizer,
+    }
+}

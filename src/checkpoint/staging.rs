@@ -1,0 +1,103 @@
+//! A folder that appears whole or not at all, and the removal of such folders.
+//!
+//! Nothing is removed that a list does not name: a checkpoint's manifest, or the list that a staging
+//! folder gets before any other file.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::files::{self, attempt, stays_inside};
+use super::manifest::{self, Manifest};
+use crate::error::{Result, error};
+
+pub(super) const PARTIAL: &str = ".partial";
+pub(super) const LIST: &str = "being-written.json";
+
+/// It is removed when it is dropped, unless it has been published.
+pub(super) struct Staging {
+    target: PathBuf,
+    folder: PathBuf,
+    _lock: File,
+}
+
+pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    OsString::from_iter([path.as_os_str(), suffix.as_ref()]).into()
+}
+
+/// Makes a folder if need be, and keeps other jobs from saving in it for as long as the result lives.
+pub(super) fn lock(folder: &Path) -> Result<File> {
+    files::create_folders(folder)?;
+    let lock = attempt("open", folder, File::open(folder))?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(error!(
+            Invalid,
+            "another job or mesh is saving in {folder:?}; give each its own folder"
+        )),
+        // Some network file systems have no locks.
+        _ => Ok(lock),
+    }
+}
+
+impl Staging {
+    /// `names` are all files that it will get.
+    pub fn begin(target: PathBuf, names: &[&str], lock: File) -> Result<Self> {
+        let folder = with_suffix(&target, PARTIAL);
+        attempt("make the folder", &folder, fs::create_dir(&folder))?;
+        let staging = Self { target, folder, _lock: lock };
+        files::create(&staging.folder.join(LIST), serde_json::json!(names).to_string().as_bytes())?;
+        files::sync_folder(&staging.folder).map(|()| staging)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// All its files have been synced.
+    pub fn publish(&self) -> Result<()> {
+        files::sync_folder(&self.folder)?;
+        attempt("rename", &self.folder, fs::rename(&self.folder, &self.target))?;
+        self.target.parent().map_or(Ok(()), files::sync_folder)?;
+        remove_file(&self.target.join(LIST))
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // What stays now is removed by the next save.
+        let _ = remove(&self.folder);
+    }
+}
+
+/// Removes what we wrote in a folder, and the folder too unless it holds anything else.
+pub(super) fn remove(folder: &Path) -> Result<()> {
+    let listed = files::read_text(&folder.join(LIST))
+        .ok()
+        .and_then(|text| serde_json::from_str::<Vec<String>>(&text).ok());
+    let mut names = listed.unwrap_or_default();
+    if let Ok((manifest, _)) = Manifest::read(folder) {
+        names.retain(|name| !manifest.attached.contains_key(name) && name != manifest::NAME);
+        // One that has been edited is the user's work.
+        let unchanged = |(name, crc): &(&String, &u32)| {
+            let path = folder.join(name);
+            files::open(&path).is_ok()
+                && fs::read(path).is_ok_and(|bytes| crc32fast::hash(&bytes) == **crc)
+        };
+        names.extend(manifest.attached.iter().filter(unchanged).map(|(name, _)| name.clone()));
+        names.extend(manifest.own_files().chain([manifest::NAME]).map(String::from));
+    }
+    // The lists go last, so that a removal that is cut short can be taken up again.
+    for name in names.iter().map(|name| &**name).filter(|name| stays_inside(name)).chain([LIST]) {
+        remove_file(&folder.join(name))?;
+    }
+    let _ = fs::remove_dir(folder);
+    Ok(())
+}
+
+fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => attempt("remove", path, removed),
+    }
+}

@@ -1,0 +1,39 @@
+//! Passing `f32` values between any device and the host, in pieces that stay in the cache.
+
+use super::{DeviceKind, View, ViewMut, kernels};
+use crate::error::Result;
+
+/// The most elements in a piece.
+pub(crate) const PIECE: usize = 1 << 17;
+
+impl View<'_> {
+    pub(crate) fn read_in_pieces(self, mut read: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        if self.device().kind() == DeviceKind::Cpu {
+            return self.as_slice()?.chunks(PIECE).try_for_each(read);
+        }
+        let mut stage = vec![0.0; self.len().min(PIECE)];
+        (0..self.len()).step_by(PIECE).try_for_each(|start| {
+            let piece = &mut stage[..PIECE.min(self.len() - start)];
+            let source = self.slice(start..start + piece.len())?;
+            kernels::copy((&mut *piece).into(), source)?;
+            read(piece)
+        })
+    }
+}
+
+impl ViewMut<'_> {
+    pub(crate) fn fill_in_pieces(
+        mut self,
+        mut fill: impl FnMut(&mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        if self.view().device().kind() == DeviceKind::Cpu {
+            return self.into_slice()?.chunks_mut(PIECE).try_for_each(fill);
+        }
+        let (len, mut stage) = (self.len(), vec![0.0; self.len().min(PIECE)]);
+        (0..len).step_by(PIECE).try_for_each(|start| {
+            let piece = &mut stage[..PIECE.min(len - start)];
+            fill(piece)?;
+            self.view_mut().slice(start..start + piece.len())?.copy_from(piece)
+        })
+    }
+}

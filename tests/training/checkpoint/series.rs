@@ -1,0 +1,115 @@
+//! A folder of checkpoints: what stays in it, and saves that fail.
+
+use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use devicemesh::ErrorKind::{Invalid, System};
+use devicemesh::checkpoint::{Checkpoints, State};
+use devicemesh::{HsdpConfig, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::{in_folder, names, run, share_folder};
+use crate::common::{assert_error, on_processes};
+use crate::support::{Strategy, layers, mesh};
+
+#[test]
+fn the_last_few_are_kept_and_nothing_of_the_user_s_is_removed() {
+    in_folder(&[2], |mesh, shared| {
+        let (folder, mut run) = (&shared.path, run(mesh, HsdpConfig::default())?);
+        let checkpoints = Checkpoints::new(folder).keep(2);
+        let mut save = |step| checkpoints.save(step, run.state().file("config.json", b"{}"));
+        let (first, second) = (save(1)?, save(2)?);
+        shared.first(|| {
+            fs::write(first.join("notes.txt"), "mine")?;
+            fs::write(second.join("config.json"), "edited")?;
+            for name in ["step-00000000", "step-00000001.partial", "step-7"] {
+                fs::create_dir(folder.join(name))?;
+                fs::write(folder.join(name).join("model-00001-of-00003.safetensors"), "mine")?;
+            }
+            Ok(())
+        })?;
+        for step in [3, 99_999_999, 100_000_000, 100_000_000] {
+            save(step)?;
+        }
+        let kept = [
+            "00000000",
+            "00000001.old",
+            "00000001.partial",
+            "00000002.old",
+            "100000000-1",
+            "7",
+            "99999999",
+        ];
+        assert_eq!(names(folder), kept.map(|name| format!("step-{name}")));
+        assert_eq!(
+            [first, second].map(|old| names(&old.with_extension("old"))),
+            [["notes.txt"], ["config.json"]]
+        );
+        assert_eq!(checkpoints.latest()?, Some(folder.join("step-100000000-1")));
+        assert_error(save(5), Invalid, "step-100000000-1\" is later");
+        assert_error(
+            checkpoints.clone().keep(0).save(u64::MAX, run.state()),
+            Invalid,
+            "at least one",
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_path_that_rank_1_cannot_write_is_every_rank_s_error() {
+    in_folder(&[3], |mesh, shared| {
+        let mut run = run(mesh, HsdpConfig::default())?;
+        let blocked = shared.path.join("file");
+        shared.first(|| Ok(fs::write(&blocked, "")?))?;
+        let folder = if mesh.rank() == 1 { blocked } else { shared.path.join("run") };
+        let result = Checkpoints::new(folder).save(1, run.state());
+        assert_eq!(result.as_ref().unwrap_err().rank(), Some(1));
+        assert_error(result, System, "Not a directory");
+        shared.first(|| Ok(assert!(names(&shared.path.join("run")).is_empty())))?;
+        Ok(run.train(1)?)
+    });
+}
+
+#[test]
+fn a_write_that_fails_loses_nothing_and_the_job_goes_on() -> Result<()> {
+    on_processes(2, |world| {
+        share_folder(&mesh(world, &[2])?, |mesh, shared| {
+            let model = HsdpConfig::default().build(mesh, layers([1000; 6]).0)?;
+            let checkpoints = Checkpoints::new(&shared.path).keep(1);
+            checkpoints.save(1, State::of(&model))?;
+
+            signal_hook::flag::register(
+                signal_hook::consts::SIGXFSZ,
+                Arc::new(AtomicBool::new(false)),
+            )?;
+            let usual = getrlimit(Resource::Fsize);
+            if mesh.rank() == 1 {
+                setrlimit(Resource::Fsize, Rlimit { current: Some(2000), ..usual })?;
+            }
+            let result = checkpoints.save(2, State::of(&model));
+            setrlimit(Resource::Fsize, usual)?;
+            ["on rank 1, cannot write", "File too large"]
+                .iter()
+                .for_each(|words| assert_error(result.clone(), System, words));
+            assert_eq!(checkpoints.resume(State::of(&model))?.unwrap().step(), 1);
+            assert_eq!(names(&shared.path), ["step-00000001"]);
+            Ok(checkpoints.save(2, State::of(&model)).map(drop)?)
+        })
+    })
+}
+
+#[test]
+fn a_folder_that_another_job_is_saving_in_is_refused() {
+    in_folder(&[1], |mesh, shared| {
+        let other = fs::File::open(&shared.path)?;
+        other.lock()?;
+        assert_error(
+            Checkpoints::new(&shared.path).save(1, run(mesh, HsdpConfig::default())?.state()),
+            Invalid,
+            "another job",
+        );
+        Ok(())
+    });
+}
