@@ -9,6 +9,8 @@
 //! | [`Units`](model::Units) | A model's parameters, in blocks that are gathered and reduced together |
 //! | [`DataParallel`] | What a training loop and an [`Optimizer`] see of a strategy: [`Ddp`] or [`Hsdp`] |
 //!
+//! [`data`] deals out samples, and [`checkpoint`] saves and resumes a run.
+//!
 //! ```no_run
 //! use devicemesh::{DeviceMesh, ReduceOp, launch};
 //!

@@ -159,9 +159,7 @@ def damage(_sample: bool) -> None:
             slowest = max(slowest, time.monotonic() - start)
             assert ended.returncode == 1 and ended.stderr.count("\n") == 1, ended
             assert name in ended.stderr and words in ended.stderr, ended
-    print(
-        f"  ok: {len(harms)} kinds of damage were each named once, in 256 MiB a rank and at most {slowest:.2f} s"
-    )
+    print(f"  ok: {len(harms)} kinds of damage were named, in 256 MiB a rank and at most {slowest:.2f} s")
 
 
 def round_trip(file: str, flags: str) -> int:
@@ -195,7 +193,7 @@ def shared_optimizer(_sample: bool) -> None:
     same = plain["last_loss"] == shared["last_loss"]
     require(
         same and saved > 0.95 * state * 3 / 4,
-        f"4 replicas save {saved:.0f} of {state:.0f} MiB, at an equal loss",
+        f"4 replicas save {saved:.0f} MiB each, of state ({state:.0f}) and gradients",
     )
 
 

@@ -7,9 +7,12 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::mem;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
+use rustix::fs::{Advice, fadvise};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::blocks::{Block, Home, Memory};
@@ -19,6 +22,8 @@ use super::manifest::{Checksums, Files};
 use crate::comm::{Call, Kind};
 use crate::device::{Buffer, DType, PIECE, View, ViewMut, kernels};
 use crate::error::{Result, ensure, error};
+
+const WRITE_BEHIND: u64 = 4 << 20;
 
 pub(super) struct Writer<'a> {
     memory: &'a Memory<'a>,
@@ -56,6 +61,11 @@ impl<'a> Writer<'a> {
     pub fn write(mut self, folder: &Path) -> Result<Files> {
         let mesh = self.memory.model.mesh();
         let (members, mut files) = (mesh.members(), Ok(Files::new()));
+        // A file is synced a round late, so that the disk has work during the gathers.
+        let mut unsynced = None;
+        let sync = |last: Option<(PathBuf, File)>| {
+            last.map_or(Ok(()), |(path, file)| attempt("write", &path, file.sync_all()))
+        };
         for round in &self.rounds {
             for (block, writer) in round.iter().zip(&members) {
                 let Some(group) = &block.part.group else { continue };
@@ -74,19 +84,18 @@ impl<'a> Writer<'a> {
                 continue;
             };
             files = files.and_then(|mut files| {
-                let write = |whole: View<'_>| {
-                    write_file(&folder.join(&block.file), block, whole, self.dtype)
-                };
-                let checksums = if block.part.group.is_some() {
+                let path = folder.join(&block.file);
+                let write = |whole: View<'_>| write_file(&path, block, whole, self.dtype);
+                let (file, checksums) = if block.part.group.is_some() {
                     write(self.whole.view())
                 } else {
                     self.memory.read(block.home, write)
-                };
-                files.insert(block.file.clone(), checksums?);
-                Ok(files)
+                }?;
+                files.insert(block.file.clone(), checksums);
+                sync(unsynced.replace((path, file))).map(|()| files)
             });
         }
-        files
+        files.and_then(|files| sync(unsynced).map(|()| files))
     }
 }
 
@@ -120,10 +129,24 @@ fn header(block: &Block, dtype: DType) -> Result<Vec<u8>> {
     Ok(header)
 }
 
-fn write_file(path: &Path, block: &Block, whole: View<'_>, dtype: DType) -> Result<Checksums> {
+fn write_file(
+    path: &Path,
+    block: &Block,
+    whole: View<'_>,
+    dtype: DType,
+) -> Result<(File, Checksums)> {
     let (header, file) = (header(block, dtype)?, attempt("write", path, File::create_new(path))?);
-    let mut out = BufWriter::new(&file);
-    let mut put = |bytes: &[u8]| attempt("write", path, out.write_all(bytes));
+    let (mut out, mut sent, mut waiting) = (BufWriter::new(&file), 0, 0);
+    let mut put = |bytes: &[u8]| {
+        attempt("write", path, out.write_all(bytes))?;
+        waiting += bytes.len() as u64;
+        if waiting >= WRITE_BEHIND {
+            // Linux takes this advice by starting the disk, which then works while we copy the rest.
+            let _ = fadvise(&file, sent, NonZero::new(waiting), Advice::DontNeed);
+            sent += mem::take(&mut waiting);
+        }
+        Ok(())
+    };
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
 
@@ -142,6 +165,7 @@ fn write_file(path: &Path, block: &Block, whole: View<'_>, dtype: DType) -> Resu
         })?;
         tensors.insert(tensor.name.clone(), crc.finalize());
     }
-    attempt("write", path, out.flush().and_then(|()| file.sync_all()))?;
-    Ok(Checksums { header: crc32fast::hash(&header), tensors })
+    attempt("write", path, out.flush())?;
+    drop(out);
+    Ok((file, Checksums { header: crc32fast::hash(&header), tensors }))
 }
