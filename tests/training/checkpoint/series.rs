@@ -67,7 +67,8 @@ fn a_path_that_rank_1_cannot_write_is_every_rank_s_error() {
         let result = Checkpoints::new(folder).save(1, run.state());
         assert_eq!(result.as_ref().unwrap_err().rank(), Some(1));
         assert_error(result, System, "Not a directory");
-        shared.first(|| Ok(assert!(names(&shared.path.join("run")).is_empty())))?;
+        shared.everyone.barrier()?;
+        assert!(names(&shared.path.join("run")).is_empty());
         Ok(run.train(1)?)
     });
 }
