@@ -8,7 +8,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use devicemesh::checkpoint::{Pretrained, export};
+use devicemesh::checkpoint::{Export, Pretrained};
 use devicemesh::mesh::{Layout, Shape};
 use devicemesh::model::{Init, Units};
 use devicemesh::{DType, DataParallel, DeviceMesh, Hsdp, HsdpConfig, launch};
@@ -57,7 +57,7 @@ fn main() -> launch::Exit {
         let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
         Pretrained::new(&file).load(&model)?;
         model.check_replicas()?;
-        export(&model, &out, if bf16 { DType::BF16 } else { DType::F32 })?;
+        Export::new(&out, if bf16 { DType::BF16 } else { DType::F32 }).save(&model)?;
         if mesh.rank() == 0 {
             println!("{} tensors are in {out:?}", model.units().params().len());
         }

@@ -121,13 +121,13 @@ def order_of_syncs(_sample: bool) -> None:
     def at(pattern: str, start: int = 0) -> int:
         return next(index for index in range(start, len(lines)) if re.search(pattern, lines[index]))
 
-    synced = max(at(rf"fsync.*step-00000004\.partial/{re.escape(name)}>") for name in files)
+    synced = max(at(rf"fsync.*step-00000004\.being-written/{re.escape(name)}>") for name in files)
     order = [
         synced,
-        at(r"fsync.*step-00000004\.partial>", synced),
-        renamed := at(r"rename.*step-00000004\.partial"),
+        at(r"fsync.*step-00000004\.being-written>", synced),
+        renamed := at(r"rename.*step-00000004\.being-written"),
         at(rf"fsync.*{re.escape(str(series))}>", renamed),
-        at(r'(rename|unlink).*step-00000001[/"].*(\.old"|safetensors)'),
+        at(r'(rename|unlink).*step-00000001[/"].*(\.being-removed"|safetensors)'),
     ]
     require(
         order == sorted(set(order)), f"{len(files)} files, their folder, the rename, its parent, then removal"

@@ -21,6 +21,8 @@ pub(super) const TYPES: [(DType, Dtype); 3] =
 /// How many tensors an error lists for each kind of fault.
 const LISTED: usize = 20;
 
+const MAX_DIMS: usize = 64;
+
 #[derive(Default)]
 pub(super) struct Catalog(pub BTreeMap<String, Stored>);
 
@@ -77,6 +79,10 @@ impl Catalog {
                     &path,
                     format_args!("is truncated: it ends after {size} bytes, in tensor {name:?}"),
                 ));
+            }
+            if info.shape.len() > MAX_DIMS {
+                let fault = format!("gives tensor {name:?} more than {MAX_DIMS} dimensions");
+                return Err(bad(&path, fault));
             }
             let stored = Stored {
                 path: Arc::clone(&path),
@@ -136,6 +142,19 @@ impl Catalog {
             })?]);
         }
         Ok(())
+    }
+
+    /// A checksum of each tensor's name, shape and first bytes, which tells two trainings of a model apart.
+    pub fn fingerprint(&self) -> Result<u32> {
+        let mut crc = crc32fast::Hasher::new();
+        for (name, Stored { path, offset, dtype, shape, .. }) in &self.0 {
+            let len = dtype.map_or(0, |dtype| dtype.size() * shape.iter().product::<usize>());
+            let mut sample = vec![0; len.min(256)];
+            attempt("read", path, files::open(path)?.0.read_exact_at(&mut sample, *offset))?;
+            crc.update(format!("{name}{shape:?}").as_bytes());
+            crc.update(&sample);
+        }
+        Ok(crc.finalize())
     }
 
     /// Lists all that keeps these tensors, which are from `source`, from loading into `blocks`.

@@ -11,7 +11,7 @@ use super::catalog::{Catalog, Tolerated};
 use super::files::{self, bad};
 use super::manifest::{self, Manifest};
 use super::read::{self, Reader, Source};
-use super::{State, all_succeed, index, together};
+use super::{State, all_succeed, expect_same_files, index};
 use crate::error::{Result, error};
 
 /// What a checkpoint has besides the [`State`] that it restored.
@@ -48,10 +48,7 @@ pub fn load(folder: impl AsRef<Path>, mut state: State<'_>) -> Result<Loaded> {
     let (folder, model) = (folder.as_ref(), state.memory.model);
     let (mesh, purpose) = (model.mesh(), format!("load {}", state.describe()));
     let opened = all_succeed(mesh, &purpose, Opened::new(folder, &state))?;
-    if together(mesh, &purpose, Ok(opened.identity))?.iter().any(|&other| other != opened.identity)
-    {
-        return Err(error!(Mismatch, "ranks were given different checkpoints"));
-    }
+    expect_same_files(mesh, &purpose, opened.identity)?;
 
     let mut reader = Reader::new();
     let checked = opened

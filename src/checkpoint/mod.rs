@@ -10,6 +10,7 @@
 
 mod blocks;
 mod catalog;
+mod export;
 mod files;
 mod index;
 mod load;
@@ -25,12 +26,12 @@ mod write;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::export::Export;
 pub use self::load::{Loaded, load};
-pub use self::pretrained::Pretrained;
-pub use self::save::export;
+pub use self::pretrained::{Pretrained, Unmatched};
 pub use self::series::Checkpoints;
 pub use self::state::State;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::mesh::DeviceMesh;
 
 /// Gives every rank the notes of all, or the first error. `purpose` completes "rank 3 tried to ...".
@@ -55,6 +56,17 @@ fn together<T: Serialize + DeserializeOwned>(
 /// As [`together`], for a value that stays with its rank.
 fn all_succeed<T>(mesh: &DeviceMesh, purpose: &str, mine: Result<T>) -> Result<T> {
     together(mesh, purpose, mine.as_ref().map(drop).map_err(Error::clone)).and(mine)
+}
+
+/// Fails unless all ranks have opened the same files, which `identity` tells from any others.
+fn expect_same_files(mesh: &DeviceMesh, purpose: &str, identity: u32) -> Result<()> {
+    let all = together(mesh, purpose, Ok(identity))?;
+    let Some(at) = all.iter().position(|&other| other != all[0]) else { return Ok(()) };
+    let members = mesh.members();
+    Err(error!(
+        Mismatch,
+        "ranks {} and {} were given different files to {purpose}", members[0], members[at]
+    ))
 }
 
 /// The first rank looks after folders, and the small files.

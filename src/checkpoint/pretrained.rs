@@ -1,6 +1,6 @@
 //! Loading weights that others have saved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -8,13 +8,15 @@ use super::blocks::{Block, Memory};
 use super::catalog::{Catalog, Stored, Tolerated};
 use super::files::{self, bad};
 use super::read::{Reader, Source};
-use super::{all_succeed, index};
+use super::{all_succeed, expect_same_files, index};
 use crate::error::{Result, error};
 use crate::model::DataParallel;
 
 const SINGLE: &str = "model.safetensors";
 
-/// Weights in safetensors files, as `f32`, `bf16` or `f16`. Each rank reads its shards and no more.
+/// Weights in safetensors files, as `f32`, `bf16` or `f16`. Each rank reads its shards.
+///
+/// Such files have no checksums. For a checkpoint, [`load`](super::load) checks the manifest's.
 ///
 /// ```no_run
 /// use devicemesh::checkpoint::Pretrained;
@@ -23,7 +25,8 @@ const SINGLE: &str = "model.safetensors";
 /// Pretrained::new("SmolLM2-135M")
 ///     .rename(|name| Some(name.trim_start_matches("model.").into()))
 ///     .tie("lm_head.weight", "embed_tokens.weight")
-///     .load(model)
+///     .load(model)?;
+/// # Ok(())
 /// # }
 /// ```
 pub struct Pretrained<'a> {
@@ -35,6 +38,16 @@ pub struct Pretrained<'a> {
 }
 
 type Rename<'a> = dyn Fn(&str) -> Option<String> + 'a;
+
+/// What [`Pretrained::load`] was allowed to pass over, under the model's names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unmatched {
+    /// Parameters and buffers that have kept their values.
+    pub missing: Vec<String>,
+    /// Stored tensors that the model does not have.
+    pub extra: Vec<String>,
+}
 
 impl<'a> Pretrained<'a> {
     /// `path` is a safetensors file, an index of several, or a model's folder with either.
@@ -54,7 +67,7 @@ impl<'a> Pretrained<'a> {
     }
 
     /// Says that `alias`, after renaming, is the same weight as the parameter `name`. The files may have
-    /// either or both; two that differ are an error.
+    /// either or both; two that differ are an error. If the model has both, both get that weight.
     #[must_use]
     pub fn tie(mut self, alias: impl Into<String>, name: impl Into<String>) -> Self {
         self.ties.insert(alias.into(), name.into());
@@ -77,14 +90,34 @@ impl<'a> Pretrained<'a> {
 
     /// Sets the model's weights and buffers. If tensors are missing, extra or misshapen, one error lists
     /// them, and the model stays as it was.
-    pub fn load(&self, model: &dyn DataParallel) -> Result<()> {
+    pub fn load(&self, model: &dyn DataParallel) -> Result<Unmatched> {
         let (mut memory, mut reader) = (Memory { model, optimizer: None }, Reader::new());
         let blocks = memory.weights();
-        let catalog = memory.expect_none_lent().and_then(|()| self.catalog(&blocks, &mut reader));
-        let catalog = all_succeed(model.mesh(), "load pretrained weights", catalog)?;
+        let mut open = || {
+            memory.expect_none_lent()?;
+            let catalog = self.catalog(&blocks, &mut reader)?;
+            Ok((self.unmatched(&catalog, &blocks)?, catalog.fingerprint()?, catalog))
+        };
+        let (mesh, purpose) = (model.mesh(), "load pretrained weights");
+        let (unmatched, fingerprint, catalog) = all_succeed(mesh, purpose, open())?;
+        expect_same_files(mesh, purpose, fingerprint)?;
         let sources =
             Vec::from_iter(blocks.into_iter().map(|block| Source { block, catalog: &catalog }));
-        reader.fill(&mut memory, &sources, None)
+        reader.fill(&mut memory, &sources, None).map(|()| unmatched)
+    }
+
+    fn unmatched(&self, catalog: &Catalog, blocks: &[Block]) -> Result<Unmatched> {
+        let (ours, stored) = (names(blocks), BTreeSet::from_iter(catalog.0.keys()));
+        if ours.is_disjoint(&stored) {
+            let firsts = [&stored, &ours].map(|names| Vec::from_iter(names.iter().take(2)));
+            let [stored, ours] = firsts;
+            let fault = format!("has no tensor of the model: it has {stored:?}, and not {ours:?}");
+            return Err(bad(&self.path, fault));
+        }
+        let only = |one: &BTreeSet<&String>, other| {
+            one.difference(other).map(|&name| name.clone()).collect()
+        };
+        Ok(Unmatched { missing: only(&ours, &stored), extra: only(&stored, &ours) })
     }
 
     /// The stored tensors under the model's names, if they fit it.
@@ -108,6 +141,10 @@ impl<'a> Pretrained<'a> {
                 .entry(name.clone())
                 .and_modify(|_| twice.push((alias, name, stored.clone())))
                 .or_insert(stored);
+        }
+        let ours = names(blocks);
+        for (alias, name) in self.ties.iter().filter(|(alias, _)| ours.contains(alias)) {
+            catalog.0.extend(catalog.0.get(name).map(|stored| (alias.clone(), stored.clone())));
         }
         catalog.fit(&self.path, blocks, self.tolerated)?;
 
@@ -153,6 +190,10 @@ impl<'a> Pretrained<'a> {
         }
         Ok(catalog)
     }
+}
+
+fn names(blocks: &[Block]) -> BTreeSet<&String> {
+    blocks.iter().flat_map(|block| &block.tensors).map(|tensor| &tensor.name).collect()
 }
 
 impl fmt::Debug for Pretrained<'_> {

@@ -110,9 +110,12 @@ impl Reader {
                 Ok(())
             })
         });
+        let mesh = memory.model.mesh();
         filled.map_err(|cause| {
-            memory.model.mesh().world().abort(format_args!("its model is half loaded: {cause}"))
-        })
+            mesh.world().abort(format_args!("its model is half loaded: {cause}"))
+        })?;
+        // No rank goes on, and perhaps removes the files, while another is reading them.
+        super::all_succeed(mesh, "finish loading", Ok(()))
     }
 }
 

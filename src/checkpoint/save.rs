@@ -1,44 +1,16 @@
 //! Making a model folder, with or without what makes it a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::blocks::{Block, Home};
-use super::files::{self, attempt};
+use super::files;
 use super::manifest::{self, Files, Manifest};
-use super::staging::{self, PARTIAL, Staging, with_suffix};
+use super::staging::{self, Staging};
 use super::write::Writer;
 use super::{State, all_succeed, index, is_first, together};
 use crate::device::DType;
 use crate::error::{Error, Result, ensure, error};
-use crate::model::DataParallel;
-
-/// Writes a model's weights and buffers alone, as `F32`, `BF16` or `F16`, for Hugging Face's loaders and
-/// [`Pretrained`](super::Pretrained). The folder must be new or empty, and appears whole or not at all.
-pub fn export(model: &dyn DataParallel, folder: impl AsRef<Path>, dtype: DType) -> Result<()> {
-    let folder = folder.as_ref();
-    let target =
-        attempt("find", folder, fs::canonicalize(folder).or_else(|_| path::absolute(folder)));
-    let target = all_succeed(
-        model.mesh(),
-        "export weights",
-        target.map(|target| PathBuf::from_iter(&target)),
-    )?;
-    let parent = target.parent().unwrap_or(&target);
-    let begin = |names: &[&str]| {
-        let vacant =
-            !target.exists() || attempt("list", &target, fs::read_dir(&target))?.next().is_none();
-        ensure!(
-            vacant,
-            "cannot export to {folder:?}, which is not empty; remove it, or choose another"
-        );
-        let lock = staging::lock(parent)?;
-        staging::remove(&with_suffix(&target, PARTIAL))?;
-        Staging::begin(target.clone(), names, lock)
-    };
-    save(&State::of(model), Form::Export(dtype), parent, begin, || Ok(())).map(drop)
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
@@ -53,7 +25,7 @@ pub(super) fn save(
     form: Form,
     parent: &Path,
     begin: impl FnOnce(&[&str]) -> Result<Staging>,
-    tidy: impl FnOnce() -> Result<()>,
+    tidy: impl FnOnce(),
 ) -> Result<PathBuf> {
     let (memory, mesh) = (&state.memory, state.memory.model.mesh());
     let blocks = Vec::from_iter(memory.weights().into_iter().chain(memory.slots()));
@@ -63,11 +35,15 @@ pub(super) fn save(
         }
         Form::Export(dtype) => (dtype, format!("export weights as {dtype}")),
     };
-    let writer = all_succeed(
-        mesh,
-        &purpose,
-        state.check().and_then(|()| Writer::new(memory, &blocks, dtype)),
-    )?;
+    let prepare = || {
+        state.check()?;
+        ensure!(
+            !memory.model.is_spoiled(),
+            "a step or a backward failed halfway, so the weights may be half updated; call zero_grad to save them as they are"
+        );
+        Writer::new(memory, &blocks, dtype)
+    };
+    let writer = all_succeed(mesh, &purpose, prepare())?;
 
     let staging = is_first(mesh).then(|| begin(&names(state, &blocks)?)).transpose();
     let name = staging.as_ref().map(|staging| {
@@ -103,8 +79,7 @@ pub(super) fn save(
             let manifest = manifest(state, step, &index, &blocks, written);
             files::create(&folder.join(manifest::NAME), manifest.encode()?.as_bytes())?;
         }
-        staging.publish()?;
-        tidy()
+        staging.publish().map(|()| tidy())
     };
     all_succeed(mesh, &purpose, staging.map_or(Ok(()), finish))?;
     Ok(folder.with_extension(""))

@@ -10,10 +10,10 @@ use super::manifest::{self, Manifest};
 use super::save::{Form, save};
 use super::staging::{self, PARTIAL, Staging, with_suffix};
 use super::{Loaded, State, all_succeed, is_first, load, together};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 
 /// The suffix of a checkpoint that is being removed.
-const OLD: &str = ".old";
+const OLD: &str = ".being-removed";
 
 /// A folder of checkpoints, each in a folder of its own such as `step-00000100`.
 ///
@@ -56,7 +56,8 @@ impl Checkpoints {
         Self { folder: folder.as_ref().into(), keep: usize::MAX }
     }
 
-    /// Has each save remove all but the last `count`. By default all are kept.
+    /// Has each save remove all but the last `count`. By default all are kept. One that cannot be
+    /// removed is a warning through `tracing`.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { keep: count, ..self }
@@ -88,11 +89,7 @@ impl Checkpoints {
             let lock = staging::lock(&folder)?;
             Staging::begin(folder.join(self.make_room(step)?.to_string()), names, lock)
         };
-        let tidy = || {
-            self.prune().map_err(|cause| {
-                Error::new(cause.kind(), format_args!("step {step} is saved, but {cause}"))
-            })
-        };
+        let tidy = || warn_of(self.prune());
         save(&state, Form::Checkpoint { step }, &self.folder, begin, tidy)
     }
 
@@ -103,7 +100,7 @@ impl Checkpoints {
                 self.list(suffix)?.into_iter().map(|name| with_suffix(&self.path(name), suffix));
             leftovers
                 .filter(|path| !path.is_symlink())
-                .try_for_each(|path| staging::remove(&path))?;
+                .for_each(|path| warn_of(staging::remove(&path)));
         }
         let mut name = Name { step, repeat: 0 };
         if let Some(&latest) = self.list("")?.last() {
@@ -138,7 +135,7 @@ impl Checkpoints {
             let (path, old) = (self.path(name), with_suffix(&self.path(name), OLD));
             attempt("rename", &path, fs::rename(&path, &old))?;
             files::sync_folder(&self.folder)?;
-            staging::remove(&old)?;
+            warn_of(staging::remove(&old));
         }
         Ok(())
     }
@@ -168,6 +165,13 @@ impl Checkpoints {
 
     fn path(&self, name: Name) -> PathBuf {
         self.folder.join(name.to_string())
+    }
+}
+
+/// What cannot be removed costs room, which is no reason to stop a run.
+fn warn_of(removal: Result<()>) {
+    if let Err(cause) = removal {
+        tracing::warn!("an old checkpoint stays: {cause}");
     }
 }
 

@@ -12,7 +12,8 @@ use super::files::{self, attempt, stays_inside};
 use super::manifest::{self, Manifest};
 use crate::error::{Result, error};
 
-pub(super) const PARTIAL: &str = ".partial";
+/// What has this suffix gets removed, so it is none that people give their own folders.
+pub(super) const PARTIAL: &str = ".being-written";
 pub(super) const LIST: &str = "being-written.json";
 
 /// It is removed when it is dropped, unless it has been published.
@@ -44,7 +45,7 @@ impl Staging {
     /// `names` are all files that it will get.
     pub fn begin(target: PathBuf, names: &[&str], lock: File) -> Result<Self> {
         let folder = with_suffix(&target, PARTIAL);
-        attempt("make the folder", &folder, fs::create_dir(&folder))?;
+        attempt("make the folder", &folder, fs::create_dir_all(&folder))?;
         let staging = Self { target, folder, _lock: lock };
         files::create(&staging.folder.join(LIST), serde_json::json!(names).to_string().as_bytes())?;
         files::sync_folder(&staging.folder).map(|()| staging)
@@ -72,6 +73,13 @@ impl Drop for Staging {
 
 /// Removes what we wrote in a folder, and the folder too unless it holds anything else.
 pub(super) fn remove(folder: &Path) -> Result<()> {
+    clear(folder)?;
+    let _ = fs::remove_dir(folder);
+    Ok(())
+}
+
+/// Removes what we wrote in a folder.
+pub(super) fn clear(folder: &Path) -> Result<()> {
     let listed = files::read_text(&folder.join(LIST))
         .ok()
         .and_then(|text| serde_json::from_str::<Vec<String>>(&text).ok());
@@ -91,7 +99,6 @@ pub(super) fn remove(folder: &Path) -> Result<()> {
     for name in names.iter().map(|name| &**name).filter(|name| stays_inside(name)).chain([LIST]) {
         remove_file(&folder.join(name))?;
     }
-    let _ = fs::remove_dir(folder);
     Ok(())
 }
 

@@ -63,13 +63,13 @@ impl<'a> State<'a> {
     /// Also saves a small value of the mesh's first rank, as JSON. [`Loaded::value`](super::Loaded::value)
     /// returns it.
     #[must_use]
-    pub fn value<T: Serialize + DeserializeOwned>(self, name: &str, value: &T) -> Self {
+    pub fn value<T: Serialize + DeserializeOwned + PartialEq>(self, name: &str, value: &T) -> Self {
         self.unless(|state| {
             // Through text, as when it is loaded, and as deep as in the manifest.
             let stored = serde_json::to_string(&[[value]]).and_then(|text| serde_json::from_str::<[[Value; 1]; 1]>(&text));
-            let stored = stored.and_then(|[[stored]]| T::deserialize(&stored).map(|_| stored));
-            let stored = stored.map_err(|cause| {
-                error!(Invalid, "value {name:?} would not come back from JSON, which has no NaN or infinity: {cause}")
+            let stored = stored.ok().filter(|[[stored]]| T::deserialize(stored).is_ok_and(|back| back == *value));
+            let [[stored]] = stored.ok_or_else(|| {
+                error!(Invalid, "value {name:?} would not come back the same from JSON, which has no NaN or infinity, and only text as keys")
             })?;
             state.values.insert(name.into(), stored);
             Ok(())

@@ -226,6 +226,10 @@ impl Sealed for Ddp {
         }
     }
 
+    fn is_spoiled(&self) -> bool {
+        self.state().is_ok_and(|state| matches!(state.phase, Phase::Spoiled))
+    }
+
     fn held(&self, unit: usize) -> Part {
         Part { group: None, range: 0..self.units().units()[unit].len }
     }

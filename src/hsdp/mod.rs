@@ -139,6 +139,10 @@ impl Sealed for Hsdp {
         }
     }
 
+    fn is_spoiled(&self) -> bool {
+        self.state().is_ok_and(|state| matches!(state.phase, Phase::Spoiled))
+    }
+
     fn held(&self, unit: usize) -> Part {
         Part { group: self.sharding.shard.clone(), range: self.sharding.slice(unit) }
     }

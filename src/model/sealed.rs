@@ -29,6 +29,10 @@ pub trait Sealed {
     #[doc(hidden)]
     fn spoil_gradients(&self);
 
+    /// Whether a backward or a step has failed halfway since the gradients were cleared.
+    #[doc(hidden)]
+    fn is_spoiled(&self) -> bool;
+
     /// The part of a unit whose `f32` weights this rank holds.
     #[doc(hidden)]
     fn held(&self, unit: usize) -> Part;

@@ -134,7 +134,7 @@ fn a_state_that_does_not_fit_is_refused() {
         assert_error(
             load([&bare, &full][mesh.rank()], State::of(&run.model)),
             Mismatch,
-            "different checkpoints",
+            "different files",
         );
         assert_error(load(Path::new("/none"), State::of(&run.model)), BadFile, "is missing");
         assert_error(
@@ -155,7 +155,7 @@ fn a_state_that_does_not_fit_is_refused() {
         save(State::of(&other).optimizer(&mut sgd), "belongs to another model");
         save(State::of(&other).optimizer(&mut Stateless), "does not implement `Optimizer::state`");
         save(
-            State::of(&other).value("best", &f64::INFINITY),
+            State::of(&other).value("best", &Some(f64::INFINITY)),
             r#"value "best" would not come back"#,
         );
         save(State::of(&other).file("../notes", b""), "is not the name of a file");

@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use devicemesh::ErrorKind::{BadFile, Invalid};
-use devicemesh::checkpoint::{Pretrained, export};
+use devicemesh::ErrorKind::{BadFile, Invalid, Mismatch};
+use devicemesh::checkpoint::{Export, Pretrained};
 use devicemesh::half::{bf16, f16};
 use devicemesh::{DType, HsdpConfig};
 use safetensors::Dtype::{self, BF16, F16, F32, I64};
@@ -62,14 +62,21 @@ fn an_export_comes_back_rounded_to_its_type(strategy: impl Strategy) {
                 shared.path.join(format!("v1.{dtype}/")),
                 run(mesh, HsdpConfig::default().seed(1))?.model,
             );
-            export(&model, &folder, dtype)?;
-            assert_eq!(names(&folder).len(), 4);
+            let export = Export::new(&folder, dtype).file("config.json", "{}");
+            export.check(mesh)?;
+            export.save(&model)?;
+            assert_eq!(names(&folder).len(), 5);
             Pretrained::new(&folder).load(&other)?;
             assert_close(&weights(&other)?, &weights(&model)?, precision);
             assert_eq!(weights(&other)? == weights(&model)?, dtype == DType::F32);
-            assert_error(export(&model, &folder, dtype), Invalid, "is not empty");
+            assert_error(export.check(mesh), Invalid, "is not empty");
+            assert_error(export.save(&model), Invalid, "is not empty");
         }
-        assert_error(export(&model, shared.path.join("new"), DType::I32), Invalid, "not as i32");
+        assert_error(
+            Export::new(shared.path.join("new"), DType::I32).save(&model),
+            Invalid,
+            "not as i32",
+        );
         Ok(())
     });
 }
@@ -112,9 +119,39 @@ fn all_that_does_not_fit_is_listed_together_and_changes_nothing() {
             r#"does not tie "unlike" to "a""#,
         );
         assert_eq!(weights(&model)?, [1.0; 7]);
-        lenient().tie("same", "a").load(&model)?;
+        assert_error(lenient().rename(|_| None).load(&model), BadFile, "no tensor of the model");
+        let unmatched = lenient().tie("same", "a").load(&model)?;
+        assert_eq!([unmatched.missing.concat(), unmatched.extra.join(" ")], ["bcd", "unlike z"]);
         assert_eq!(weights(&model)?, [7.0, 8.0, 1.0, 1.0, 1.0, 1.0, 1.0]);
         Ok(())
+    });
+}
+
+#[test]
+fn ranks_with_different_files_are_told_and_a_tie_may_fill_two_parameters() {
+    in_folder(&[2], |mesh, shared| {
+        let file = |rank: usize| shared.path.join(rank.to_string());
+        write(&file(mesh.rank()), &[("a", F32, &[7.0, mesh.rank() as f32])])?;
+        let model = HsdpConfig::default().build(mesh, layers([2, 2]).0)?;
+        let load = |rank| Pretrained::new(file(rank)).tie("b", "a").load(&model);
+        assert_error(load(mesh.rank()), Mismatch, "ranks 0 and 1 were given different files");
+        load(0)?;
+        assert_eq!(weights(&model)?, [7.0, 0.0, 7.0, 0.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_export_locks_its_own_folder_alone() {
+    in_folder(&[1], |mesh, shared| {
+        let model = HsdpConfig::default().build(mesh, layers([2]).0)?;
+        let busy = shared.path.join("busy.being-written");
+        fs::create_dir(&busy)?;
+        let locks = [fs::File::open(&busy)?, fs::File::open(&shared.path)?];
+        locks.iter().try_for_each(fs::File::lock)?;
+        let export = |name| Export::new(shared.path.join(name), DType::F32).save(&model);
+        assert_error(export("busy"), Invalid, "another job");
+        Ok(export("free")?)
     });
 }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use devicemesh::ErrorKind::{Invalid, System};
-use devicemesh::checkpoint::{Checkpoints, State};
-use devicemesh::{HsdpConfig, Result};
+use devicemesh::checkpoint::{Checkpoints, State, load};
+use devicemesh::{DataParallel, HsdpConfig, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{in_folder, names, run, share_folder};
 use crate::common::{assert_error, on_processes};
 use crate::support::{Strategy, layers, mesh};
+use crate::toy::Batch;
 
 #[test]
 fn the_last_few_are_kept_and_nothing_of_the_user_s_is_removed() {
@@ -23,7 +24,7 @@ fn the_last_few_are_kept_and_nothing_of_the_user_s_is_removed() {
         shared.first(|| {
             fs::write(first.join("notes.txt"), "mine")?;
             fs::write(second.join("config.json"), "edited")?;
-            for name in ["step-00000000", "step-00000001.partial", "step-7"] {
+            for name in ["step-00000000", "step-00000001.being-written", "step-7"] {
                 fs::create_dir(folder.join(name))?;
                 fs::write(folder.join(name).join("model-00001-of-00003.safetensors"), "mine")?;
             }
@@ -34,16 +35,16 @@ fn the_last_few_are_kept_and_nothing_of_the_user_s_is_removed() {
         }
         let kept = [
             "00000000",
-            "00000001.old",
-            "00000001.partial",
-            "00000002.old",
+            "00000001.being-removed",
+            "00000001.being-written",
+            "00000002.being-removed",
             "100000000-1",
             "7",
             "99999999",
         ];
         assert_eq!(names(folder), kept.map(|name| format!("step-{name}")));
         assert_eq!(
-            [first, second].map(|old| names(&old.with_extension("old"))),
+            [first, second].map(|old| names(&old.with_extension("being-removed"))),
             [["notes.txt"], ["config.json"]]
         );
         assert_eq!(checkpoints.latest()?, Some(folder.join("step-100000000-1")));
@@ -53,6 +54,37 @@ fn the_last_few_are_kept_and_nothing_of_the_user_s_is_removed() {
             Invalid,
             "at least one",
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn neither_a_renamed_checkpoint_nor_one_that_cannot_be_removed_troubles_a_save() {
+    in_folder(&[1], |mesh, shared| {
+        let mut run = run(mesh, HsdpConfig::default())?;
+        let checkpoints = Checkpoints::new(&shared.path).keep(1);
+        for (step, suffix) in [(1, "old"), (2, "partial")] {
+            let saved = checkpoints.save(step, run.state())?;
+            fs::rename(&saved, saved.with_extension(suffix))?;
+        }
+        let stuck = checkpoints.save(3, run.state())?.join("model.safetensors.index.json");
+        fs::remove_file(&stuck).and_then(|()| fs::create_dir(&stuck))?;
+        checkpoints.save(4, run.state())?;
+        checkpoints.save(5, run.state())?;
+        let kept = ["1.old", "2.partial", "3.being-removed", "5"];
+        assert_eq!(names(&shared.path), kept.map(|name| format!("step-0000000{name}")));
+        Ok(load(shared.path.join("step-00000001.old"), run.state()).map(drop)?)
+    });
+}
+
+#[test]
+fn a_half_updated_model_does_not_take_the_place_of_a_sound_one() {
+    in_folder(&[2], |mesh, shared| {
+        let mut run = run(mesh, HsdpConfig::default())?;
+        run.toy.learn(&run.model, &Batch::random(2, 0), 1.0)?;
+        let failure = mesh.group("none").map(drop);
+        assert!(run.model.update(&mut |_| failure.clone()).is_err());
+        assert_error(Checkpoints::new(&shared.path).save(1, run.state()), Invalid, "half updated");
         Ok(())
     });
 }

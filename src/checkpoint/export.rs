@@ -1,0 +1,85 @@
+//! Writing weights alone, for other programs.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+
+use super::files::attempt;
+use super::save::{Form, save};
+use super::staging::{self, PARTIAL, Staging, with_suffix};
+use super::{State, all_succeed, is_first};
+use crate::device::DType;
+use crate::error::{Result, ensure};
+use crate::mesh::DeviceMesh;
+use crate::model::DataParallel;
+
+const PURPOSE: &str = "export weights";
+
+/// A model's weights and buffers alone, for Hugging Face's loaders and [`Pretrained`](super::Pretrained).
+///
+/// The folder must be new or empty, and appears whole or not at all.
+#[derive(Clone, Debug)]
+pub struct Export {
+    folder: PathBuf,
+    dtype: DType,
+    attached: BTreeMap<String, Vec<u8>>,
+}
+
+impl Export {
+    /// `dtype` is `F32`, `BF16` or `F16`.
+    pub fn new(folder: impl AsRef<Path>, dtype: DType) -> Self {
+        Self { folder: folder.as_ref().into(), dtype, attached: BTreeMap::new() }
+    }
+
+    /// Also writes a small file of the mesh's first rank, such as `config.json`.
+    #[must_use]
+    pub fn file(mut self, name: impl Into<String>, contents: impl Into<Vec<u8>>) -> Self {
+        self.attached.insert(name.into(), contents.into());
+        self
+    }
+
+    /// Finds out whether the folder can be made, so that a run need not find out at its end.
+    pub fn check(&self, mesh: &DeviceMesh) -> Result<()> {
+        let target = self.target(mesh)?;
+        let tried = if is_first(mesh) { self.begin(&target, &[]).map(drop) } else { Ok(()) };
+        all_succeed(mesh, PURPOSE, tried)
+    }
+
+    /// Writes the folder.
+    pub fn save(&self, model: &dyn DataParallel) -> Result<()> {
+        let target = self.target(model.mesh())?;
+        let files = self.attached.iter();
+        let state = files.fold(State::of(model), |state, (name, bytes)| state.file(name, bytes));
+        let parent = target.parent().unwrap_or(&target);
+        save(&state, Form::Export(self.dtype), parent, |names| self.begin(&target, names), || ())?;
+        Ok(())
+    }
+
+    fn target(&self, mesh: &DeviceMesh) -> Result<PathBuf> {
+        let target = fs::canonicalize(&self.folder).or_else(|_| path::absolute(&self.folder));
+        // Through its components, which drops a slash at the end.
+        let target = attempt("find", &self.folder, target.map(|path| PathBuf::from_iter(&path)));
+        all_succeed(mesh, PURPOSE, target)
+    }
+
+    fn begin(&self, target: &Path, names: &[&str]) -> Result<Staging> {
+        let folder = &self.folder;
+        if let Ok(found) = target.metadata() {
+            ensure!(
+                attempt("list", target, fs::read_dir(target))?.next().is_none(),
+                "cannot export to {folder:?}, which is not empty; remove it, or choose another"
+            );
+            ensure!(
+                target.join("..").metadata().is_ok_and(|parent| parent.dev() == found.dev()),
+                "cannot export to {folder:?}, which is a mount point and cannot be replaced; choose a folder inside it"
+            );
+        }
+        // Its parent is not locked, because others may export there too.
+        let partial = with_suffix(target, PARTIAL);
+        ensure!(!partial.is_symlink(), "cannot export to {folder:?}: {partial:?} is in the way");
+        let lock = staging::lock(&partial)?;
+        staging::clear(&partial)?;
+        Staging::begin(target.into(), names, lock)
+    }
+}
