@@ -25,6 +25,8 @@
 //! }
 //! ```
 
+#[cfg(feature = "candle")]
+pub mod candle;
 pub mod checkpoint;
 pub mod comm;
 pub mod data;
@@ -68,3 +70,7 @@ struct Manual;
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../docs/gpu.md")]
 struct GpuManual;
+
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../docs/candle.md")]
+struct CandleManual;

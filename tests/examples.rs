@@ -5,32 +5,7 @@ mod common;
 use std::process::Command;
 use std::{env, fs};
 
-use common::command::{Ended, run, stderr_on_a_terminal};
-use common::device;
-
-fn bare(name: &str) -> Command {
-    let path = env::current_exe().unwrap().with_file_name("../examples").join(name);
-    assert!(path.exists(), "`cargo build --examples` makes {path:?}, and so does `cargo test`");
-    Command::new(path)
-}
-
-fn example(name: &str, flags: &str) -> Command {
-    let mut command = bare(name);
-    command.args(["--device", &device()]).args(flags.split_whitespace());
-    command
-}
-
-/// The number, loss and gradient norm of each step that was printed.
-fn steps(ended: &Ended) -> Vec<[f64; 3]> {
-    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
-    let step = |line: &str| match Vec::from_iter(line.split(' '))[..] {
-        ["step", step, "loss", loss, "grad_norm", norm] => {
-            Some([step, loss, norm].map(|n| n.parse().unwrap()))
-        }
-        _ => None,
-    };
-    ended.stdout.lines().filter_map(step).collect()
-}
+use common::command::{bare, example, run, stderr_on_a_terminal, steps};
 
 #[track_caller]
 fn assert_alike(found: &[[f64; 3]], expected: &[[f64; 3]]) {

@@ -1,14 +1,13 @@
 //! The text, and the samples that each rank takes from it.
 
 use std::error::Error;
-use std::fs;
 use std::path::Path;
 
 use devicemesh::data::{Sampler, SamplerConfig};
 use devicemesh::nn::Tokens;
 use devicemesh::{Device, DeviceMesh};
 
-use super::CONTEXT;
+use super::{CONTEXT, file};
 
 const MANUAL: &str = concat!(
     include_str!("../../README.md"),
@@ -19,28 +18,20 @@ const MANUAL: &str = concat!(
 );
 
 /// Every rank holds the whole text.
-const MAX_TEXT: u64 = 1 << 30;
+const MAX_MIB: u64 = 1024;
 const MAX_BATCH: usize = 1 << 16;
 
 pub struct Text(Vec<u8>);
 
 impl Text {
-    /// Reads a file, or else takes the project's manual. A byte-order mark is dropped and CRLF
-    /// becomes LF, so the editor that saved the file makes no difference.
+    /// Reads a file, or else takes the project's manual.
     pub fn load(path: Option<&Path>) -> Result<Self, String> {
         let Some(path) = path else { return Ok(Self(MANUAL.into())) };
         Self::read(path).map_err(|cause| format!("cannot train on {path:?}: {cause}"))
     }
 
     fn read(path: &Path) -> Result<Self, Box<dyn Error>> {
-        let file = fs::metadata(path)?;
-        if !file.is_file() {
-            Err("it is not a regular file, which every rank could read")?;
-        }
-        if file.len() > MAX_TEXT {
-            Err(format!("it has {} bytes, and the limit is 1 GiB", file.len()))?;
-        }
-        let text = fs::read_to_string(path)?.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = file::read(path, MAX_MIB)?;
         if text.len() <= CONTEXT {
             let (found, needed) = (text.len(), CONTEXT + 1);
             Err(format!(

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use devicemesh::checkpoint::{Checkpoints, State};
 use devicemesh::mesh::Shape;
 use devicemesh::optim::{AdamW, AdamWOptions};
-use devicemesh::{DType, DataParallel, Optimizer};
+use devicemesh::{DType, DataParallel, Optimizer, launch};
 
 use super::Network;
 use super::report::Report;
@@ -15,6 +15,7 @@ use crate::common::DeviceFlag;
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
+const REPORT_EVERY: u64 = 20;
 
 #[derive(clap::Args)]
 pub struct Training {
@@ -52,7 +53,8 @@ impl Training {
         let (mesh, text) = (model.mesh(), Text::load(self.text.as_deref())?);
         let mut sampler = text.sampler(self.batch, mesh)?;
         let mut optimizer = AdamW::new(model, 0.0, AdamWOptions::default())?;
-        let mut report = Report::new(mesh, self.steps)?;
+        let mut report = Report::new(mesh)?;
+        let shows_bar = mesh.rank() == 0 && launch::stderr_is_terminal();
 
         let checkpoints =
             self.checkpoint.as_ref().map(|folder| Checkpoints::new(folder).keep(KEPT));
@@ -75,7 +77,12 @@ impl Training {
             } else {
                 model.zero_grad()?;
             }
-            report.step(step, &loss, grad_norm)?;
+            if step == 1 || step == self.steps || step.is_multiple_of(REPORT_EVERY) {
+                report.step(step, loss.value()?, grad_norm)?;
+            }
+            if shows_bar {
+                draw_bar(step, self.steps);
+            }
 
             let due = step == self.steps || self.save_every.is_some_and(|every| step % every == 0);
             if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
@@ -84,8 +91,22 @@ impl Training {
                 report.note(format_args!("saved {folder:?}"));
             }
         }
-        Ok(report.finish(&network.continue_text(model, text.opening(), 200)?)?)
+        let sample = network.continue_text(model, text.opening(), 200)?;
+        report.memory()?;
+        // Quoted, so that no byte of it can steer the terminal.
+        report.note(format_args!("sample: {:?}", String::from_utf8_lossy(&sample)));
+        Ok(())
     }
+}
+
+fn draw_bar(step: u64, steps: u64) {
+    /// With its count, shorter than a step's line, which can then overwrite it.
+    const BAR: usize = 20;
+
+    let done = "#".repeat((BAR as f64 * step as f64 / steps as f64) as usize);
+    // One piece, which the launcher keeps below the other lines.
+    let bar = format!("[{done:.<BAR$}] {step}/{steps}\r");
+    eprint!("{}", if step < steps { &bar } else { "\r" });
 }
 
 /// Rises for 20 steps, then falls with the root of the step. It does not depend on the number of

@@ -9,6 +9,7 @@ from pathlib import Path
 BINARY = "target/release/devicemesh"
 EXAMPLES = "target/release/examples"
 MIB = 1 << 20
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def output(*command: str, **variables: str) -> str:

@@ -13,9 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import BINARY, bench_step, example, losses, output, python_with, ranks_of, require
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from . import BINARY, MODEL, bench_step, example, losses, output, python_with, ranks_of, require
 
 
 def train(folder: str | Path, flags: str, name: str = "hsdp") -> list[str]:

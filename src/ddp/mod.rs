@@ -72,6 +72,7 @@ struct State {
     reducer: Reducer,
     tally: Tally,
     phase: Phase,
+    updates: u64,
 }
 
 impl Ddp {
@@ -99,6 +100,7 @@ impl Ddp {
             reducer,
             tally: Tally::new(device, units, config.shared.divisor)?,
             phase: Phase::Clear,
+            updates: 0,
         };
         Ok(Self { replica, config, state: Arc::new(Mutex::new(state)) })
     }
@@ -230,6 +232,18 @@ impl Sealed for Ddp {
         self.state().is_ok_and(|state| matches!(state.phase, Phase::Spoiled))
     }
 
+    fn updates(&self) -> Result<u64> {
+        Ok(self.state()?.updates)
+    }
+
+    fn takes_any_order(&self) -> bool {
+        true
+    }
+
+    fn param_dtype(&self) -> DType {
+        self.config.shared.param_dtype
+    }
+
     fn held(&self, unit: usize) -> Part {
         Part { group: None, range: 0..self.units().units()[unit].len }
     }
@@ -315,6 +329,7 @@ impl DataParallel for Ddp {
         self.reduce(state, false)?;
         waits.count(|| state.buffers.broadcast([group]))?;
         let (gradient_scale, mut pieces) = (state.phase.begin_update(), Vec::new());
+        state.updates += 1;
         for (unit, place) in places.iter().enumerate() {
             let Some((bucket, range)) = place.clone() else { continue };
             let weights = state.weights.master_mut(unit)?.slice(0..range.len())?;
@@ -337,7 +352,7 @@ impl DataParallel for Ddp {
 
     fn count(&self, samples: usize) -> Result<()> {
         let state = &mut *self.state()?;
-        state.tally.count(samples, state.phase)
+        state.tally.count(samples, &state.phase)
     }
 
     fn zero_grad(&self) -> Result<()> {

@@ -25,7 +25,7 @@ use self::schedule::Schedule;
 use self::sharding::Sharding;
 use self::weights::Weights;
 use crate::comm::Group;
-use crate::device::{Buffer, View, ViewMut};
+use crate::device::{Buffer, DType, View, ViewMut};
 use crate::error::Result;
 use crate::mesh::DeviceMesh;
 use crate::model::{
@@ -73,6 +73,7 @@ struct State {
     tally: Tally,
     sync: GradientSync,
     phase: Phase,
+    updates: u64,
 }
 
 impl Hsdp {
@@ -93,6 +94,7 @@ impl Hsdp {
             tally: Tally::new(mesh.device(), &sharding.units, divisor)?,
             sync: GradientSync::Full,
             phase: Phase::Clear,
+            updates: 0,
         };
         Ok(Self { sharding, config, state: Arc::new(Mutex::new(state)) })
     }
@@ -141,6 +143,18 @@ impl Sealed for Hsdp {
 
     fn is_spoiled(&self) -> bool {
         self.state().is_ok_and(|state| matches!(state.phase, Phase::Spoiled))
+    }
+
+    fn updates(&self) -> Result<u64> {
+        Ok(self.state()?.updates)
+    }
+
+    fn takes_any_order(&self) -> bool {
+        false
+    }
+
+    fn param_dtype(&self) -> DType {
+        self.config.shared.param_dtype
     }
 
     fn held(&self, unit: usize) -> Part {
@@ -232,6 +246,7 @@ impl DataParallel for Hsdp {
         let Sharding { units, shard, replicate, updaters, waits, .. } = &*self.sharding;
         waits.count(|| state.buffers.broadcast(shard.iter().chain(replicate)))?;
         let gradient_scale = state.phase.begin_update();
+        state.updates += 1;
         let mut pieces = Vec::new();
         for (unit, gradient) in state.gradients.reduced() {
             let slice = self.sharding.updated(unit);
@@ -255,7 +270,7 @@ impl DataParallel for Hsdp {
 
     fn count(&self, samples: usize) -> Result<()> {
         let state = &mut *self.state()?;
-        state.tally.count(samples, state.phase)
+        state.tally.count(samples, &state.phase)
     }
 
     fn zero_grad(&self) -> Result<()> {

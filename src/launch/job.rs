@@ -21,9 +21,10 @@ use crate::world::store::Server;
 use crate::{Error, Result};
 
 /// Set unless the user has.
-const DEFAULTS: [(&str, &str); 2] = [
+const DEFAULTS: [(&str, &str); 3] = [
     // Otherwise the math libraries of every rank would each claim every core.
     ("OMP_NUM_THREADS", "1"),
+    ("RAYON_NUM_THREADS", "1"),
     // It lets each communicator have a stream of its own.
     ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
 ];

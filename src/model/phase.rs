@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result, ensure, error};
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) enum Phase {
     /// No gradient since the last step.
     Clear,
@@ -12,8 +12,8 @@ pub(crate) enum Phase {
         norm: f64,
         scale: f64,
     },
-    /// Gradients are fully reduced, and would be divided by a count of zero.
-    Uncounted,
+    /// Gradients are fully reduced, and are not fit to be applied.
+    Refused(Error),
     /// A backward or a step failed halfway.
     Spoiled,
 }
@@ -29,7 +29,7 @@ impl Phase {
                 Invalid,
                 "the gradients have been clipped; step, or call zero_grad, before the next backward"
             )),
-            Self::Uncounted => Err(uncounted()),
+            Self::Refused(cause) => Err(cause.clone()),
             Self::Spoiled => Err(spoiled()),
         }
     }
@@ -43,10 +43,10 @@ impl Phase {
             )),
             Self::Accumulating => {
                 *self = complete()?;
-                if matches!(self, Self::Uncounted) { Err(uncounted()) } else { Ok(()) }
+                if let Self::Refused(cause) = self { Err(cause.clone()) } else { Ok(()) }
             }
             Self::Reduced { .. } => Ok(()),
-            Self::Uncounted => Err(uncounted()),
+            Self::Refused(cause) => Err(cause.clone()),
             Self::Spoiled => Err(spoiled()),
         }
     }
@@ -77,10 +77,6 @@ impl Phase {
         };
         scale as f32
     }
-}
-
-fn uncounted() -> Error {
-    error!(Invalid, "no rank has counted a sample in this step; call zero_grad to skip it")
 }
 
 fn spoiled() -> Error {

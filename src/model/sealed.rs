@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::LentBuffer;
 use crate::comm::Group;
-use crate::device::{Buffer, ViewMut};
+use crate::device::{Buffer, DType, ViewMut};
 use crate::error::Result;
 
 /// This rank's part of something that is laid out like a unit.
@@ -32,6 +32,18 @@ pub trait Sealed {
     /// Whether a backward or a step has failed halfway since the gradients were cleared.
     #[doc(hidden)]
     fn is_spoiled(&self) -> bool;
+
+    /// How many steps have changed the weights.
+    #[doc(hidden)]
+    fn updates(&self) -> Result<u64>;
+
+    /// Whether ranks may report their gradients ready in different orders.
+    #[doc(hidden)]
+    fn takes_any_order(&self) -> bool;
+
+    /// The type in which weights are lent.
+    #[doc(hidden)]
+    fn param_dtype(&self) -> DType;
 
     /// The part of a unit whose `f32` weights this rank holds.
     #[doc(hidden)]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{Divisor, Param, Phase, Units, Waits};
 use crate::comm::{Call, Group, Kind, ReduceOp};
 use crate::device::{Buffer, DType, Device, View, kernels};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::mesh::DeviceMesh;
 
 const SQUARES: usize = 0;
@@ -32,13 +32,13 @@ impl Tally {
         Ok(Self { units: Arc::clone(units), divisor, samples: 0.0, values: vec![0.0; len], buffer })
     }
 
-    pub fn count(&mut self, samples: usize, phase: Phase) -> Result<()> {
+    pub fn count(&mut self, samples: usize, phase: &Phase) -> Result<()> {
         ensure!(
             self.divisor == Divisor::Count,
             "counting has no effect unless the config has divide_by_count"
         );
         // Only the check: a count alone is no gradient.
-        { phase }.accumulate()?;
+        phase.clone().accumulate()?;
         self.samples += samples as f64;
         Ok(())
     }
@@ -73,13 +73,38 @@ impl Tally {
         if measured || self.divisor == Divisor::Count || self.units.params().iter().any(unused) {
             waits.count(|| kernels::copy(self.values.as_mut_slice().into(), self.buffer.view()))?;
         }
+        if let Some(cause) = self.starved() {
+            return Ok(Phase::Refused(cause));
+        }
         let divisor = match self.divisor {
             Divisor::Ranks => mesh.size() as f64,
             Divisor::Fixed(divisor) => divisor,
-            Divisor::Count if self.values[SAMPLES] == 0.0 => return Ok(Phase::Uncounted),
+            Divisor::Count if self.values[SAMPLES] == 0.0 => {
+                return Ok(Phase::Refused(error!(
+                    Invalid,
+                    "no rank has counted a sample in this step; call zero_grad to skip it"
+                )));
+            }
             Divisor::Count => self.values[SAMPLES],
         };
         Ok(Phase::Reduced { norm: self.values[SQUARES].sqrt(), scale: divisor.recip() })
+    }
+
+    /// Names the parameters that must have a gradient, and have none.
+    fn starved(&self) -> Option<Error> {
+        let is_starved = |param: &&Param| {
+            param.is_trainable() && param.if_unused.is_some() && !self.was_used(param)
+        };
+        let starved = Vec::from_iter(self.units.params().iter().filter(is_starved));
+        let (likely, names) = (
+            starved.first()?.if_unused?,
+            Vec::from_iter(starved.iter().take(8).map(|param| param.name())),
+        );
+        Some(error!(
+            Invalid,
+            "{} trainable weights got no gradient on any rank, among them {names:?}: {likely}. Freezing them would hide that, and not cure it; weights that a step really does not use can be allowed to be unused",
+            starved.len()
+        ))
     }
 
     /// Whether any rank used this parameter.

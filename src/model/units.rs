@@ -111,7 +111,16 @@ impl Units {
             0..0
         });
         let id = ParamId { model: self.model, index: self.params.len() };
-        self.params.push(Param { id, unit, name, shape, init, trainable: true, range });
+        self.params.push(Param {
+            id,
+            unit,
+            name,
+            shape,
+            init,
+            trainable: true,
+            if_unused: None,
+            range,
+        });
         id
     }
 
@@ -165,6 +174,11 @@ impl Units {
     pub fn find(&self, name: &str) -> Result<ParamId> {
         let found = self.params.iter().find(|param| param.name == name);
         found.map(Param::id).ok_or_else(|| error!(Invalid, "the model has no parameter {name:?}"))
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn expect_gradient(&mut self, param: ParamId, if_unused: Option<&'static str>) {
+        self.params[param.index].if_unused = if_unused;
     }
 
     /// Whether the ids of each are those of the other.

@@ -9,7 +9,7 @@ use crate::model::Write;
 
 /// One side of a matrix product.
 #[derive(Clone, Copy)]
-pub(super) struct Factor<'a> {
+pub(crate) struct Factor<'a> {
     pub values: View<'a>,
     /// As the product sees it.
     pub shape: [usize; 2],
@@ -40,6 +40,16 @@ fn holds(values: View<'_>, shape: [usize; 2]) -> Result<()> {
 }
 
 pub(super) fn multiply(
+    product: (ViewMut<'_>, Write),
+    left: Factor<'_>,
+    right: Factor<'_>,
+) -> Result<()> {
+    multiply_on(1, product, left, right)
+}
+
+/// On the CPU it may use so many of candle's threads.
+pub(crate) fn multiply_on(
+    threads: usize,
     (product, write): (ViewMut<'_>, Write),
     left: Factor<'_>,
     right: Factor<'_>,
@@ -51,7 +61,7 @@ pub(super) fn multiply(
         let factors = [left, right].map(|factor| (factor.values, factor.transposed));
         lane.gpu.multiply((product, f32::from(write == Write::Add)), factors, [rows, inner, columns])
     });
-    product::multiply(product.into_slice()?, write, left, right)
+    product::multiply(threads, product.into_slice()?, write, left, right)
 }
 
 /// Sets each row of `y` to `row`.
@@ -99,14 +109,14 @@ fn indexing<'a>(table: View<'_>, rows: &Matrix, tokens: &'a Tokens) -> Result<(V
     Ok((tokens.below(table.len() / width)?, width))
 }
 
-pub(super) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Result<()> {
+pub(crate) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Result<()> {
     let (ids, width) = indexing(table, y, tokens)?;
     on_gpu!(table, lane => cuda::look_up(lane, y, table, ids));
     cpu::look_up(y.view_mut().into_slice()?, table.as_slice()?, ids.as_slice()?, width);
     Ok(())
 }
 
-pub(super) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> Result<()> {
+pub(crate) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> Result<()> {
     let (ids, width) = indexing(table.view(), dy, tokens)?;
     on_gpu!(ids, lane => cuda::add_to_table(lane, table, dy, ids));
     cpu::add_to_table(table.into_slice()?, dy.view().as_slice()?, ids.as_slice()?, width);

@@ -24,7 +24,7 @@ impl Matrix {
     }
 
     /// A matrix of leftovers, for a kernel to fill.
-    pub(super) fn blank(device: &Device, shape: [usize; 2]) -> Result<Self> {
+    pub(crate) fn blank(device: &Device, shape: [usize; 2]) -> Result<Self> {
         Ok(Self { shape, values: Scratch::new(device, DType::F32, size(shape)?)? })
     }
 
@@ -61,11 +61,11 @@ impl Matrix {
         kernels::scale(self.view_mut(), factor)
     }
 
-    pub(super) fn view(&self) -> View<'_> {
+    pub(crate) fn view(&self) -> View<'_> {
         self.values.view()
     }
 
-    pub(super) fn view_mut(&mut self) -> ViewMut<'_> {
+    pub(crate) fn view_mut(&mut self) -> ViewMut<'_> {
         self.values.view_mut()
     }
 

@@ -47,3 +47,8 @@ pub use self::linear::Linear;
 pub use self::loss::Loss;
 pub use self::matrix::Matrix;
 pub use self::tokens::Tokens;
+#[cfg(feature = "candle")]
+pub(crate) use self::{
+    kernels::{Factor, add_to_table, look_up, multiply_on},
+    weight::Weight,
+};

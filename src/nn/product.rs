@@ -8,6 +8,7 @@ use crate::model::Write;
 
 /// Writes `left * right` to `product`.
 pub(super) fn multiply(
+    threads: usize,
     product: &mut [f32],
     write: Write,
     left: Factor<'_>,
@@ -27,6 +28,11 @@ pub(super) fn multiply(
     let (p_column, p_row) = strides([rows, columns], false);
     let (a_column, a_row) = strides([rows, inner], left.transposed);
     let (b_column, b_row) = strides([inner, columns], right.transposed);
+    let parallelism = match threads {
+        #[cfg(feature = "candle")]
+        2.. => gemm::Parallelism::Rayon(threads),
+        _ => gemm::Parallelism::None,
+    };
     // SAFETY: Each slice holds exactly its matrix, as asserted, and the strides are those of a dense
     // one. `product` is borrowed exclusively, so it overlaps neither factor.
     #[rustfmt::skip]
@@ -36,7 +42,7 @@ pub(super) fn multiply(
             product.as_mut_ptr(), p_column, p_row, write == Write::Add,
             a.as_ptr(), a_column, a_row,
             b.as_ptr(), b_column, b_row,
-            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+            1.0, 1.0, false, false, false, parallelism,
         );
     };
     Ok(())

@@ -4,14 +4,17 @@ use crate::device::{DType, Scratch, View, kernels};
 use crate::error::Result;
 use crate::model::{ParamId, Params};
 
-pub(super) enum Weight<'a> {
+pub(crate) enum Weight<'a> {
     Lent(View<'a>),
     Widened(Scratch),
 }
 
 impl<'a> Weight<'a> {
     pub fn of(params: &'a Params, param: ParamId) -> Result<Self> {
-        let lent = params.get(param)?;
+        Self::widened(params.get(param)?)
+    }
+
+    pub fn widened(lent: View<'a>) -> Result<Self> {
         if lent.dtype() == DType::F32 {
             return Ok(Self::Lent(lent));
         }

@@ -1,10 +1,13 @@
 //! Running a program as a user would, and looking at what it printed.
 
+use std::env;
 use std::fs::File;
 use std::io::Read;
 use std::process::{Command, Stdio};
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+
+use super::device;
 
 #[derive(Debug)]
 pub struct Ended {
@@ -50,4 +53,28 @@ pub fn stderr_on_a_terminal(mut command: Command) -> String {
     File::from(screen).read_to_end(&mut shown).unwrap_err();
     assert!(child.wait().unwrap().success());
     String::from_utf8(shown).unwrap()
+}
+
+pub fn bare(name: &str) -> Command {
+    let path = env::current_exe().unwrap().with_file_name("../examples").join(name);
+    assert!(path.exists(), "`cargo build --examples` makes {path:?}, and so does `cargo test`");
+    Command::new(path)
+}
+
+pub fn example(name: &str, flags: &str) -> Command {
+    let mut command = bare(name);
+    command.args(["--device", &device()]).args(flags.split_whitespace());
+    command
+}
+
+/// The number, loss and gradient norm of each step that was printed.
+pub fn steps(ended: &Ended) -> Vec<[f64; 3]> {
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    let step = |line: &str| match Vec::from_iter(line.split(' '))[..] {
+        ["step", step, "loss", loss, "grad_norm", norm] => {
+            Some([step, loss, norm].map(|n| n.parse().unwrap()))
+        }
+        _ => None,
+    };
+    ended.stdout.lines().filter_map(step).collect()
 }

@@ -21,6 +21,9 @@ use crate::error::Result;
 pub(crate) struct Gpu {
     pub card: Card,
     stream: Arc<CudaStream>,
+    /// Its stream is the main one. candle cannot be given a stream, so we take the one that it makes.
+    #[cfg(feature = "candle-cuda")]
+    pub candle: candle_core::CudaDevice,
     /// One outlives its job, as buffers do, until the next job starts.
     audits: Mutex<Vec<Arc<dyn Audit>>>,
     pub(in crate::device) scratch: OnceCell<Mutex<Pool>>,
@@ -51,10 +54,19 @@ impl Gpu {
         let card = Driver::get()?.card(ordinal)?;
         // cudarc's tracking of events stays on, for users' own code. The library passes addresses,
         // which it does not see, so parts of one buffer never wait for each other.
+        #[cfg(not(feature = "candle-cuda"))]
         let stream = CudaContext::new(ordinal).and_then(|context| context.new_stream());
+        #[cfg(feature = "candle-cuda")]
+        let (stream, candle) = candle_core::CudaDevice::new_with_stream(ordinal)
+            .map(|candle| (Ok(candle.cuda_stream()), candle))
+            .map_err(|cause| {
+                crate::error::error!(Unavailable, "candle cannot open GPU {ordinal}: {cause}")
+            })?;
         let gpu = Self {
             card,
             stream: stream.attempt(format_args!("open GPU {ordinal}"))?,
+            #[cfg(feature = "candle-cuda")]
+            candle,
             audits: Mutex::default(),
             scratch: OnceCell::new(),
             allocated: AtomicUsize::new(0),

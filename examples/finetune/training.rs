@@ -1,0 +1,144 @@
+//! The training loop, which is the same under both strategies.
+
+use std::path;
+use std::time::Instant;
+
+use devicemesh::candle::candle_core::Tensor;
+use devicemesh::candle::{Activations, Trainer};
+use devicemesh::checkpoint::{Checkpoints, Export, State};
+use devicemesh::data::{Batch, Sampler, SamplerConfig};
+use devicemesh::model::GradientSync;
+use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::{DType, DataParallel, DeviceMesh, Optimizer};
+
+use crate::folder::Folder;
+use crate::llama::{Llama, Positions};
+use crate::report::Report;
+use crate::windows::Windows;
+use crate::{Args, Outcome};
+
+/// How many checkpoints stay.
+const KEPT: usize = 3;
+
+pub struct Training<'a> {
+    args: &'a Args,
+    folder: &'a Folder,
+    windows: Windows,
+    export: Option<Export>,
+}
+
+impl<'a> Training<'a> {
+    /// Does what needs no model, so that a mistake shows at once.
+    pub fn prepare(mesh: &DeviceMesh, args: &'a Args, folder: &'a Folder) -> Outcome<Self> {
+        let mut export = None;
+        if let Some(out) = &args.out {
+            let absolute = |folder| path::absolute(folder).unwrap_or_default();
+            if args
+                .checkpoint
+                .as_ref()
+                .is_some_and(|series| absolute(series).starts_with(absolute(out)))
+            {
+                Err("--checkpoint lies in --out, which must stay empty until the end")?;
+            }
+            let (files, bare) = (folder.companions(args.dtype())?, Export::new(out, args.dtype()));
+            bare.check(mesh)?;
+            export = Some(files.into_iter().fold(bare, |all, (name, bytes)| all.file(name, bytes)));
+        }
+        let windows = Windows::new(mesh, &args.text, folder, args.seq_len)?;
+        Ok(Self { args, folder, windows, export })
+    }
+
+    pub fn run(&self, llama: &Llama, model: &(impl DataParallel + Clone + 'static)) -> Outcome {
+        let (args, mesh) = (self.args, model.mesh());
+        let activations = if args.recompute { Activations::Recompute } else { Activations::Auto };
+        let trainer = Trainer::new(model)?.with_activations(activations);
+        let positions = llama.positions(&trainer, args.seq_len - 1)?;
+        let order = SamplerConfig::default();
+        let order = if args.no_shuffle { order.in_order() } else { order };
+        let mut sampler = Sampler::new(mesh, self.windows.count(), args.batch, order)?;
+        let mut optimizer = AdamW::new(model, args.lr, AdamWOptions::default())?;
+        let mut report = Report::new(mesh)?;
+
+        let checkpoints = args.checkpoint.as_ref().map(|path| Checkpoints::new(path).keep(KEPT));
+        let companions = self.folder.companions(DType::F32)?;
+        let mut done = 0;
+        if let Some(checkpoints) = &checkpoints
+            && let Some(loaded) = checkpoints
+                .resume(State::of(model).optimizer(&mut optimizer).sampler(&mut sampler))?
+        {
+            if Folder::open(loaded.folder())?.config != self.folder.config {
+                Err(format!("{:?} has other settings than {:?}", loaded.folder(), args.model))?;
+            }
+            done = loaded.step();
+            optimizer.set_lr(args.lr)?;
+            report.note(format_args!("resumed from {:?}", loaded.folder()));
+        } else {
+            self.folder.load_weights(model)?;
+        }
+
+        for step in (done..args.steps).map(|before| before + 1) {
+            let (start, batch) = (Instant::now(), sampler.next_batch());
+            let loss = self.learn(model, &trainer, llama, &positions, &batch)?;
+            let grad_norm = model.clip_grad_norm(1.0)?;
+            if !grad_norm.is_finite() {
+                Err(format!("the gradient norm of step {step} is {grad_norm}; try a lower --lr"))?;
+            }
+            optimizer.step(model)?;
+            report.step(step, loss, grad_norm)?;
+            if mesh.rank() == 0 {
+                self.show_progress(mesh, step, batch.total, start.elapsed().as_secs_f64())?;
+            }
+
+            let due = step == args.steps || args.save_every.is_some_and(|every| step % every == 0);
+            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
+                let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
+                let state =
+                    companions.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
+                report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
+            }
+        }
+        if let Some((export, out)) = self.export.as_ref().zip(args.out.as_ref()) {
+            export.save(model)?;
+            report.note(format_args!("the tuned model is in {out:?}"));
+        }
+        Ok(report.memory()?)
+    }
+
+    /// Forward and backward of this rank's share. Returns a loss whose mean over the ranks is the batch's.
+    fn learn(
+        &self,
+        model: &impl DataParallel,
+        trainer: &Trainer,
+        llama: &Llama,
+        positions: &Positions,
+        batch: &Batch,
+    ) -> Outcome<f64> {
+        let (mine, ranks) = (&batch.indices, model.mesh().size());
+        let (parts, mut sum) = (self.args.accumulate.min(batch.total.div_ceil(ranks)), 0.0);
+        for part in 1..=parts {
+            let sync = if part == parts { GradientSync::Full } else { GradientSync::WithinShard };
+            model.set_gradient_sync(sync);
+            let share = &mine[(part - 1) * mine.len() / parts..part * mine.len() / parts];
+            // A rank with no window must still enter every block. It takes one that counts for nothing.
+            let chosen = if share.is_empty() { &[0] } else { share };
+            let [tokens, next] = self.windows.batch(chosen, trainer.device())?;
+            // A tensor, because candle skips the backward of what is multiplied by the number zero.
+            let weight = Tensor::new(share.len() as f32, trainer.device())?;
+            let loss = (llama.loss(trainer, positions, &tokens, &next)? * weight)?;
+            model.count(share.len())?;
+            trainer.backward(&loss)?;
+            sum += f64::from(loss.to_scalar::<f32>()?);
+        }
+        Ok(sum * ranks as f64 / batch.total as f64)
+    }
+
+    fn show_progress(&self, mesh: &DeviceMesh, step: u64, batch: usize, seconds: f64) -> Outcome {
+        let Args { steps, seq_len, .. } = *self.args;
+        let (rate, left) = ((batch * seq_len) as f64 / seconds, (steps - step) as f64 * seconds);
+        let mib = mesh.device().memory_used()? >> 20;
+        eprintln!(
+            "  {step}/{steps} in {seconds:.2} s, {rate:.0} tokens/s, {mib} MiB on rank 0, {left:.0} s left"
+        );
+        Ok(())
+    }
+}

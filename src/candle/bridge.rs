@@ -1,0 +1,100 @@
+//! candle's memory as the library's views, with no copy.
+
+use candle_core::{CpuStorage, DType as Type, Result, Storage, Tensor, bail};
+use half::bf16;
+
+#[cfg(feature = "candle-cuda")]
+use crate::device::{AsView, AsViewMut};
+use crate::device::{DType, Device, View, ViewMut, kernels};
+use crate::nn::{Matrix, Tokens};
+
+/// The same device, and on a GPU the same stream.
+pub(super) fn device_of(device: &Device) -> Result<candle_core::Device> {
+    #[cfg(feature = "candle-cuda")]
+    if let Some(gpu) = device.gpu() {
+        return Ok(candle_core::Device::Cuda(gpu.candle.clone()));
+    }
+    if *device != Device::CPU {
+        bail!(
+            "candle cannot use {device} without the feature candle-cuda; build with that, or use \"cpu\""
+        );
+    }
+    Ok(candle_core::Device::Cpu)
+}
+
+pub(super) fn type_of(dtype: DType) -> Type {
+    if dtype == DType::BF16 { Type::BF16 } else { Type::F32 }
+}
+
+/// Lends a tensor's elements as `f32`, row-major. They are copied only if they are not that already.
+pub(super) fn read<T>(tensor: &Tensor, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
+    let tensor = tensor.detach().to_dtype(Type::F32)?.contiguous()?;
+    let (storage, layout) = tensor.storage_and_layout();
+    let range = layout.start_offset()..layout.start_offset() + tensor.elem_count();
+    match &*storage {
+        Storage::Cpu(storage) => read(storage.as_slice::<f32>()?[range].into()),
+        #[cfg(feature = "candle-cuda")]
+        Storage::Cuda(storage) => read(storage.as_cuda_slice::<f32>()?.slice(range).as_view()?),
+        _ => bail!("devicemesh cannot use a tensor on {:?}", tensor.device()),
+    }
+}
+
+/// New memory of `f32` or `bf16`, which `fill` finds zeroed.
+pub(super) fn storage(
+    device: &candle_core::Device,
+    (dtype, len): (DType, usize),
+    fill: impl FnOnce(ViewMut<'_>) -> Result<()>,
+) -> Result<Storage> {
+    macro_rules! of {
+        ($type:ty, $variant:ident) => {
+            match device {
+                candle_core::Device::Cpu => {
+                    let mut values = bytemuck::zeroed_vec::<$type>(len);
+                    fill(values.as_mut_slice().into())?;
+                    Ok(Storage::Cpu(CpuStorage::$variant(values)))
+                }
+                #[cfg(feature = "candle-cuda")]
+                candle_core::Device::Cuda(device) => {
+                    let mut values = device.alloc_zeros::<$type>(len)?;
+                    fill(AsViewMut::as_view_mut(&mut values)?)?;
+                    Ok(Storage::Cuda(candle_core::CudaStorage::wrap_cuda_slice(
+                        values,
+                        device.clone(),
+                    )))
+                }
+                _ => bail!("devicemesh cannot make a tensor on {device:?}"),
+            }
+        };
+    }
+    if dtype == DType::BF16 { of!(bf16, BF16) } else { of!(f32, F32) }
+}
+
+pub(super) fn copy_of(device: &candle_core::Device, values: View<'_>) -> Result<Storage> {
+    storage(device, (values.dtype(), values.len()), |copy| Ok(kernels::copy(copy, values)?))
+}
+
+/// A tensor with no history.
+pub(super) fn tensor(storage: Storage, shape: &[usize]) -> Tensor {
+    Tensor::from_storage(storage, shape, candle_core::op::BackpropOp::none(), false)
+}
+
+/// A copy, with a row for each index of the other dimensions than the last.
+pub(super) fn matrix(tensor: &Tensor) -> Result<Matrix> {
+    let columns = tensor.dim(candle_core::D::Minus1)?;
+    read(tensor, |values| {
+        let mut matrix = Matrix::blank(&values.device(), [values.len() / columns.max(1), columns])?;
+        matrix.view_mut().copy_from(&values)?;
+        Ok(matrix)
+    })
+}
+
+/// The ids pass through the host, which checks their range.
+pub(super) fn tokens(ids: &Tensor, device: &Device) -> Result<Tokens> {
+    if !ids.dtype().is_int() {
+        bail!("ids must be integers, not {:?}", ids.dtype());
+    }
+    let ids = ids.flatten_all()?.to_dtype(Type::I64)?.to_vec1::<i64>()?;
+    let ids =
+        ids.into_iter().map(|id| u32::try_from(id).or_else(|_| bail!("there is no token {id}")));
+    Ok(Tokens::new(device, ids.collect::<Result<Vec<_>>>()?)?)
+}

@@ -1,0 +1,113 @@
+//! `y = x Wᵀ + b`, on the lent weight itself.
+
+use std::fmt;
+
+use candle_core::{D, DType, Module, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder, init};
+
+use super::bridge;
+use super::node::{node, storage_of};
+use super::scope::{Handle, Weight};
+use crate::device::{self, ViewMut};
+use crate::model::Write;
+use crate::nn::{Factor, multiply_on};
+
+/// As `candle_nn::Linear`, but faster and leaner under a [`Trainer`](super::Trainer): it keeps no copy of
+/// its weight, and writes the gradient straight into the buffer that is reduced. With any other builder
+/// it is the stock layer.
+#[derive(Clone)]
+pub struct Linear {
+    weight: Weight,
+    bias: Option<Tensor>,
+}
+
+impl Linear {
+    /// As `candle_nn::linear`.
+    pub fn new(inputs: usize, outputs: usize, builder: VarBuilder<'_>) -> Result<Self> {
+        let (layer, bound) = (
+            Self::no_bias(inputs, outputs, builder.clone())?,
+            (inputs.max(1) as f64).sqrt().recip(),
+        );
+        let bias =
+            builder.get_with_hints(outputs, "bias", Init::Uniform { lo: -bound, up: bound })?;
+        Ok(Self { bias: Some(bias), ..layer })
+    }
+
+    /// As `candle_nn::linear_no_bias`. With the builder of an embedding, it is a head that is tied to it.
+    pub fn no_bias(inputs: usize, outputs: usize, builder: VarBuilder<'_>) -> Result<Self> {
+        Ok(Self {
+            weight: Weight::of(&builder, (outputs, inputs), init::DEFAULT_KAIMING_NORMAL)?,
+            bias: None,
+        })
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let y = match &self.weight {
+            Weight::Lent(weight) => forward(weight, x),
+            Weight::Owned(weight) => candle_nn::Linear::new(weight.clone(), None).forward(x),
+        }?;
+        self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
+    }
+}
+
+fn forward(weight: &Handle, x: &Tensor) -> Result<Tensor> {
+    let ((outputs, inputs), dtype) = (weight.shape.dims2()?, weight.scope.trainer.dtype());
+    if (x.dim(D::Minus1)?, x.dtype()) != (inputs, dtype) {
+        bail!(
+            "a linear layer of {inputs} {dtype:?} inputs cannot take {:?} of shape {:?}",
+            x.dtype(),
+            x.dims()
+        );
+    }
+    let leading = &x.dims()[..x.rank() - 1];
+    let rows = x.detach().reshape((leading.iter().product::<usize>(), inputs))?;
+    let (y, anchor) = (times(&rows, weight, true)?, weight.announce()?);
+    let (trained, tracked, shape, weight) =
+        (anchor.is_some(), x.track_op(), x.shape().clone(), weight.clone());
+    node([x, anchor.unwrap_or(x)], y, &[leading, &[outputs]].concat(), move |_, dy| {
+        let dy = dy.reshape((rows.dim(0)?, outputs))?;
+        let dx = tracked.then(|| times(&dy, &weight, false)).transpose()?;
+        match (trained, dtype) {
+            (true, DType::F32) => weight.write(|sum, mode| {
+                factor(&dy, |dy| factor(&rows, |x| multiply((sum, mode), dy.transposed(), x)))
+            })?,
+            (true, _) => weight.add(&dy.t()?.matmul(&rows)?)?,
+            (false, _) => {}
+        }
+        Ok(dx.map(|dx| bridge::tensor(dx, shape.dims())))
+    })
+}
+
+/// A matrix times the weight, or times its transpose.
+fn times(left: &Tensor, weight: &Handle, transposed: bool) -> Result<candle_core::Storage> {
+    if left.dtype() != DType::F32 {
+        // Our products are in f32. This copy lasts for one product only.
+        let copy = weight.copy()?;
+        return storage_of(&left.matmul(&if transposed { copy.t()? } else { copy })?);
+    }
+    weight.read(|values| {
+        let right = Factor::new(values, weight.shape.dims2()?.into())?;
+        let right = if transposed { right.transposed() } else { right };
+        bridge::storage(
+            left.device(),
+            (device::DType::F32, left.dim(0)? * right.shape[1]),
+            |product| factor(left, |left| multiply((product, Write::Fill), left, right)),
+        )
+    })
+}
+
+fn factor<T>(matrix: &Tensor, lend: impl FnOnce(Factor<'_>) -> Result<T>) -> Result<T> {
+    bridge::read(matrix, |values| lend(Factor::new(values, matrix.dims2()?.into())?))
+}
+
+fn multiply(product: (ViewMut<'_>, Write), left: Factor<'_>, right: Factor<'_>) -> Result<()> {
+    Ok(multiply_on(candle_core::utils::get_num_threads(), product, left, right)?)
+}
+
+impl fmt::Debug for Linear {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Linear").finish_non_exhaustive()
+    }
+}

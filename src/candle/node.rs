@@ -1,0 +1,77 @@
+//! A result that has been computed already, with a backward of our own.
+
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp2, Layout, Result, Shape, Storage, Tensor, bail,
+};
+use parking_lot::Mutex;
+
+/// A tensor of `storage` that depends on `input`. `backward` maps it and its gradient to the gradient of
+/// `input`, which it may leave out only if that is a variable or has no history.
+///
+/// candle calls it only if a variable is behind `input` or `anchor`.
+pub(super) fn node(
+    [input, anchor]: [&Tensor; 2],
+    storage: Storage,
+    shape: &[usize],
+    backward: impl Fn(&Tensor, &Tensor) -> Result<Option<Tensor>> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    input.apply_op2(
+        anchor,
+        Node { storage: Mutex::new(Some(storage)), shape: shape.into(), backward },
+    )
+}
+
+/// A copy of a tensor's elements, for a [`node`].
+pub(super) fn storage_of(tensor: &Tensor) -> Result<Storage> {
+    let dense = tensor.detach().force_contiguous()?;
+    let (storage, layout) = dense.storage_and_layout();
+    storage.try_clone(layout)
+}
+
+struct Node<F> {
+    storage: Mutex<Option<Storage>>,
+    shape: Shape,
+    backward: F,
+}
+
+impl<F: Fn(&Tensor, &Tensor) -> Result<Option<Tensor>>> CustomOp2 for Node<F> {
+    fn name(&self) -> &'static str {
+        "devicemesh"
+    }
+
+    fn cpu_fwd(
+        &self,
+        _: &CpuStorage,
+        _: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        match self.storage.lock().take() {
+            Some(Storage::Cpu(storage)) => Ok((storage, self.shape.clone())),
+            _ => bail!("an input is on the cpu, and its result is not"),
+        }
+    }
+
+    fn cuda_fwd(
+        &self,
+        _: &CudaStorage,
+        _: &Layout,
+        _: &CudaStorage,
+        _: &Layout,
+    ) -> Result<(CudaStorage, Shape)> {
+        match self.storage.lock().take() {
+            Some(Storage::Cuda(storage)) => Ok((storage, self.shape.clone())),
+            _ => bail!("an input is on a GPU, and its result is not"),
+        }
+    }
+
+    fn bwd(
+        &self,
+        _: &Tensor,
+        _: &Tensor,
+        result: &Tensor,
+        gradient: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        Ok(((self.backward)(&result.detach(), gradient)?, None))
+    }
+}

@@ -1,0 +1,73 @@
+//! candle's fused operations, with the backward that they lack. They have the same arguments.
+
+use candle_core::{D, DType, Result, Tensor, bail};
+pub use candle_nn::ops::{layer_norm_slow as layer_norm, rms_norm_slow as rms_norm};
+use candle_nn::rotary_emb;
+
+use super::bridge;
+use super::node::{node, storage_of};
+use crate::nn::Loss;
+
+/// The softmax along the last dimension.
+pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
+    let y = candle_nn::ops::softmax_last_dim(&x.detach().contiguous()?)?;
+    node([x; 2], storage_of(&y)?, y.dims(), |y, dy| {
+        Ok(Some((dy.broadcast_sub(&(y * dy)?.sum_keepdim(D::Minus1)?)? * y)?))
+    })
+}
+
+/// The rotary embedding of `[batch, heads, positions, width]` that pairs the halves of the width. The
+/// tables get no gradient, here or in the other two.
+pub fn rope(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    rotate(rotary_emb::rope, x, cos, sin)
+}
+
+/// The rotary embedding that pairs neighbours.
+pub fn rope_i(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    rotate(rotary_emb::rope_i, x, cos, sin)
+}
+
+/// As [`rope`], of `[batch, positions, heads, width]`.
+pub fn rope_thd(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    rotate(rotary_emb::rope_thd, x, cos, sin)
+}
+
+fn rotate(
+    fused: fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>,
+    x: &Tensor,
+    cos: &Tensor,
+    sin: &Tensor,
+) -> Result<Tensor> {
+    let (cos, sin) = (cos.detach(), sin.detach());
+    let y = fused(&x.detach().contiguous()?, &cos, &sin)?;
+    // The transpose of a rotation is the one by the opposite angle.
+    node([x; 2], storage_of(&y)?, y.dims(), move |_, dy| {
+        fused(&dy.contiguous()?, &cos, &sin.neg()?).map(Some)
+    })
+}
+
+/// The mean of `-log softmax(scores)[target]`, in `f32`, where `targets` lacks the last dimension of
+/// `scores`. It makes one pass over the scores and keeps one copy, where candle's takes many.
+pub fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    if scores.dims().split_last().is_none_or(|(_, leading)| leading != targets.dims()) {
+        bail!(
+            "scores of shape {:?} do not fit targets of shape {:?}",
+            scores.dims(),
+            targets.dims()
+        );
+    }
+    let matrix = bridge::matrix(scores)?;
+    let loss = Loss::cross_entropy(&matrix, &bridge::tokens(targets, matrix.device())?)?;
+    let (device, shape, dtype) = (scores.device().clone(), scores.shape().clone(), scores.dtype());
+    let value = Tensor::new(loss.value()?, &candle_core::Device::Cpu)?
+        .to_dtype(DType::F32)?
+        .to_device(&device)?;
+    node([scores; 2], storage_of(&value)?, &[], move |_, weight| {
+        let (gradient, weight) = (loss.gradient().view(), weight.to_scalar::<f32>()?);
+        let scaled = bridge::storage(&device, (gradient.dtype(), gradient.len()), |mut scaled| {
+            scaled.copy_from(&gradient)?;
+            Ok(crate::device::kernels::scale(scaled, weight)?)
+        })?;
+        bridge::tensor(scaled, shape.dims()).to_dtype(dtype).map(Some)
+    })
+}

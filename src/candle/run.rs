@@ -1,0 +1,185 @@
+//! One use of a block, as one node of the user's graph with a graph of its own inside.
+//!
+//! candle's operations have at most three inputs. So each input feeds a scalar *tap*, and the node
+//! depends on the sum of those. Its backward leaves each input's gradient for its tap to pass on.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor, Var, bail};
+use parking_lot::Mutex;
+
+use super::blueprint::Plan;
+use super::node::{node, storage_of};
+use super::scope::{Found, Scope};
+use super::{Activations, LIKELY, Trainer};
+use crate::model::{Params, Pass, UnitId};
+
+type Compute = dyn Fn(&Arc<Scope>, &[Tensor]) -> Result<Tensor> + Send + Sync;
+
+struct Run {
+    trainer: Trainer,
+    plan: Arc<Plan>,
+    compute: Box<Compute>,
+    /// The model's steps before this run.
+    updates: u64,
+    /// `None` once the backward has run.
+    saved: Mutex<Option<Saved>>,
+    /// For each input.
+    gradients: Mutex<Vec<Option<Tensor>>>,
+}
+
+struct Saved {
+    /// Those that need a gradient are variables: candle gets that of a merely detached one wrong.
+    inputs: Vec<Tensor>,
+    buffers: Found,
+    /// `None` if it is to be recomputed.
+    graph: Option<(Arc<Scope>, Tensor)>,
+}
+
+pub(super) fn forward(
+    trainer: &Trainer,
+    plan: &Arc<Plan>,
+    given: &[&Tensor],
+    compute: Box<Compute>,
+) -> Result<Tensor> {
+    let model = trainer.model();
+    let is_tracked = |x: &Tensor| x.track_op() && x.dtype().is_float();
+    let learns = |unit: &UnitId| model.units().trainable_len(unit.index()) > 0;
+    // A frozen block before all trainable ones has no backward.
+    let trains = !trainer.evaluates
+        && (plan.units.iter().any(learns) || given.iter().any(|x| is_tracked(x)));
+    let lent = model.unshard(&plan.units, if trains { Pass::Forward } else { Pass::Evaluate })?;
+    let _span = tracing::debug_span!("compute", rank = model.mesh().rank(), pass = ?Pass::Forward, units = ?lent).entered();
+    let boundary = |x: &&Tensor| match trains && is_tracked(x) {
+        true => Var::from_tensor(&x.detach()).map(Var::into_inner),
+        false => Ok(x.detach()),
+    };
+    let inputs = given.iter().map(boundary).collect::<Result<Vec<_>>>()?;
+    let (scope, output) = enter(trainer, plan, (lent, Found::new()), &inputs, &compute)?;
+    if !trainer.evaluates {
+        let mut known = [inputs.clone(), scope.buffers()].concat();
+        known.extend(trains.then(|| trainer.anchor().clone()));
+        expect_no_other_variable(&output, &known, format_args!("block {:?}", plan.name))?;
+        scope.store_buffers()?;
+    }
+    if !trains {
+        return Ok(output.detach());
+    }
+
+    let is_sharded = plan.units.iter().any(|unit| model.held(unit.index()).group.is_some());
+    let recomputes = match trainer.activations {
+        Activations::Auto => is_sharded && !plan.is_whole && scope.copied_a_matrix(),
+        Activations::Keep => false,
+        Activations::Recompute => true,
+    };
+    let (storage, shape) = (storage_of(&output)?, output.shape().clone());
+    let tapped = Vec::from_iter((0..inputs.len()).filter(|&at| inputs[at].is_variable()));
+    let run = Arc::new(Run {
+        trainer: trainer.clone(),
+        plan: Arc::clone(plan),
+        compute,
+        updates: model.updates()?,
+        gradients: Mutex::default(),
+        saved: Mutex::new(Some(Saved {
+            inputs,
+            buffers: scope.found(),
+            graph: (!recomputes).then_some((scope, output)),
+        })),
+    });
+    let (anchor, mut taps) = (trainer.anchor(), trainer.anchor().clone());
+    for at in tapped {
+        let run = Arc::clone(&run);
+        let tap = node([given[at], anchor], storage_of(anchor)?, &[], move |_, _| {
+            run.gradient_of(at).map(Some)
+        })?;
+        taps = (taps + tap)?;
+    }
+    node([&taps, anchor], storage, shape.dims(), move |result, gradient| {
+        run.backward(result, gradient).map(|()| Some(run.trainer.anchor().detach()))
+    })
+}
+
+/// The gradient of a variable that is not `known` would go nowhere.
+pub(super) fn expect_no_other_variable(
+    result: &Tensor,
+    known: &[Tensor],
+    user: impl Display,
+) -> Result<()> {
+    let is_other =
+        |node: &&Tensor| node.is_variable() && known.iter().all(|known| known.id() != node.id());
+    match result.sorted_nodes().into_iter().find(is_other) {
+        None => Ok(()),
+        Some(other) => bail!(
+            "{user} depends on a variable of shape {:?} that would get no gradient: a `Var` of your own, a \
+             captured result, or another model's block. Take it from the builder, pass it as an input, or detach it",
+            other.dims()
+        ),
+    }
+}
+
+/// Computes with the weights, and returns them.
+fn enter(
+    trainer: &Trainer,
+    plan: &Arc<Plan>,
+    (lent, buffers): (Params, Found),
+    inputs: &[Tensor],
+    compute: &Compute,
+) -> Result<(Arc<Scope>, Tensor)> {
+    let scope = Scope::new(trainer, plan, lent, buffers);
+    let output = compute(&scope, inputs);
+    scope.set_lent(None);
+    Ok((scope, output?))
+}
+
+impl Run {
+    fn backward(&self, result: &Tensor, gradient: &Tensor) -> Result<()> {
+        let Self { trainer, plan, compute, .. } = self;
+        trainer.expect_in_backward(&plan.name)?;
+        let Some(Saved { inputs, buffers, graph }) = self.saved.lock().take() else {
+            bail!(
+                "block {:?} has had its backward, and its graph is gone; add the losses up, and call backward once",
+                plan.name
+            )
+        };
+        if trainer.model().updates()? != self.updates {
+            bail!(
+                "a step has changed the weights since block {:?} ran; call backward before the step",
+                plan.name
+            );
+        }
+        let lent = trainer.model().unshard(&plan.units, Pass::Backward)?;
+        let _span = tracing::debug_span!("compute", rank = trainer.model().mesh().rank(), pass = ?Pass::Backward, units = ?lent).entered();
+        let (scope, output) = match graph {
+            Some(graph) => graph,
+            None => enter(trainer, plan, (lent.clone(), buffers), &inputs, compute).and_then(
+                |(scope, output)| {
+                    trainer.compare(&plan.name, result, &output).map(|()| (scope, output))
+                },
+            )?,
+        };
+        scope.set_lent(Some(lent));
+        let found = trainer.inside(&scope, || (output * gradient)?.sum_all()?.backward());
+        scope.set_lent(None);
+        let found = found?;
+
+        // Zeros in its place would starve every earlier block in silence.
+        if let Some(at) =
+            inputs.iter().position(|input| input.is_variable() && found.get(input).is_none())
+        {
+            bail!(
+                "block {:?} gives no gradient to its input {at}, nor to its weights {:?}: {LIKELY}. If that is meant, detach the input",
+                plan.name,
+                scope.unwritten()
+            );
+        }
+        *self.gradients.lock() =
+            inputs.iter().map(|input| found.get(input).map(Tensor::detach)).collect();
+        scope.finish()
+    }
+
+    fn gradient_of(&self, input: usize) -> Result<Tensor> {
+        let gradient = self.gradients.lock().get_mut(input).and_then(Option::take);
+        gradient.map_or_else(|| bail!("block {:?} has not had its backward", self.plan.name), Ok)
+    }
+}

@@ -1,0 +1,184 @@
+//! What would lose a gradient, or reach weights that are gone.
+
+use std::sync::{Arc, Mutex};
+
+use devicemesh::candle::candle_core::{Module, Tensor, Var};
+use devicemesh::candle::{Activations, Blueprint, Linear, Trainer, candle_nn};
+use devicemesh::{DType, DataParallel, Ddp, Hsdp, HsdpConfig};
+
+use crate::assert_says;
+use crate::common::Outcome;
+use crate::support::{descend, fine, hsdp, noise, on_mesh, weights};
+
+fn input(trainer: &Trainer) -> Outcome<Tensor> {
+    Ok(Tensor::from_vec(noise(300, 0), (100, 3), trainer.device())?)
+}
+
+#[test]
+fn a_stock_norm_in_an_unchanged_model_is_an_error_that_names_the_weights() {
+    on_mesh(&[2], |mesh| {
+        let mut blueprint = Blueprint::new();
+        let net = blueprint.whole(|vb| {
+            Ok(candle_nn::seq()
+                .add(candle_nn::linear_no_bias(3, 3, vb.pp("first"))?)
+                .add(candle_nn::rms_norm(3, 1e-5, vb.pp("norm"))?)
+                .add(candle_nn::linear(3, 1, vb.pp("last"))?))
+        })?;
+        let model = Ddp::new(mesh, blueprint.units(), fine())?;
+        let (trainer, before) = (Trainer::new(&model)?, weights(&model)?);
+        trainer.backward(&trainer.forward(&net, &input(&trainer)?)?.sum_all()?)?;
+        for words in [r#""first.weight", "norm.weight""#, "no backward for RmsNorm"] {
+            assert_says(descend(&model), words);
+        }
+        assert_eq!(weights(&model)?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_stock_norm_in_a_block_is_an_error_with_or_without_a_residual() {
+    on_mesh(&[2], |mesh| {
+        let mut blueprint = Blueprint::new();
+        let first = blueprint.block("first", |vb| Linear::new(3, 3, vb.pp("first")))?;
+        let norm = blueprint.block("norm", |vb| candle_nn::rms_norm(3, 1e-5, vb.pp("norm")))?;
+        let model = hsdp(mesh, blueprint.units())?;
+        let trainer = Trainer::new(&model)?;
+        let x = || Outcome::Ok(trainer.forward(&first, &input(&trainer)?)?);
+        let plain = trainer.backward(&trainer.forward(&norm, &x()?)?.sum_all()?);
+        assert_says(
+            plain,
+            r#"block "norm" gives no gradient to its input 0, nor to its weights ["norm.weight"]"#,
+        );
+        assert_says(descend(&model), "failed halfway");
+        model.zero_grad()?;
+        trainer
+            .backward(&trainer.run(&norm, [&x()?], |norm, [x]| x + x.apply(norm)?)?.sum_all()?)?;
+        assert_says(model.clip_grad_norm(1.0), r#""norm.weight""#);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_weight_may_be_unused_on_some_ranks_and_on_all_if_that_is_allowed() {
+    on_mesh(&[2], |mesh| {
+        let mut blueprint = Blueprint::new();
+        let experts = blueprint.block("experts", |vb| {
+            (0..3).map(|at| Linear::no_bias(3, 1, vb.pp(at))).collect::<Result<Vec<_>, _>>()
+        })?;
+        let step = |blueprint: &Blueprint| {
+            let model = hsdp(mesh, blueprint.units())?;
+            let (trainer, before, rank) = (Trainer::new(&model)?, weights(&model)?, mesh.rank());
+            let y =
+                trainer.run(&experts, [&input(&trainer)?], move |all, [x]| all[rank].forward(x))?;
+            trainer.backward(&y.sum_all()?)?;
+            descend(&model)?;
+            Outcome::Ok(
+                weights(&model)?.iter().zip(before).filter(|(new, old)| *new != old).count(),
+            )
+        };
+        assert_says(step(&blueprint), r#""2.weight""#);
+        blueprint.allow_unused(|name| name == "2.weight");
+        assert_eq!(step(&blueprint)?, 6);
+        Ok(())
+    });
+}
+
+#[test]
+fn what_is_kept_of_a_block_is_a_copy_or_an_error() {
+    on_mesh(&[2], |mesh| {
+        let mut blueprint = Blueprint::new();
+        let block = blueprint
+            .block("block", |vb| Ok((vb.get((3, 3), "weight")?, Linear::no_bias(3, 3, vb)?)))?;
+        let model = hsdp(mesh, blueprint.units())?;
+        let (trainer, kept) = (Trainer::new(&model)?, Arc::new(Mutex::new(None)));
+        let (x, before, keep) = (input(&trainer)?, weights(&model)?, Arc::clone(&kept));
+        let y = trainer.run(&block, [&x], move |both, [x]| {
+            *keep.lock().unwrap() = Some(both.clone());
+            x.apply(&both.1)
+        })?;
+        trainer.backward(&y.sum_all()?)?;
+        descend(&model)?;
+        assert_ne!(weights(&model)?, before);
+
+        let (weight, layer) = kept.lock().unwrap().take().unwrap();
+        assert_says(trainer.backward(&weight.sum_all()?), "by another way than the block's result");
+        drop((y, trainer, model));
+        assert_eq!(weight.flatten_all()?.to_vec1::<f32>()?, before);
+        assert_says(layer.forward(&x), "its weights are gone");
+        Ok(())
+    });
+}
+
+#[test]
+fn graphs_that_would_go_wrong_are_refused() {
+    on_mesh(&[2], |mesh| {
+        let mut blueprint = Blueprint::new();
+        let block = blueprint.block("block", |vb| Linear::new(3, 3, vb))?;
+        assert_says(blueprint.block("block", |_| Ok(())), "two blocks are named");
+        assert_says(
+            blueprint.block("other", |vb| vb.get(4, "bias")),
+            "with shape [3], and with [4]",
+        );
+        let model = hsdp(mesh, blueprint.units())?;
+        let trainer = Trainer::new(&model)?;
+        let x = input(&trainer)?;
+        let refused = |y: Tensor, words| {
+            assert_says(trainer.backward(&y.sum_all()?), words);
+            Outcome::Ok(model.zero_grad()?)
+        };
+
+        let y = trainer.forward(&block, &x)?;
+        assert_says(y.sum_all()?.backward(), "in place of `loss.backward()`");
+        trainer.backward(&y.sum_all()?)?;
+        refused(y, "has had its backward")?;
+        let captured = trainer.forward(&block, &x)?;
+        refused(
+            trainer.run(&block, [&x], move |layer, [x]| x.apply(layer)? + &captured)?,
+            "is captured",
+        )?;
+        let recomputing = trainer.with_activations(Activations::Recompute);
+        let mask = Tensor::new(&[0.0, -1e9, f32::NEG_INFINITY], trainer.device())?;
+        let dropout = |layer: &Linear, [x, mask]: &[Tensor; 2]| {
+            candle_nn::ops::dropout(&x.apply(layer)?, 0.5)?.broadcast_add(mask)
+        };
+        refused(recomputing.run(&block, [&x, &mask], dropout)?, "as it does with dropout")?;
+
+        let own = Var::from_tensor(&x)?.into_inner();
+        refused(
+            (trainer.forward(&block, &x)? * &own)?,
+            "the loss depends on a variable of shape [100, 3]",
+        )?;
+        let captures = trainer.run(&block, [&x], move |layer, [x]| x.apply(layer)? * &own);
+        assert_says(captures, "a `Var` of your own");
+        assert_says(trainer.forward(&block, &x.t()?), "cannot take F32 of shape [3, 100]");
+        assert_says(trainer.check_gradients(|_| x.sum_all()), "on a mesh of one rank");
+
+        let narrow =
+            Hsdp::new(mesh, blueprint.units(), HsdpConfig::default().param_dtype(DType::BF16))?;
+        assert_eq!(Trainer::new(&narrow).is_err(), trainer.device().is_cpu());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backward_after_a_step_is_refused() {
+    on_mesh(&[1], |mesh| {
+        let mut blueprint = Blueprint::new();
+        let block = blueprint.block("block", |vb| Linear::new(3, 3, vb))?;
+        let model = hsdp(mesh, blueprint.units())?;
+        let trainer = Trainer::new(&model)?;
+        let x = input(&trainer)?;
+        let [first, second] = [(); 2].map(|()| trainer.forward(&block, &x)?.sum_all());
+        trainer.backward(&first?)?;
+        descend(&model)?;
+        assert_says(trainer.backward(&second?), "a step has changed the weights");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_library_s_errors_come_back_out_of_candle_s() {
+    let ours = devicemesh::World::on_threads(1, |world| world.abort("a cause")).unwrap().remove(0);
+    let theirs = devicemesh::candle::candle_core::Error::from(ours.clone());
+    assert_eq!((theirs.to_string(), theirs.into()), (ours.to_string(), ours));
+}
