@@ -6,6 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use common::command::{bare, example, run, stderr_on_a_terminal, steps};
+use common::device;
 
 #[track_caller]
 fn assert_alike(found: &[[f64; 3]], expected: &[[f64; 3]]) {
