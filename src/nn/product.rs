@@ -6,6 +6,10 @@ use super::kernels::Factor;
 use crate::error::Result;
 use crate::model::Write;
 
+/// gemm copies a transposed factor to fresh, aligned memory, which glibc does not always use again. So it
+/// gets so many columns at a time, and the heap stays small.
+const STRIP: usize = 128;
+
 /// Writes `left * right` to `product`.
 pub(super) fn multiply(
     threads: usize,
@@ -33,17 +37,22 @@ pub(super) fn multiply(
         2.. => gemm::Parallelism::Rayon(threads),
         _ => gemm::Parallelism::None,
     };
-    // SAFETY: Each slice holds exactly its matrix, as asserted, and the strides are those of a dense
-    // one. `product` is borrowed exclusively, so it overlaps neither factor.
-    #[rustfmt::skip]
-    unsafe {
-        gemm::gemm(
-            rows, columns, inner,
-            product.as_mut_ptr(), p_column, p_row, write == Write::Add,
-            a.as_ptr(), a_column, a_row,
-            b.as_ptr(), b_column, b_row,
-            1.0, 1.0, false, false, false, parallelism,
-        );
-    };
+    let width = if right.transposed && threads < 2 { STRIP } else { columns };
+    for first in (0..columns).step_by(width) {
+        let (product, b) = (&mut product[first..], &b[first * b_column.cast_unsigned()..]);
+        // SAFETY: Each slice held exactly its matrix, as asserted, and the strides are those of a dense
+        // one. Two now start at the column `first`, and the call goes no further than the last.
+        // `product` is borrowed exclusively, so it overlaps neither factor.
+        #[rustfmt::skip]
+        unsafe {
+            gemm::gemm(
+                rows, width.min(columns - first), inner,
+                product.as_mut_ptr(), p_column, p_row, write == Write::Add,
+                a.as_ptr(), a_column, a_row,
+                b.as_ptr(), b_column, b_row,
+                1.0, 1.0, false, false, false, parallelism,
+            );
+        };
+    }
     Ok(())
 }
