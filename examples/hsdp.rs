@@ -6,6 +6,8 @@ mod language;
 use clap::Parser;
 use devicemesh::{DeviceMesh, Hsdp, HsdpConfig, launch};
 use language::{Network, Training};
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 /// Train a small byte-level language model with HSDP: each row of the mesh shards one replica
 #[derive(Parser)]
@@ -16,6 +18,12 @@ struct Args {
 
 fn main() -> launch::Exit {
     let Args { training } = Args::parse();
+    // The library prints nothing itself. This shows its warnings about the mesh.
+    let warnings = Targets::new().with_target("devicemesh::hsdp", Level::WARN);
+    tracing_subscriber::registry()
+        .with(fmt::layer().with_writer(std::io::stderr))
+        .with(warnings)
+        .init();
     launch::run(training.mesh.size(), |world| {
         let shape = &training.mesh;
         let names: &[_] = match shape.as_ref() {

@@ -1,6 +1,7 @@
-//! `devicemesh doctor`: what a rank would find on this machine. This is not part of the library's API.
+//! `devicemesh doctor`: what a rank would find here, or how a job is doing. This is not part of the library's API.
 
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
+use crate::world::hotline;
 
 /// One line of the report.
 struct Finding {
@@ -27,6 +28,26 @@ pub fn examine() -> (String, Result<()>) {
         subjects => Err(error!(Unavailable, "see the report on: {}", subjects.join(", "))),
     };
     (findings.iter().map(line).collect(), verdict)
+}
+
+/// Where the ranks of this host's jobs are, or those of the job that has the process `pid`.
+pub fn examine_jobs(pid: Option<u32>) -> (String, Result<()>) {
+    let mut jobs = match hotline::running_jobs() {
+        Ok(jobs) => jobs,
+        Err(cause) => return (String::new(), Err(Error::system("list the running jobs", cause))),
+    };
+    jobs.retain(|ranks| pid.is_none_or(|pid| ranks.iter().any(|rank| rank.0 == pid)));
+    let report = |ranks: &Vec<(u32, String)>| {
+        let pids = Vec::from_iter(ranks.iter().map(|(pid, _)| pid.to_string())).join(" ");
+        // Any rank can ask for all, but the first few may be the ones that are stopped.
+        let answer = ranks.iter().find_map(|(_, name)| hotline::call(name).ok());
+        let answer = answer.unwrap_or("none of them answers; ask on another host".into());
+        format!("the job of the processes {pids}:\n  {answer}\n")
+    };
+    let whose =
+        pid.map_or("no job of this user".into(), |pid| format!("no rank with the pid {pid}"));
+    let none = error!(Unavailable, "{whose} is running on this host");
+    (jobs.iter().map(report).collect(), if jobs.is_empty() { Err(none) } else { Ok(()) })
 }
 
 #[cfg(not(feature = "cuda"))]

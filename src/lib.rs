@@ -41,6 +41,7 @@ pub mod hsdp;
 pub mod launch;
 pub mod mesh;
 pub mod model;
+mod net;
 pub mod nn;
 pub mod optim;
 mod world;
@@ -65,6 +66,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/ddp.md")]
 #[doc = include_str!("../docs/long-runs.md")]
 #[doc = include_str!("../docs/launching.md")]
+#[doc = include_str!("../docs/cluster.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "cuda"))]

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::Duration;
 
-use common::{Outcome, cases, device, on_processes, on_threads};
+use common::{Outcome, cases, device, job_with, on_processes, on_threads};
 use devicemesh::ReduceOp::{self, Avg, Max, Min, Product, Sum};
 use devicemesh::device::{AsView, AsViewMut, Element, View, ViewMut};
 use devicemesh::half::{bf16, f16};
@@ -68,7 +68,7 @@ struct Call {
     root: usize,
     shift: usize,
     seed: u64,
-    /// Whether the transport chooses the order of a reduction, as NCCL does.
+    /// Whether the transport chooses the order of a reduction, as NCCL and MPI do.
     in_any_order: bool,
     /// One for each member.
     manners: Vec<Manner>,
@@ -347,7 +347,9 @@ fn run(world: &World, device: &str, (ranks, calls): &Case) -> Outcome {
         return Ok(());
     }
     let group = Group::new(world, device, ranks.iter().copied())?;
-    let in_any_order = |kind| device != "cpu" && matches!(kind, AllReduce | ReduceScatter | Reduce);
+    let is_foreign =
+        device != "cpu" || std::env::var("DEVICEMESH_TRANSPORT").is_ok_and(|it| it == "mpi");
+    let in_any_order = |kind| is_foreign && matches!(kind, AllReduce | ReduceScatter | Reduce);
     let calls = Vec::from_iter(
         calls.iter().map(|call| Call { in_any_order: in_any_order(call.kind), ..call.clone() }),
     );
@@ -427,18 +429,52 @@ proptest! {
     }
 }
 
+fn run_many(world: &World, device: &str, quick: u32) -> Outcome {
+    // The seed is fixed, so all ranks draw the same cases.
+    let mut runner = TestRunner::new(config(quick));
+    (0..runner.config().cases).try_for_each(|number| {
+        let homes: &[_] =
+            if number % 4 == 3 { &[Home::Buffer, Home::Vec] } else { &[Home::Buffer] };
+        run(world, device, &any_case(homes).new_tree(&mut runner).unwrap().current())
+    })
+}
+
 #[test]
 fn buffers_in_real_processes_match_the_reference() -> Result<()> {
-    on_processes(WORLD, |world| {
-        // The seed is fixed, so all ranks draw the same cases.
-        let mut runner = TestRunner::new(config(48));
-        (0..runner.config().cases).try_for_each(|number| {
-            let homes: &[_] =
-                if number % 4 == 3 { &[Home::Buffer, Home::Vec] } else { &[Home::Buffer] };
-            let case = any_case(homes).new_tree(&mut runner).unwrap().current();
-            run(world, &device(), &case)
-        })
+    on_processes(WORLD, |world| run_many(world, &device(), 48))
+}
+
+/// Random cases; then all ranks in order, where hosts add up their own parts, and with operands of
+/// several windows.
+fn run_across_hosts(world: &World) -> Outcome {
+    run_many(world, "cpu", 8)?;
+    let (ranks, mut calls) = every_type_and_operation(WORLD, Home::Buffer);
+    calls.extend(KINDS.map(|kind| {
+        let len = if matches!(kind, AllReduce | Broadcast) { 600_001 } else { 70_001 };
+        Call { kind, len, root: 5, shift: 3, ..calls[0].clone() }
+    }));
+    run(world, "cpu", &(ranks, calls))
+}
+
+#[test]
+fn tcp_matches_the_reference_however_ranks_are_spread_over_hosts() -> Result<()> {
+    ["RANK / 4", "RANK / 6", "RANK % 3"].iter().try_for_each(|host| {
+        let script = format!("DEVICEMESH_HOST=$(({host})) exec env \"$@\"");
+        job_with(&["sh", "-c", &script, "sh"], WORLD, run_across_hosts).result
     })
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn mpi_matches_the_reference() {
+    let start = |program: &[&str]| {
+        let flags = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo --mca btl self,vader -n 8 env DEVICEMESH_TRANSPORT=mpi";
+        let mut mpirun = std::process::Command::new("mpirun");
+        common::assert_ran(
+            &common::command::run(mpirun.args(flags.split(' ')).args(program)).lines().concat(),
+        );
+    };
+    common::rerun(start, run_across_hosts);
 }
 
 fn every_type_and_operation(size: usize, home: Home) -> Case {

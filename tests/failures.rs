@@ -2,17 +2,16 @@
 
 mod common;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::os::fd::OwnedFd;
+use std::net::{Ipv4Addr, TcpListener};
 use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use common::process::reserve_port;
 use common::{Outcome, TIMEOUT, assert_error, assert_ran, device, job, rerun};
 use devicemesh::ErrorKind::{RankFailed, Timeout};
 use devicemesh::ReduceOp::Sum;
 use devicemesh::{Buffer, DType, DeviceMesh, Group, World};
-use rustix::net::{self, AddressFamily, SocketType, sockopt};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 /// Keeps a 2x2 mesh busy, a row at a time, until `victim` meets its `fate`. So the other row shares
@@ -45,9 +44,9 @@ fn assert_survivors_say(stderr: &[String], victim: usize, words: &str) {
     }
 }
 
-/// How survivors name a death. The hub knows more of other ranks than they know of it.
+/// How survivors name a death.
 fn death_of(rank: usize) -> String {
-    if rank == 0 { "rank 0 died".into() } else { format!("rank {rank} (host ") }
+    format!("rank {rank} (host ")
 }
 
 #[test]
@@ -185,16 +184,6 @@ fn by_hand(port: u16, ranks: &[&str], main: impl FnOnce(&World) -> Outcome) -> V
         }))
     };
     rerun(start, main)
-}
-
-/// A port that rank 0 can listen on, and that the system gives to nobody else meanwhile.
-fn reserve_port() -> (OwnedFd, u16) {
-    let flags = net::SocketFlags::CLOEXEC;
-    let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None).unwrap();
-    sockopt::set_socket_reuseaddr(&socket, true).unwrap();
-    net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
-    let port = SocketAddr::try_from(net::getsockname(&socket).unwrap()).unwrap().port();
-    (socket, port)
 }
 
 /// Asserts that ranks with these variables cannot join, and that each prints one line to say why.

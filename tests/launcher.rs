@@ -9,9 +9,10 @@ use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use common::command::{Ended, run, stderr_on_a_terminal};
+use common::process::{assert_gone, eventually};
 use rustix::process::{Pid, Signal, kill_process};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_devicemesh");
@@ -72,24 +73,6 @@ impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-    }
-}
-
-#[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(30), "gave up waiting until {what}");
-        sleep(Duration::from_millis(5));
-    }
-}
-
-#[track_caller]
-fn assert_gone(pids: &str, count: usize) {
-    assert_eq!(pids.split_whitespace().count(), count, "{pids}");
-    for pid in pids.split_whitespace() {
-        let stat = || fs::read_to_string(format!("/proc/{pid}/stat"));
-        eventually("no process is left", || stat().map_or(true, |stat| stat.contains(") Z ")));
     }
 }
 
@@ -158,8 +141,11 @@ mod flags {
         for (flags, words) in [
             ("--nproc-per-node 0 true", "cannot start 0 ranks"),
             ("--nproc-per-node 1025 true", "a host runs 1 to 1024"),
-            ("--nnodes 1:4 true", "several hosts are not supported yet"),
-            ("--node-rank 1 true", "several hosts are not supported yet"),
+            ("--nnodes 1:4 true", "a job keeps its number of hosts"),
+            ("--nnodes 0 true", "a job has 1 to 16384 hosts"),
+            ("--nnodes 2 --standalone true", "--standalone is for one host"),
+            ("--nnodes 2 --master-port 0 true", "hosts cannot meet on port 0"),
+            ("--node-rank 1 true", "there is no node 1"),
             ("--local-ranks-filter 1 true", "cannot show rank 1"),
             ("--log-dir /dev/null true", "cannot create /dev/null/attempt_0/0/stdout.log"),
             ("--no-such-flag true", "unexpected argument"),

@@ -6,7 +6,7 @@ mod common;
 use std::sync::Barrier;
 use std::time::Duration;
 
-use common::{assert_error, device, job, on_threads};
+use common::{assert_error, device, job_with, on_threads, transports};
 use devicemesh::ErrorKind::{Invalid, Mismatch, RankFailed, Timeout};
 use devicemesh::ReduceOp::{Max, Sum};
 use devicemesh::device::{AsView, View};
@@ -37,8 +37,10 @@ fn ranks_that_make_different_calls_all_learn_who_made_which() {
             "reduce (sum, root 1) of 9 x f32",
         ),
     ];
-    for (odd, description) in odd_calls {
-        let report = job(3, |world| {
+    for (transport, (odd, description)) in
+        transports().iter().flat_map(|&it| odd_calls.map(|call| (it, call)))
+    {
+        let report = job_with(&[transport], 3, |world| {
             let group = Group::new(world, device(), [0, 2, 1])?;
             group.barrier()?;
             let usual: Call = |g| g.all_reduce(&mut floats(g, 4096), Sum);
@@ -67,8 +69,10 @@ fn two_ranks_whose_calls_do_not_pair_up_both_learn_why() {
         ([send, |g| g.recv(&mut [0_i32], 0)], "rank 0 sent 4 x u8, but rank 1 expected 1 x i32"),
         ([|g| g.broadcast(&mut [0], g.rank()); 2], "rank 1 called broadcast (root 1)"),
     ];
-    for (calls, words) in pairs {
-        let report = job(2, |world| {
+    for (transport, (calls, words)) in
+        transports().iter().flat_map(|&it| pairs.map(|pair| (it, pair)))
+    {
+        let report = job_with(&[transport], 2, |world| {
             let group = Group::new(world, device(), [0, 1])?;
             calls[world.rank()](&group)?;
             Ok(group.device().synchronize()?)

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use devicemesh::candle::candle_core::Tensor;
 use devicemesh::candle::{Activations, Trainer};
-use devicemesh::checkpoint::{Checkpoints, Export, State};
+use devicemesh::checkpoint::{Checkpoints, Export, Preemption, State};
 use devicemesh::data::{Batch, Sampler, SamplerConfig};
 use devicemesh::model::GradientSync;
 use devicemesh::optim::{AdamW, AdamWOptions};
@@ -61,6 +61,7 @@ impl<'a> Training<'a> {
 
         let checkpoints = args.checkpoint.as_ref().map(|path| Checkpoints::new(path).keep(KEPT));
         let companions = self.folder.companions(DType::F32)?;
+        let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
         let mut done = 0;
         if let Some(checkpoints) = &checkpoints
             && let Some(loaded) = checkpoints
@@ -89,12 +90,16 @@ impl<'a> Training<'a> {
                 self.show_progress(mesh, step, batch.total, start.elapsed().as_secs_f64())?;
             }
 
+            let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
             let due = step == args.steps || args.save_every.is_some_and(|every| step % every == 0);
-            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
+            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due || preempted) {
                 let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
                 let state =
                     companions.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
                 report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
+            }
+            if preempted {
+                return Ok(());
             }
         }
         if let Some((export, out)) = self.export.as_ref().zip(args.out.as_ref()) {

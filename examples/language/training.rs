@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-use devicemesh::checkpoint::{Checkpoints, State};
+use devicemesh::checkpoint::{Checkpoints, Preemption, State};
 use devicemesh::mesh::Shape;
 use devicemesh::optim::{AdamW, AdamWOptions};
 use devicemesh::{DType, DataParallel, Optimizer, launch};
@@ -31,7 +31,7 @@ pub struct Training {
     /// Samples in a step, over all ranks together
     #[arg(long, default_value_t = 384)]
     batch: usize,
-    /// Resume from this folder if it has a checkpoint, and save there at the end
+    /// Resume from this folder if it has a checkpoint, and save there at the end or on SIGTERM
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
     /// Also save after every N steps
@@ -58,6 +58,7 @@ impl Training {
 
         let checkpoints =
             self.checkpoint.as_ref().map(|folder| Checkpoints::new(folder).keep(KEPT));
+        let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
         let mut done = 0;
         if let Some(checkpoints) = &checkpoints
             && let Some(loaded) = checkpoints
@@ -84,11 +85,15 @@ impl Training {
                 draw_bar(step, self.steps);
             }
 
+            let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
             let due = step == self.steps || self.save_every.is_some_and(|every| step % every == 0);
-            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
+            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due || preempted) {
                 let folder = checkpoints
                     .save(step, State::of(model).optimizer(&mut optimizer).sampler(&mut sampler))?;
                 report.note(format_args!("saved {folder:?}"));
+            }
+            if preempted {
+                return Ok(());
             }
         }
         let sample = network.continue_text(model, text.opening(), 200)?;

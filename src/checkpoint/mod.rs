@@ -15,6 +15,7 @@ mod files;
 mod index;
 mod load;
 mod manifest;
+mod preemption;
 mod pretrained;
 mod read;
 mod save;
@@ -28,6 +29,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::export::Export;
 pub use self::load::{Loaded, load};
+pub use self::preemption::Preemption;
 pub use self::pretrained::{Pretrained, Unmatched};
 pub use self::series::Checkpoints;
 pub use self::state::State;

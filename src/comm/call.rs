@@ -13,7 +13,7 @@ use crate::error::{Result, ensure};
 /// same bits on every run. `bf16` and `f16` are combined in `f32` and rounded once.
 ///
 /// On GPUs the order is NCCL's. It rounds `bf16` and `f16` at every step, except in an average, and its
-/// least and greatest pass over a NaN.
+/// least and greatest pass over a NaN. Over MPI the order, and what becomes of a NaN, are MPI's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -27,6 +27,17 @@ pub enum ReduceOp {
     Min,
     /// The greatest, or NaN if any is.
     Max,
+}
+
+impl ReduceOp {
+    /// Whether the result for some of the ranks loses nothing by being kept as `dtype`.
+    pub(super) fn keeps_partial_results(self, dtype: DType) -> bool {
+        match dtype {
+            DType::BF16 | DType::F16 => matches!(self, Self::Min | Self::Max),
+            DType::I32 | DType::U8 => self != Self::Avg,
+            _ => true,
+        }
+    }
 }
 
 impl fmt::Display for ReduceOp {
@@ -72,6 +83,17 @@ impl Kind {
             Self::Transfer { to: None, .. } => "recv",
             Self::Transfer { .. } => "send_recv",
         }
+    }
+
+    pub(super) fn op(self) -> Option<ReduceOp> {
+        match self {
+            Self::AllReduce(op) | Self::ReduceScatter(op) | Self::Reduce { op, .. } => Some(op),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_collective(self) -> bool {
+        !matches!(self, Self::Transfer { .. })
     }
 
     /// The members that the operation singles out.

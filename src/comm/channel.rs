@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::call::Call;
-use super::shm::Shm;
+use super::cpu::Cpu;
+use super::turn::Turn;
 #[cfg(feature = "cuda")]
 use super::{nccl::Nccl, pending::Outcome};
 use crate::device::{Buffer, Device, Pool, Stamp, View, ViewMut, kernels};
@@ -44,6 +45,8 @@ pub(crate) struct Channel {
     members: Arc<Members>,
     transport: Transport,
     calls: u64,
+    /// Those of them that all members make.
+    collectives: u64,
     /// Host memory for operands in their type on the wire.
     narrowed: Pool,
     pub(super) caller: Caller,
@@ -52,7 +55,7 @@ pub(crate) struct Channel {
 enum Transport {
     /// A group of one has nobody to talk to.
     Alone,
-    Shm(Shm),
+    Cpu(Cpu),
     #[cfg(feature = "cuda")]
     Nccl(Nccl),
 }
@@ -73,12 +76,13 @@ impl Channel {
                 Transport::Nccl(Nccl::connect(world, gpu, Arc::clone(members), purpose, origin)?)
             }
             1 => Transport::Alone,
-            _ => Transport::Shm(Shm::connect(world, Arc::clone(members), purpose)?),
+            _ => Transport::Cpu(Cpu::connect(world, members, purpose)?),
         };
         Ok(Self {
             members: Arc::clone(members),
             transport,
             calls: 0,
+            collectives: 0,
             narrowed: Pool::new(&Device::CPU),
             caller: Caller::Blocked,
         })
@@ -102,9 +106,15 @@ impl Channel {
         match (&mut self.transport, call) {
             #[cfg(feature = "cuda")]
             (Transport::Nccl(nccl), call) => nccl.run(call, signature),
-            (Transport::Shm(shm), call) => {
+            (Transport::Cpu(cpu), call) => {
                 call.operands().try_for_each(|operand| operand.host_bytes().map(drop))?;
-                on_the_wire(call, &mut self.narrowed, |call| shm.run(call, signature, self.caller))
+                self.collectives += u64::from(call.kind.is_collective());
+                let turn =
+                    Turn::begin(&self.members, signature, call.unit, self.collectives, self.caller);
+                on_the_wire(call, &mut self.narrowed, |call| cpu.run(&turn, call))
+                    .map_err(|cause| link.fail(cause))?;
+                turn.finish();
+                Ok(())
             }
             (Transport::Alone, Call { input: Some(input), output: Some(output), .. }) => {
                 kernels::copy(output, input)
@@ -133,7 +143,7 @@ impl Channel {
 }
 
 /// Has `run` make a call whose operands are all of the type that it is sent as.
-fn on_the_wire(
+pub(super) fn on_the_wire(
     mut call: Call<'_>,
     pool: &mut Pool,
     run: impl FnOnce(Call<'_>) -> Result<()>,

@@ -8,13 +8,21 @@ mod blocking;
 mod call;
 mod channel;
 mod choice;
+mod cpu;
 mod group;
+mod header;
+#[cfg(feature = "mpi")]
+mod mpi;
 #[cfg(feature = "cuda")]
 pub(crate) mod nccl;
 mod pending;
 mod queue;
+mod reduce;
+mod region;
 mod shm;
 mod started;
+mod tcp;
+mod turn;
 
 pub use self::call::ReduceOp;
 pub(crate) use self::call::{Call, Kind};

@@ -75,7 +75,7 @@ impl DType {
     }
 
     /// The type in which an average of these is summed.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "mpi"))]
     pub(crate) fn widened(self) -> Self {
         match self {
             Self::F64 => Self::F64,

@@ -39,6 +39,16 @@ impl Sharding {
         };
         let [replicate, shard] =
             [replicate, Some(shard)].map(|group| group.filter(|group| group.size() > 1).cloned());
+        let crosses =
+            |group: &Option<Group>| group.as_ref().map(|it| mesh.world().spans_hosts(it.ranks()));
+        if (crosses(&shard), crosses(&replicate)) == (Some(true), Some(false))
+            && mesh.members()[0] == mesh.rank()
+        {
+            tracing::warn!(
+                "this mesh shards across hosts and replicates inside them, which puts the heavier traffic \
+                 on the slower links; `DeviceMesh::over_hosts` arranges it the other way round"
+            );
+        }
         // Ranks must have agreed on the config before it decides whether they make a group.
         let seed = model::agree(mesh, &units, config.describe(), config.shared.seed)?;
         let shard_major = if reversed { [0, 1] } else { [1, 0] };

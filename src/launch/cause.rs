@@ -1,23 +1,26 @@
 //! A failed job's first cause, from two witnesses: the ranks know why, and the kernel knows how.
 
-use std::env;
+use std::collections::HashMap;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use super::event::{self, Event};
 use super::process::End;
 use crate::error::error;
-use crate::world::SUPERVISED;
+use crate::net::Token;
 use crate::world::store::{Client, FIRST_CAUSE, Server};
 use crate::{Error, Result};
 
 /// The first sign that a job has failed.
+#[derive(Clone)]
 pub(super) enum Failure {
     Reported(Error),
     /// A process ended badly while no rank had reported anything.
     Ended {
         rank: usize,
         end: End,
+        /// In a job on several.
+        host: Option<String>,
     },
 }
 
@@ -27,16 +30,19 @@ impl Failure {
     }
 
     /// The sentence for the user. `ends` has an entry for each rank that we did not end ourselves.
-    pub fn explain(self, store: &Server, ends: &[Option<End>]) -> Error {
+    pub fn explain(self, store: &Server, ends: &HashMap<usize, End>) -> Error {
         let report = match self {
             Self::Reported(report) => report,
             // A later report about any other rank is a consequence, not the cause.
-            Self::Ended { rank, end } => match report(store) {
+            Self::Ended { rank, end, host } => match report(store) {
                 Some(late) if late.rank() == Some(rank) => late,
-                _ => return error!(RankFailed, "rank {rank} {end}").blaming(rank),
+                _ => {
+                    let host = host.map_or(String::new(), |host| format!(" (host {host})"));
+                    return error!(RankFailed, "rank {rank}{host} {end}").blaming(rank);
+                }
             },
         };
-        match report.rank().and_then(|culprit| Some((culprit, (*ends.get(culprit)?)?))) {
+        match report.rank().and_then(|culprit| Some((culprit, *ends.get(&culprit)?))) {
             // An error from `main` gives 1 and a panic 101, which add nothing to a report.
             None | Some((_, End::Status(1 | 101))) => report,
             Some((culprit, end)) => {
@@ -48,14 +54,15 @@ impl Failure {
     }
 }
 
-fn report(store: &Server) -> Option<Error> {
+pub(super) fn report(store: &Server) -> Option<Error> {
     postcard::from_bytes(&store.get(FIRST_CAUSE)?).ok()
 }
 
 /// Sends an event for the first report, since a failed job may be stuck with no rank ending.
-pub(super) fn watch(store: &Server, events: Sender<Event>) -> Result<()> {
+pub(super) fn watch(store: &Server, token: Option<Token>, events: Sender<Event>) -> Result<()> {
     let address = store.address();
-    let mut client = Client::connect(&address.ip().to_string(), address.port(), Duration::ZERO)?;
+    let mut client =
+        Client::connect(&address.ip().to_string(), address.port(), token, Duration::ZERO)?;
     event::spawn_source("reports", move || {
         // This wait ends with the store at the latest.
         if client.get(FIRST_CAUSE, Duration::MAX).is_ok() {
@@ -66,9 +73,6 @@ pub(super) fn watch(store: &Server, events: Sender<Event>) -> Result<()> {
 
 /// Reports for a rank that could not join its world. `None` if no launcher of ours heard it.
 pub(super) fn tell_launcher(error: &Error) -> Option<()> {
-    env::var_os(SUPERVISED)?;
-    let (host, port) = (env::var("MASTER_ADDR").ok()?, env::var("MASTER_PORT").ok()?.parse().ok()?);
-    // The launcher's store is up before any rank, so there is nothing to wait for.
-    let mut store = Client::connect(&host, port, Duration::ZERO).ok()?;
+    let mut store = Client::of_launcher().ok()??;
     store.compare_set(FIRST_CAUSE, b"", &postcard::to_stdvec(error).ok()?).ok().map(drop)
 }

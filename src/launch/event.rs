@@ -5,7 +5,9 @@ use std::thread;
 
 use rustix::process::Signal;
 
+use super::cluster::FromHead;
 use super::process::End;
+use super::stop::Stop;
 use crate::{Error, Result};
 
 pub(super) enum Event {
@@ -16,16 +18,23 @@ pub(super) enum Event {
     /// A rank has left the job's first cause in the store.
     Reported,
     Stop(Stop),
+    Head(FromHead),
     /// No more of the ranks' output will be written.
     OutputDone,
 }
 
-/// A reason to end the job that is no rank's fault, and that no restart would cure.
-pub(super) enum Stop {
-    Signal(Signal),
-    /// Whoever read our output has left, as `head` does.
-    ReaderLeft,
-    CannotWrite(Error),
+impl Event {
+    /// Turns what the head says into a stop, where it is one.
+    pub fn sorted(self) -> Self {
+        match self {
+            Self::Head(FromHead::Abort(cause)) => Self::Stop(Stop::Elsewhere(cause)),
+            Self::Head(FromHead::Signal(raw, host)) => Self::Stop(Stop::Signal(
+                Signal::from_named_raw(raw).unwrap_or(Signal::TERM),
+                Some(host),
+            )),
+            other => other,
+        }
+    }
 }
 
 pub(super) fn spawn_source(name: &str, source: impl FnOnce() + Send + 'static) -> Result<()> {

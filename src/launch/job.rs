@@ -1,47 +1,13 @@
-//! What to start, how many times, and with which variables.
+//! What to start, where, and how many times.
 
-use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::Command;
-use std::sync::mpsc::{self, Receiver, Sender};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::event::Event;
-use super::output::Relay;
-use super::process::RankProcess;
-use super::signals::Trap;
-use super::supervisor::{Outcome, Supervisor};
-use super::{Exit, TERMINAL, cause};
-use crate::device::SHARE_GPU;
+use super::{Exit, supervisor};
 use crate::error::{ensure, error};
-use crate::world::SUPERVISED;
-use crate::world::store::Server;
-use crate::{Error, Result};
-
-/// Set unless the user has.
-const DEFAULTS: [(&str, &str); 3] = [
-    // Otherwise the math libraries of every rank would each claim every core.
-    ("OMP_NUM_THREADS", "1"),
-    ("RAYON_NUM_THREADS", "1"),
-    // It lets each communicator have a stream of its own.
-    ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
-];
-
-/// These leave NCCL nothing but sockets on loopback, and little of the GPU.
-const ON_ONE_GPU: [(&str, &str); 10] = [
-    (SHARE_GPU, "1"),
-    ("NCCL_SOCKET_IFNAME", "lo"),
-    ("NCCL_NET", "Socket"),
-    ("NCCL_IB_DISABLE", "1"),
-    ("NCCL_P2P_DISABLE", "1"),
-    ("NCCL_SHM_DISABLE", "1"),
-    ("NCCL_NVLS_ENABLE", "0"),
-    ("NCCL_MNNVL_ENABLE", "0"),
-    ("NCCL_RAS_ENABLE", "0"),
-    ("NCCL_MAX_CTAS", "2"),
-];
+use crate::{Error, Result, world};
 
 /// A program to run as several ranks on this host, with the variables that torchrun would set.
 ///
@@ -56,17 +22,19 @@ const ON_ONE_GPU: [(&str, &str); 10] = [
 /// ```
 #[must_use = "a job starts with `run`"]
 pub struct Job {
-    program: OsString,
-    args: Vec<OsString>,
-    ranks: usize,
-    host: String,
-    port: u16,
-    id: String,
-    max_restarts: usize,
-    on_restart: RestartHook,
-    log_dir: Option<PathBuf>,
-    shown: Option<Vec<usize>>,
-    share_gpu: bool,
+    pub(super) program: OsString,
+    pub(super) args: Vec<OsString>,
+    pub(super) ranks: usize,
+    pub(super) nodes: usize,
+    pub(super) node_rank: Option<usize>,
+    pub(super) host: String,
+    pub(super) port: u16,
+    pub(super) id: String,
+    pub(super) max_restarts: usize,
+    pub(super) on_restart: RestartHook,
+    pub(super) log_dir: Option<PathBuf>,
+    pub(super) shown: Option<Vec<usize>>,
+    pub(super) share_gpu: bool,
 }
 
 type RestartHook = Box<dyn Fn(&Error, usize) + Send>;
@@ -81,6 +49,8 @@ impl Job {
             program: program.into(),
             args: Vec::new(),
             ranks: 1,
+            nodes: 1,
+            node_rank: None,
             host: "127.0.0.1".into(),
             port: 0,
             id: "none".into(),
@@ -98,12 +68,24 @@ impl Job {
         self
     }
 
-    /// How many ranks to start, from 1 to [`Job::MAX_RANKS`].
+    /// How many ranks to start on this host, from 1 to [`Job::MAX_RANKS`].
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks, ..self }
     }
 
-    /// Where the store listens. The default is 127.0.0.1 and port 0, which picks a free one.
+    /// How many hosts run this job, each with a launcher of its own. They need one [address](Self::store_at).
+    pub fn nodes(self, nodes: usize) -> Self {
+        Self { nodes, ..self }
+    }
+
+    /// This host's place among them. By default, the host with the address is node 0, and the others
+    /// follow as they arrive.
+    pub fn node_rank(self, node_rank: usize) -> Self {
+        Self { node_rank: Some(node_rank), ..self }
+    }
+
+    /// Where the job meets: an address of node 0. The default is 127.0.0.1 and port 0, which picks a free
+    /// one. A job on one host listens on loopback, whatever `host` is.
     pub fn store_at(self, host: impl Into<String>, port: u16) -> Self {
         Self { host: host.into(), port, ..self }
     }
@@ -128,7 +110,7 @@ impl Job {
         Self { log_dir: Some(dir.into()), ..self }
     }
 
-    /// Shows the output of these ranks alone. Logs and the first cause still cover all.
+    /// Shows the output of these local ranks alone. Logs and the first cause still cover all.
     pub fn show_only(self, ranks: impl IntoIterator<Item = usize>) -> Self {
         Self { shown: Some(ranks.into_iter().collect()), ..self }
     }
@@ -141,34 +123,24 @@ impl Job {
 
     /// Starts the ranks, and returns when none of them is left.
     pub fn run(self) -> Exit {
-        self.run_attempts().unwrap_or_else(Exit::from)
-    }
-
-    fn run_attempts(&self) -> Result<Exit> {
-        self.check()?;
-        self.reserve_files()?;
-        let (sender, events) = mpsc::channel();
-        let _trap = Trap::set(sender.clone())?;
-        let mut restarts = 0;
-        loop {
-            match self.attempt(restarts, &sender, &events)? {
-                Outcome::Final(exit) => return Ok(exit),
-                Outcome::Failed(cause) if restarts == self.max_restarts => return Err(cause),
-                Outcome::Failed(cause) => {
-                    restarts += 1;
-                    tracing::warn!(%cause, restarts, "restarting all ranks");
-                    (self.on_restart)(&cause, restarts);
-                }
-            }
-        }
+        let checked = self.check().and_then(|()| self.reserve_files());
+        checked.and_then(|()| supervisor::run(&self)).unwrap_or_else(Exit::from)
     }
 
     fn check(&self) -> Result<()> {
         let (ranks, max) = (self.ranks, Self::MAX_RANKS);
         ensure!((1..=max).contains(&ranks), "cannot start {ranks} ranks: a host runs 1 to {max}");
+        let (nodes, max) = (self.nodes, world::MAX_RANKS);
+        ensure!((1..=max).contains(&nodes), "a job has 1 to {max} hosts, not {nodes}");
+        ensure!(nodes == 1 || self.port != 0, "hosts cannot meet on port 0; give all the same one");
+        let (node, last) = (self.node_rank.unwrap_or(0), nodes - 1);
+        ensure!(
+            node <= last,
+            "there is no node {node}: with --nnodes {nodes}, they are 0 to {last}"
+        );
         for &rank in self.shown.iter().flatten() {
             let last = ranks - 1;
-            ensure!(rank <= last, "cannot show rank {rank}: this job has ranks 0 to {last}");
+            ensure!(rank <= last, "cannot show rank {rank}: this host has local ranks 0 to {last}");
         }
         Ok(())
     }
@@ -177,7 +149,9 @@ impl Job {
     fn reserve_files(&self) -> Result<()> {
         // Two pipes and a connection to the store, and perhaps two logs.
         let per_rank = if self.log_dir.is_some() { 5 } else { 3 };
-        let needed = (per_rank * self.ranks + 32) as u64;
+        // Node 0 has each rank at its store, and two handles on each launcher's line.
+        let remote = if self.nodes > 1 { self.nodes * (self.ranks + 2) } else { 0 };
+        let needed = (per_rank * self.ranks + 32 + remote) as u64;
         let limit = getrlimit(Resource::Nofile);
         let Some(allowed) = limit.current.filter(|&allowed| allowed < needed) else {
             return Ok(());
@@ -190,57 +164,5 @@ impl Job {
                 self.ranks
             )
         })
-    }
-
-    fn attempt(
-        &self,
-        restarts: usize,
-        sender: &Sender<Event>,
-        events: &Receiver<Event>,
-    ) -> Result<Outcome> {
-        // A store of its own, so that an attempt reads nothing of the one before.
-        let store = Server::bind(&self.host, self.port)?;
-        cause::watch(&store, sender.clone())?;
-        let logs = self.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{restarts}")));
-        let mut relay = Relay::new(logs);
-        let mut ranks = Vec::new();
-        for rank in 0..self.ranks {
-            let shown = self.shown.as_ref().is_none_or(|shown| shown.contains(&rank));
-            let mut command = self.command(rank, restarts, store.address().port());
-            command.env(TERMINAL, if shown && relay.draws_status() { "1" } else { "0" });
-            ranks.push(RankProcess::start(rank, command, relay.add(rank, shown)?, sender.clone())?);
-        }
-        let relay = relay.start(sender.clone())?;
-        Ok(Supervisor::new(&store, ranks).run(events, relay))
-    }
-
-    fn command(&self, rank: usize, restarts: usize, port: u16) -> Command {
-        let numbers = [
-            ("RANK", rank),
-            ("LOCAL_RANK", rank),
-            ("ROLE_RANK", rank),
-            ("GROUP_RANK", 0),
-            ("WORLD_SIZE", self.ranks),
-            ("LOCAL_WORLD_SIZE", self.ranks),
-            ("ROLE_WORLD_SIZE", self.ranks),
-            ("GROUP_WORLD_SIZE", 1),
-            ("MASTER_PORT", port.into()),
-            ("TORCHELASTIC_RESTART_COUNT", restarts),
-            ("TORCHELASTIC_MAX_RESTARTS", self.max_restarts),
-        ];
-        let mut command = Command::new(&self.program);
-        command.args(&self.args).envs(numbers.map(|(name, n)| (name, n.to_string()))).envs([
-            ("ROLE_NAME", "default"),
-            ("MASTER_ADDR", &self.host),
-            ("TORCHELASTIC_RUN_ID", &self.id),
-            ("TORCHELASTIC_USE_AGENT_STORE", "True"),
-            (SUPERVISED, "1"),
-        ]);
-        command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-        if self.share_gpu {
-            // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
-            command.envs(ON_ONE_GPU).env("NCCL_HOSTID", format!("devicemesh-{rank}"));
-        }
-        command
     }
 }

@@ -1,16 +1,20 @@
-//! Starting and supervising the ranks of a job on one host.
+//! Starting and supervising the ranks of a job.
 //!
 //! A [`Job`] starts a program once for each rank, and is what `devicemesh run` uses. With [`run`],
 //! a program does that for itself. Both end in an [`Exit`], which `main` returns.
 
+mod attempt;
 mod cause;
+mod cluster;
 mod event;
 mod exit;
 mod job;
 mod output;
 mod parent_death;
 mod process;
+mod shift;
 mod signals;
+mod stop;
 mod supervisor;
 
 use std::env;

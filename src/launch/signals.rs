@@ -11,7 +11,8 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
 
-use super::event::{self, Event, Stop};
+use super::event::{self, Event};
+use super::stop::Stop;
 use crate::{Error, Result};
 
 /// Catches the signals until it is dropped.
@@ -30,7 +31,7 @@ impl Trap {
         let trap = Self { handle: signals.handle(), handlers };
         event::spawn_source("signals", move || {
             for signal in signals.forever().filter_map(Signal::from_named_raw) {
-                let _ = events.send(Event::Stop(Stop::Signal(signal)));
+                let _ = events.send(Event::Stop(Stop::Signal(signal, None)));
             }
         })?;
         Ok(trap)

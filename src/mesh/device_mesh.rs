@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use ndarray::Array2;
+
 use super::{Dim, Layout};
 use crate::comm::{Group, Origin};
 use crate::device::Device;
-use crate::error::{Result, ensure, error};
+use crate::error::{Ranks, Result, ensure, error};
 use crate::world::World;
 
 /// An n-dimensional arrangement of ranks, with one [`Group`] for each dimension.
@@ -50,6 +52,19 @@ impl DeviceMesh {
     ) -> Result<Self> {
         let layout = Layout::new(shape)?.named(names)?;
         Self::from_layout(&World::global()?, device, layout)
+    }
+
+    /// Arranges all ranks of this process's job with a row for each host, wherever the launcher has put
+    /// them. The second dimension then stays inside a host, where links are fast.
+    ///
+    /// ```
+    /// let mesh = devicemesh::DeviceMesh::over_hosts("cpu", ["replicate", "shard"])?;
+    /// assert_eq!(mesh.shape(), [1, 1]);
+    /// # Ok::<(), devicemesh::Error>(())
+    /// ```
+    pub fn over_hosts(device: impl AsRef<str>, names: [&str; 2]) -> Result<Self> {
+        let world = World::global()?;
+        Self::from_layout(&world, device, by_host(world.hosts())?.named(names)?)
     }
 
     /// Arranges all ranks of a job as `layout` says: without names, or in any order.
@@ -267,6 +282,23 @@ impl DeviceMesh {
         mesh.groups.splice(at..at, new);
         Ok(mesh)
     }
+}
+
+/// A row for each host, given the number of each rank's.
+fn by_host(hosts: &[usize]) -> Result<Layout> {
+    let mut ranks = Vec::from_iter(0..hosts.len());
+    ranks.sort_by_key(|&rank| hosts[rank]);
+    let rows = Vec::from_iter(ranks.chunk_by(|&a, &b| hosts[a] == hosts[b]));
+    if let Some(odd) = rows.iter().find(|row| row.len() != rows[0].len()) {
+        let [first, odd] = [rows[0], odd].map(Ranks);
+        return Err(error!(
+            Invalid,
+            "a mesh over hosts needs as many ranks on each, but one has {first}, and another {odd}"
+        ));
+    }
+    Layout::from_ranks(&Array2::from_shape_fn([rows.len(), rows[0].len()], |(row, at)| {
+        rows[row][at]
+    }))
 }
 
 /// Draws the grid of ranks.

@@ -10,47 +10,48 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::roster::Roster;
-use super::wire::{self, Hello, Invitation, MAX_HELLO, MAX_MESSAGE};
+use super::host::Whereabouts;
+use super::roster::{Inquiry, Roster};
+use super::wire::{Hello, Invitation};
 use crate::error::{Error, Ranks, Result, error};
+use crate::net::{self, Door, Token, frame};
 
-/// How long a connection may take to say hello, or to accept a message.
+/// How long a connection may take to accept a message.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// How long ranks have to answer a roll call.
+pub(super) const ROLL_CALL: Duration = Duration::from_secs(1);
 
 pub(super) struct Hub {
     shared: Arc<Shared>,
-    invitation: Invitation,
+    door: Door,
+    job: u64,
 }
 
 struct Shared {
-    listener: TcpListener,
-    token: [u8; 16],
     roster: Mutex<Roster>,
     changed: Condvar,
+    /// Held during a roll call.
+    floor: Mutex<()>,
+    timeout: Duration,
 }
 
 impl Hub {
-    pub fn start(ip: IpAddr, size: usize) -> Result<Self> {
-        Self::listen(ip, size)
-            .map_err(|cause| Error::system(format!("listen for ranks on {ip}"), cause))
-    }
-
-    fn listen(ip: IpAddr, size: usize) -> io::Result<Self> {
-        let mut token = [0; 16];
-        getrandom(&mut token, GetRandomFlags::empty())?;
-        let listener = TcpListener::bind((ip, 0))?;
-        let invitation = Invitation { address: listener.local_addr()?, token };
+    pub fn start(ip: IpAddr, size: usize, token: Token, timeout: Duration) -> Result<Self> {
         let roster = Mutex::new(Roster::new(size));
-        let shared = Arc::new(Shared { listener, token, roster, changed: Condvar::new() });
-        let acceptor = Arc::clone(&shared);
-        thread::Builder::new().name("devicemesh-hub".into()).spawn(move || acceptor.accept())?;
-        Ok(Self { shared, invitation })
+        let shared =
+            Arc::new(Shared { roster, changed: Condvar::new(), floor: Mutex::new(()), timeout });
+        let server = Arc::clone(&shared);
+        // With no thread to be had the connection closes, and its rank reports that.
+        let admit = move |stream, _| server.spawn(|shared| _ = shared.serve(stream));
+        let door = (TcpListener::bind((ip, 0)).and_then(|it| Door::open(it, Some(token), admit)))
+            .map_err(|cause| Error::system(format!("listen for ranks on {ip}"), cause))?;
+        Ok(Self { shared, door, job: token.derive(&Token::draw()?) as u64 })
     }
 
     pub fn invitation(&self) -> Invitation {
-        self.invitation
+        let first_rank = Whereabouts::here();
+        Invitation { address: self.door.address(), token: None, job: self.job, first_rank }
     }
 
     /// The error for ranks that have not arrived in time.
@@ -71,40 +72,44 @@ impl Hub {
 
 impl Drop for Hub {
     fn drop(&mut self) {
-        // Wakes the thread that is blocked in `accept`.
-        let _ = rustix::net::shutdown(&self.shared.listener, rustix::net::Shutdown::Both);
         self.shared.roster.lock().disconnect_all();
     }
 }
 
 impl Shared {
-    fn accept(self: Arc<Self>) {
-        while let Ok((stream, _)) = self.listener.accept() {
-            let shared = Arc::clone(&self);
-            // With no thread to be had the connection closes, and its rank reports that.
-            let _ = thread::Builder::new()
-                .name("devicemesh-hub".into())
-                .spawn(move || shared.serve(stream));
-        }
+    fn spawn(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) + Send + 'static) {
+        let shared = Arc::clone(self);
+        let _ = thread::Builder::new().name("devicemesh-hub".into()).spawn(move || work(&shared));
     }
 
-    fn serve(&self, stream: TcpStream) -> io::Result<()> {
+    fn serve(self: &Arc<Self>, stream: TcpStream) -> io::Result<()> {
         let stream = Arc::new(stream);
-        stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(PATIENCE))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        net::keep_watch(&stream, self.timeout)?;
         let mut reader = BufReader::new(&*stream);
-        let hello: Hello = wire::receive(&mut reader, MAX_HELLO)?;
-        stream.set_read_timeout(None)?;
-        if hello.token == self.token
-            && self.update(|roster| roster.admit(&hello, Arc::clone(&stream)))
-        {
-            while let Ok(message) = wire::receive(&mut reader, MAX_MESSAGE) {
-                self.update(|roster| roster.hear(hello.rank, message));
-            }
-            self.update(|roster| roster.lose(hello.rank));
+        let hello: Hello = frame::receive(&mut reader)?;
+        let rank = hello.rank;
+        if !self.update(|roster| roster.admit(hello, Arc::clone(&stream))) {
+            return Ok(());
         }
+        let end = loop {
+            match frame::receive(&mut reader).map(|said| self.update(|it| it.hear(rank, said))) {
+                // This thread must stay free for its own rank's answer.
+                Ok(Some(inquiry)) => self.spawn(move |shared| shared.inquire(rank, inquiry)),
+                Ok(None) => {}
+                Err(end) => break end,
+            }
+        };
+        self.update(|roster| roster.lose(rank, &end));
         Ok(())
+    }
+
+    fn inquire(&self, rank: usize, inquiry: Inquiry) {
+        let (_floor, mut roster) = (self.floor.lock(), self.roster.lock());
+        roster.call_roll();
+        self.changed.wait_while_for(&mut roster, |roster| !roster.all_answered(), ROLL_CALL);
+        roster.conclude(rank, inquiry);
+        self.changed.notify_all();
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Roster) -> T) -> T {

@@ -4,65 +4,130 @@
 //! Instead each rank draws a ticket from a counter, and rank 0 answers the tickets that have been
 //! drawn. No earlier attempt can have answered a ticket that did not exist yet.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::env::{self, Placement, Rendezvous};
+use super::env::{self, Carrier, Launcher, Placement, Rendezvous};
+use super::hotline::Hotline;
 use super::hub::Hub;
 use super::link::Link;
 use super::roster::Roster;
-use super::{Membership, store, wire};
+use super::wire::{self, Invitation};
+use super::{Membership, Network, store};
 use crate::error::{Result, error};
+use crate::net::{self, Reach, Token};
 
-const TICKETS: &str = "devicemesh/tickets";
+/// Under a token they are secret, since torchrun's store is open to all.
+struct Keys(u128);
 
-fn answer(ticket: i64) -> String {
-    format!("devicemesh/invitation/{ticket}")
+impl Keys {
+    fn tickets(&self) -> String {
+        format!("devicemesh/{:x}/tickets", self.0)
+    }
+
+    fn answer(&self, ticket: i64) -> String {
+        format!("devicemesh/{:x}/invitation/{ticket}", self.0)
+    }
 }
 
 /// Connects this process to the job that its environment describes.
 pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
-    let place = Placement::from_env()?;
-    if place.size == 1 && !env::supervised() {
-        return Ok(Membership::new(place, timeout, Link::new(0, None), None));
-    }
-    let Rendezvous { host, port, hosted_by_launcher } = Rendezvous::from_env()?;
+    let (launcher, carrier) = (Launcher::find(), Carrier::from_env()?);
+    let place = launcher.map_or(Ok(Placement::on_one_host(0, 1)), Launcher::placement)?;
+    let Some(launcher) = launcher.filter(|&it| place.size > 1 || it == Launcher::Ours) else {
+        return Ok(Membership::new(place, timeout, Link::new(0, None), None, None));
+    };
+    #[cfg(feature = "mpi")]
+    let mpi = (carrier == Carrier::Mpi).then(|| super::mpi::Session::start(place)).transpose()?;
+    #[cfg(feature = "mpi")]
+    let first_host = mpi.as_ref().map(super::mpi::Session::first_host);
+    #[cfg(not(feature = "mpi"))]
+    let first_host = None;
+
+    let Rendezvous { host, port, hosted_by_launcher, token, store_token } =
+        launcher.rendezvous(place, first_host)?;
     let hosting = place.rank == 0 && !hosted_by_launcher;
     // Needed only until all ranks have reached the hub.
-    let _server = hosting.then(|| store::Server::bind(&host, port)).transpose()?;
-    let connect = || store::Client::connect(&host, port, timeout);
-    let mut store = connect()?;
-    let link = Link::new(place.rank, env::supervised().then(connect).transpose()?);
+    let server = hosting.then(|| store::Server::bind(&host, port, place.reach(), store_token));
+    let _server = server.transpose()?;
+    let mut store = store::Client::connect(&host, port, store_token, timeout)?;
+    let link = Link::new(place.rank, store::Client::of_launcher()?);
+    let keys = Keys(token.map_or(0, |token| token.derive("keys")));
+    let ip = own_address(place.reach(), &host, store.local_ip())?;
 
-    if place.rank != 0 {
-        let ticket = store.add(TICKETS, 1)?;
-        let invitation = store.get(&answer(ticket), timeout)?.ok_or_else(|| {
-            let rank = place.rank;
-            link.fail(
-                error!(Timeout, "rank {rank} waited {timeout:?} for rank 0 to join the job")
-                    .blaming(0),
-            )
-        })?;
-        link.connect(wire::decode(&invitation)?, place, timeout)?;
-        return Ok(Membership::new(place, timeout, link, None));
+    let (hub, mut invitation) = if place.rank == 0 {
+        let drawn = Token::of(&Token::draw()?);
+        let hub = Hub::start(ip, place.size, token.unwrap_or(drawn), timeout)?;
+        let invitation = Invitation { token: token.is_none().then_some(drawn), ..hub.invitation() };
+        (Some(Arc::new(hub)), invitation)
+    } else {
+        (
+            None,
+            await_invitation(&mut store, &keys, place.rank, timeout).map_err(|it| link.fail(it))?,
+        )
+    };
+    let published = wire::encode(&invitation)?;
+    if invitation.address.ip().is_unspecified() {
+        invitation.address.set_ip(store.address().ip());
     }
-
-    let hub = Hub::start(store.local_ip(), place.size)?;
-    link.connect(hub.invitation(), place, timeout)?;
-    if let Err(cause) = invite(&hub, &mut store, timeout) {
+    let token = token.or(invitation.token).ok_or_else(|| {
+        error!(Environment, "rank 0 has a DEVICEMESH_TOKEN, and this rank has none")
+    })?;
+    link.connect(&invitation, token, place, timeout)?;
+    let network = Network { ip, first_host: invitation.address.ip(), token, carrier };
+    let mut membership =
+        Membership::new(place, timeout, Arc::clone(&link), hub.clone(), Some(network));
+    // A job can do without it.
+    membership.hotline = Hotline::open(invitation.job, Arc::clone(&link)).ok();
+    #[cfg(feature = "mpi")]
+    {
+        membership.mpi = mpi;
+    }
+    if let Some(Err(cause)) = hub.map(|hub| invite(&hub, &mut store, &keys, &published, timeout)) {
         link.fail(cause);
     }
-    Ok(Membership::new(place, timeout, link, Some(Arc::new(hub))))
+    Ok(membership)
+}
+
+/// Where this rank listens, given its address on the route to the store's `host`.
+fn own_address(reach: Reach, host: &str, routed: IpAddr) -> Result<IpAddr> {
+    match (reach, env::setting("DEVICEMESH_INTERFACE")) {
+        (Reach::ThisHost, _) if routed.is_loopback() => Ok(routed),
+        (Reach::ThisHost, _) => Ok(Ipv4Addr::LOCALHOST.into()),
+        (Reach::AnyHost, Some(wanted)) => net::interface(&wanted, routed),
+        (Reach::AnyHost, None) => Ok(reach.widen(host, routed)),
+    }
+}
+
+fn await_invitation(
+    store: &mut store::Client,
+    keys: &Keys,
+    rank: usize,
+    timeout: Duration,
+) -> Result<Invitation> {
+    let ticket = store.add(&keys.tickets(), 1)?;
+    let late = || {
+        let cause = "for rank 0 to join the job with the same DEVICEMESH_TOKEN, if any";
+        error!(Timeout, "rank {rank} waited {timeout:?} {cause}").blaming(0)
+    };
+    wire::decode(&store.get(&keys.answer(ticket), timeout)?.ok_or_else(late)?)
 }
 
 /// Answers tickets until all ranks have arrived, or the deadline passes.
-fn invite(hub: &Hub, store: &mut store::Client, timeout: Duration) -> Result<()> {
-    let invitation = wire::encode(&hub.invitation())?;
-    let start = Instant::now();
-    let mut answered = 0;
+fn invite(
+    hub: &Hub,
+    store: &mut store::Client,
+    keys: &Keys,
+    invitation: &[u8],
+    timeout: Duration,
+) -> Result<()> {
+    let (start, mut answered) = (Instant::now(), 0);
     loop {
-        let drawn = store.add(TICKETS, 0)?;
-        (answered + 1..=drawn).try_for_each(|ticket| store.set(&answer(ticket), &invitation))?;
+        let drawn = store.add(&keys.tickets(), 0)?;
+        for ticket in (answered + 1..=drawn).take_while(|_| start.elapsed() < timeout) {
+            store.set(&keys.answer(ticket), invitation)?;
+        }
         answered = drawn;
         // Polling slows as the wait grows, so it costs a tenth of the wait and little traffic.
         let pause =

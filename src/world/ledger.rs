@@ -60,12 +60,13 @@ impl Ledger {
         (0..self.ranks.len()).try_for_each(|member| self.refuse_deadlock(member))
     }
 
-    /// Whether this rank has a call that is not matched yet.
-    pub fn holds_up(&self, rank: usize) -> bool {
-        self.ranks
-            .iter()
-            .zip(&self.queues)
-            .any(|(&member, queue)| member == rank && !queue.is_empty())
+    /// The ranks without which the first call of `rank` that is not matched cannot end.
+    pub fn awaited_by(&self, rank: usize) -> Vec<usize> {
+        let Some(member) = self.ranks.iter().position(|&member| member == rank) else {
+            return Vec::new();
+        };
+        let is_awaited = |&other: &usize| self.head(other).is_none() && self.needs(member, other);
+        (0..self.ranks.len()).filter(is_awaited).map(|other| self.ranks[other]).collect()
     }
 
     /// If `rank` has yet to make a call that another waits for: that other rank, and its call.

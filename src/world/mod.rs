@@ -4,37 +4,48 @@
 //! rank 0, which notices deaths, spreads the first cause, and arranges *meetings*, where the
 //! members of a new mesh or group compare what they are building and swap small notes.
 
+mod census;
 mod env;
+mod host;
+pub(crate) mod hotline;
 mod hub;
 mod join;
+mod journal;
 pub(crate) mod ledger;
 mod link;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod roster;
 pub(crate) mod store;
 mod wire;
 
 use std::any::Any;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, panic, thread};
 
-use once_cell::sync::{Lazy, OnceCell};
+use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 #[cfg(feature = "cli")]
 pub(crate) use self::env::describe_launcher;
+pub(crate) use self::env::{Carrier, MAX_RANKS, SUPERVISED, launched, timeout, token};
 use self::env::{MAX_TIMEOUT, Placement};
-pub(crate) use self::env::{SUPERVISED, launched};
+use self::host::Hosts;
+pub(crate) use self::host::{Whereabouts, name as host_name};
+use self::hotline::Hotline;
 use self::hub::Hub;
+pub(crate) use self::journal::LineId;
 pub(crate) use self::link::Link;
 #[cfg(feature = "cuda")]
 pub(crate) use self::link::{Errand, Mark};
 use self::roster::Roster;
 use self::wire::Meeting;
 use crate::error::{Error, Result, ensure};
+use crate::net::Token;
 
 /// The most ranks that [`World::on_threads`] starts.
 const MAX_THREADS: usize = 256;
@@ -43,7 +54,7 @@ const MAX_THREADS: usize = 256;
 ///
 /// A `World` is a cheap handle, and meshes and groups keep one. Dropping the last says goodbye,
 /// which is how the other ranks tell a clean end from a death. Rank 0 then stays until they have
-/// said goodbye too, or the timeout has passed. So do ranks that have used GPUs together.
+/// said goodbye too, or the timeout has passed. So do ranks that have used GPUs or MPI together.
 ///
 /// ```
 /// // With no launcher, a program is a world of one.
@@ -63,13 +74,77 @@ struct Membership {
     link: Arc<Link>,
     /// Held by rank 0, or by all ranks if they are threads.
     hub: Option<Arc<Hub>>,
-    /// What a transport keeps for the life of the job. It is dropped just after the goodbye.
-    tenant: OnceCell<Arc<dyn Any + Send + Sync>>,
+    /// `None` in a world of one.
+    network: Option<Network>,
+    hosts: Hosts,
+    hotline: Option<Hotline>,
+    #[cfg(feature = "mpi")]
+    mpi: Option<mpi::Session>,
+    /// What transports keep for the life of the job. It is dropped just after the goodbye.
+    tenants: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+}
+
+/// What a rank needs to talk to others directly.
+#[derive(Clone, Copy)]
+pub(crate) struct Network {
+    /// Where this rank listens. On rank 0's host that may be every address.
+    pub ip: IpAddr,
+    /// The address by which this rank reaches rank 0's host.
+    pub first_host: IpAddr,
+    pub token: Token,
+    pub carrier: Carrier,
 }
 
 impl Membership {
-    fn new(place: Placement, timeout: Duration, link: Arc<Link>, hub: Option<Arc<Hub>>) -> Self {
-        Self { place, timeout, link, hub, tenant: OnceCell::new() }
+    /// It takes all ranks to be on one host, until it learns better.
+    fn new(
+        place: Placement,
+        timeout: Duration,
+        link: Arc<Link>,
+        hub: Option<Arc<Hub>>,
+        network: Option<Network>,
+    ) -> Self {
+        Self {
+            hosts: Hosts::new(place, &vec![0; place.size]),
+            hotline: None,
+            #[cfg(feature = "mpi")]
+            mpi: None,
+            tenants: Mutex::default(),
+            place,
+            timeout,
+            link,
+            hub,
+            network,
+        }
+    }
+
+    /// Returns once all ranks have come.
+    fn learn_hosts(&mut self) -> Result<()> {
+        let all = Vec::from_iter(0..self.place.size);
+        let purpose = match self.network.map(|network| network.carrier) {
+            None | Some(Carrier::Nearest) => "join the job".into(),
+            Some(other) => format!("join the job with the transport {other:?}"),
+        };
+        self.hosts =
+            Hosts::new(self.place, &self.meet(&all, purpose, &host::identity()?, self.timeout)?);
+        if self.hosts.of_rank.contains(&1) {
+            self.link.note_several_hosts();
+        }
+        Ok(())
+    }
+
+    fn meet<T>(
+        &self,
+        members: &[usize],
+        purpose: String,
+        note: &T,
+        timeout: Duration,
+    ) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let meeting = Meeting { members: members.to_vec(), purpose, note: wire::encode(note)? };
+        self.link.meet(meeting, timeout)?.iter().map(|note| wire::decode(note)).collect()
     }
 }
 
@@ -83,8 +158,9 @@ impl World {
         if let Some(membership) = global.upgrade() {
             return Ok(Self::of(membership));
         }
-        let world = Self::of(Arc::new(join::from_env(env::timeout()?)?));
-        world.meet(&Vec::from_iter(0..world.size()), "join the job", &())?;
+        let mut membership = join::from_env(env::timeout()?)?;
+        membership.learn_hosts()?;
+        let world = Self::of(Arc::new(membership));
         *global = Arc::downgrade(&world.membership);
         Ok(world)
     }
@@ -103,11 +179,21 @@ impl World {
             "a job of threads has 1 to {MAX_THREADS} ranks, not {size}"
         );
         let timeout = env::timeout()?;
-        let hub = Arc::new(Hub::start(Ipv4Addr::LOCALHOST.into(), size)?);
+        let (ip, token) = (Ipv4Addr::LOCALHOST.into(), Token::of(&Token::draw()?));
+        let hub = Arc::new(Hub::start(ip, size, token, timeout)?);
+        let carrier =
+            if Carrier::from_env()? == Carrier::Tcp { Carrier::Tcp } else { Carrier::Nearest };
+        let network = Some(Network { ip, first_host: ip, token, carrier });
         let join = |rank| {
             let (place, link) = (Placement::on_one_host(rank, size), Link::new(rank, None));
-            link.connect(hub.invitation(), place, timeout)?;
-            Ok(Self::of(Arc::new(Membership::new(place, timeout, link, Some(Arc::clone(&hub))))))
+            link.connect(&hub.invitation(), token, place, timeout)?;
+            Ok(Self::of(Arc::new(Membership::new(
+                place,
+                timeout,
+                link,
+                Some(Arc::clone(&hub)),
+                network,
+            ))))
         };
         let worlds = (0..size).map(join).collect::<Result<Vec<_>>>()?;
         // A goodbye reaches only the ranks that the hub has seated.
@@ -145,12 +231,12 @@ impl World {
 
     /// This rank's number on its host.
     pub fn local_rank(&self) -> usize {
-        self.membership.place.local_rank
+        self.membership.hosts.local_rank
     }
 
     /// The number of ranks on this host.
     pub fn local_size(&self) -> usize {
-        self.membership.place.local_size
+        self.membership.hosts.local_size
     }
 
     /// The longest that any one wait lasts: `DEVICEMESH_TIMEOUT` seconds, or 10 minutes.
@@ -182,29 +268,38 @@ impl World {
     where
         T: Serialize + DeserializeOwned,
     {
-        let meeting = Meeting {
-            members: members.to_vec(),
-            purpose: purpose.to_string(),
-            note: wire::encode(note)?,
-        };
-        self.link().meet(meeting, self.timeout)?.iter().map(|note| wire::decode(note)).collect()
+        self.membership.meet(members, purpose.to_string(), note, self.timeout)
+    }
+
+    /// The number of each rank's host. Hosts are in the order of their first ranks.
+    pub(crate) fn hosts(&self) -> &[usize] {
+        &self.membership.hosts.of_rank
+    }
+
+    pub(crate) fn spans_hosts(&self, ranks: &[usize]) -> bool {
+        ranks.iter().any(|&rank| self.hosts()[rank] != self.hosts()[ranks[0]])
+    }
+
+    pub(crate) fn network(&self) -> Option<Network> {
+        self.membership.network
     }
 
     pub(crate) fn link(&self) -> &Arc<Link> {
         &self.membership.link
     }
 
-    /// The job's one tenant, which `make` makes the first time.
-    #[cfg(feature = "cuda")]
+    /// The job's tenant of this type, which `make` makes the first time.
     pub(crate) fn tenant<T: Any + Send + Sync>(
         &self,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let tenant = self
-            .membership
-            .tenant
-            .get_or_try_init(|| make().map(|tenant| Arc::new(tenant) as _))?;
-        Ok(Arc::clone(tenant).downcast().expect("only one transport has a tenant"))
+        let mut tenants = self.membership.tenants.lock();
+        if let Some(tenant) = tenants.iter().find_map(|it| Arc::clone(it).downcast().ok()) {
+            return Ok(tenant);
+        }
+        let tenant = Arc::new(make()?);
+        tenants.push(Arc::clone(&tenant) as _);
+        Ok(tenant)
     }
 
     /// The timeout, whatever [`with_timeout`](Self::with_timeout) has made of it.
@@ -234,7 +329,13 @@ impl Drop for Membership {
             self.link.fail_by_itself("panicked");
         }
         self.link.say_goodbye();
-        self.tenant.take();
+        self.tenants.lock().clear();
+        #[cfg(feature = "mpi")]
+        if let Some(mpi) = self.mpi.take()
+            && self.link.outlast(&Vec::from_iter(0..self.place.size), self.timeout)
+        {
+            mpi.end();
+        }
         self.link.hang_up();
         // The others lose their watch on each other when the hub stops.
         if let Some(hub) = self.hub.take().and_then(Arc::into_inner) {

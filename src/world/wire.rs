@@ -1,34 +1,34 @@
-//! The messages between a rank and the hub: a `u32` length, then that many bytes of postcard.
+//! The messages between a rank and the hub.
 
-use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::host::Whereabouts;
+use super::journal::Position;
 use super::ledger::{Entry, LedgerId};
 use crate::error::{Error, Result, error};
-
-/// The most that a connection may send before it has shown the job's token.
-pub(super) const MAX_HELLO: usize = 1 << 10;
-pub(super) const MAX_MESSAGE: usize = 1 << 28;
+use crate::net::Token;
 
 /// How to reach the hub of this attempt at the job.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Invitation {
     pub address: SocketAddr,
-    pub token: [u8; 16],
+    /// Only if the job was given none.
+    pub token: Option<Token>,
+    /// It tells jobs apart.
+    pub job: u64,
+    pub first_rank: Whereabouts,
 }
 
 /// A rank's first message.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
-    pub token: [u8; 16],
     pub rank: usize,
     pub size: usize,
-    pub host: String,
-    pub pid: u32,
+    pub whereabouts: Whereabouts,
 }
 
 /// A rank's request to swap notes with some others. All of them must ask for the same `purpose`.
@@ -43,18 +43,18 @@ pub(super) struct Meeting {
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToHub {
     Meet(Meeting),
-    /// The sender has waited this long for its meeting, and gives up.
-    Overdue(Duration),
     Fail(Error),
     Goodbye,
     /// With the group's name and ranks.
     OpenLedger(LedgerId, String, Vec<usize>),
     Entries(Vec<(LedgerId, Vec<Entry>)>),
-    /// Asks who still answers, ahead of `Stuck`.
-    RollCall,
-    Present,
-    /// The sender has waited this long in this call, and gives up.
-    Stuck(String, Duration),
+    /// The sender has waited this long in this call, or else in its meeting, and gives up.
+    Stuck(Option<String>, Duration),
+    /// Asks where all ranks are.
+    Inquire,
+    /// Answers a roll call.
+    Present(Position),
+    Ping,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +66,8 @@ pub(super) enum FromHub {
     /// How many of the receiver's calls on a group are matched.
     Matched(LedgerId, u64),
     RollCall,
+    Report(String),
+    Pong,
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
@@ -78,21 +80,28 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     })
 }
 
-pub(super) fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut frame = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
-    let length = u32::try_from(frame.len() - 4).map_err(io::Error::other)?;
-    frame[..4].copy_from_slice(&length.to_le_bytes());
-    stream.write_all(&frame)
-}
+#[test]
+fn damaged_messages_cause_no_panic_and_take_little_memory() {
+    use super::journal::Line;
+    use crate::net::fuzz;
 
-pub(super) fn receive<T: DeserializeOwned>(mut stream: impl Read, limit: usize) -> io::Result<T> {
-    let mut length = [0; 4];
-    stream.read_exact(&mut length)?;
-    let length = u32::from_le_bytes(length) as usize;
-    if length > limit {
-        return Err(io::Error::other(format!("a message of {length} bytes exceeds {limit}")));
-    }
-    let mut body = vec![0; length];
-    stream.read_exact(&mut body)?;
-    postcard::from_bytes(&body).map_err(io::Error::other)
+    let (cause, line) =
+        (error!(Timeout, "late").blaming(1), Line { awaited: vec![1], ..Line::default() });
+    fuzz::messages(&[Hello {
+        rank: 1,
+        size: 2,
+        whereabouts: Whereabouts { host: "b".into(), pid: 7 },
+    }]);
+    fuzz::messages(&[
+        ToHub::Meet(Meeting { members: vec![0, 1], purpose: "meet".into(), note: vec![1, 2] }),
+        ToHub::Fail(cause.clone()),
+        ToHub::Entries(Vec::new()),
+        ToHub::Stuck(Some("barrier".into()), Duration::MAX),
+        ToHub::Present(Position { open: vec![line.clone()], finished: vec![line; 2] }),
+    ]);
+    fuzz::messages(&[
+        FromHub::Met(vec![vec![1], vec![]]),
+        FromHub::Failed(cause),
+        FromHub::Left(3),
+    ]);
 }

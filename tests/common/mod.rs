@@ -7,10 +7,11 @@
 #![allow(dead_code, reason = "no test binary uses all of it")]
 
 pub mod command;
+pub mod process;
 
 use std::cell::RefCell;
 use std::fmt::Debug;
-use std::process::{self, ExitCode, Termination};
+use std::process::{ExitCode, Termination};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -92,6 +93,12 @@ pub fn job_with(variables: &[&str], ranks: usize, main: impl FnOnce(&World) -> O
     rerun(start, main)
 }
 
+/// For [`job_with`]: one way for each transport that the device has without a launcher of its own.
+pub fn transports() -> &'static [&'static str] {
+    &["DEVICEMESH_TRANSPORT=builtin", "DEVICEMESH_TRANSPORT=tcp"]
+        [..if device() == "cpu" { 2 } else { 1 }]
+}
+
 /// Calls `start` with the arguments that make `env` run `main` as a rank. In such a process, this
 /// runs `main` instead and never returns.
 pub fn rerun<T: Serialize + DeserializeOwned>(
@@ -122,7 +129,7 @@ const RAN: &str = "this process is a rank";
 fn be_a_rank(main: impl FnOnce(&World) -> Outcome) -> ! {
     println!("{RAN}");
     let exit = launch::run(1, |world| main(world).inspect_err(|e| eprintln!("returned: {e}")));
-    process::exit((exit.report() != ExitCode::SUCCESS).into())
+    std::process::exit((exit.report() != ExitCode::SUCCESS).into())
 }
 
 /// A test binary whose filter matches no test succeeds, so success alone proves nothing.

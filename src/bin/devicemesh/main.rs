@@ -6,6 +6,7 @@ mod run;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
+use devicemesh::doctor;
 use devicemesh::launch::Exit;
 
 #[derive(Parser)]
@@ -23,15 +24,19 @@ enum Command {
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Report the GPUs, libraries and launcher that ranks would find, and how to get what is missing
-    Doctor,
+    Doctor {
+        /// Instead, report where the ranks of this host's running jobs are; or of the job with this rank's process
+        #[arg(long, value_name = "PID", num_args = 0..=1)]
+        job: Option<Option<u32>>,
+    },
 }
 
 fn main() -> Exit {
     match Cli::parse().command {
         Command::Run(args) => args.run(),
         Command::Bench(benchmark) => benchmark.run(),
-        Command::Doctor => {
-            let (report, verdict) = devicemesh::doctor::examine();
+        Command::Doctor { job } => {
+            let (report, verdict) = job.map_or_else(doctor::examine, doctor::examine_jobs);
             // A reader that has gone away is no fault of the machine's.
             let _ = io::stdout().write_all(report.as_bytes());
             verdict.map_or_else(Exit::from, |()| Exit::SUCCESS)

@@ -10,7 +10,6 @@ use devicemesh::device::gpu_count;
 use devicemesh::launch::{Exit, Job};
 
 const LOOPBACK: &str = "127.0.0.1";
-const ONE_HOST: &str = "jobs on several hosts are not supported yet";
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, after_help = "Every flag can also be spelled with _ for -.")]
@@ -20,19 +19,19 @@ pub struct Args {
     #[arg(value_parser = rank_count)]
     nproc_per_node: usize,
 
-    /// Hosts in the job; only 1 (or 1:1) is supported
-    #[arg(long, value_name = "N", value_parser = one_host)]
-    nnodes: Option<()>,
+    /// Hosts in the job, on each of which this command is run
+    #[arg(long, value_name = "N", default_value = "1", value_parser = host_count)]
+    nnodes: usize,
 
-    /// This host's place among them, which is 0
-    #[arg(long, alias = "node_rank", value_name = "N", value_parser = first_host)]
-    node_rank: Option<()>,
+    /// This host's place among them
+    #[arg(long, alias = "node_rank", value_name = "N", default_value_t = 0)]
+    node_rank: usize,
 
-    /// Address of this host on which the ranks' store listens
+    /// An address of node 0, where the job meets
     #[arg(long, alias = "master_addr", value_name = "HOST", default_value = LOOPBACK)]
     master_addr: String,
 
-    /// The store's port [default: a free one]
+    /// The port there [default: a free one on one host; 29500 on several, or 29400 with c10d]
     #[arg(long, alias = "master_port", value_name = "PORT")]
     master_port: Option<u16>,
 
@@ -40,15 +39,15 @@ pub struct Args {
     #[arg(long, alias = "rdzv_id", value_name = "ID")]
     rdzv_id: Option<String>,
 
-    /// Where the store listens, in place of --master-addr and --master-port
+    /// Where the job meets, in place of --master-addr and --master-port
     #[arg(long, alias = "rdzv_endpoint", value_name = "HOST[:PORT]", value_parser = endpoint)]
     rdzv_endpoint: Option<Endpoint>,
 
-    /// Accepted for torchrun's sake: on one host, both do the same
-    #[arg(long, alias = "rdzv_backend", value_name = "NAME", value_parser = ["static", "c10d"])]
-    rdzv_backend: Option<String>,
+    /// How hosts get their places
+    #[arg(long, alias = "rdzv_backend", value_name = "NAME", default_value = "static")]
+    rdzv_backend: Backend,
 
-    /// Listen on a free loopback port, whatever the other flags say
+    /// Run on this host alone, on a free loopback port
     #[arg(long)]
     standalone: bool,
 
@@ -64,7 +63,7 @@ pub struct Args {
     #[arg(long, alias = "log_dir", value_name = "DIR")]
     log_dir: Option<PathBuf>,
 
-    /// Show the output of these ranks alone, such as 0,4
+    /// Show the output of these local ranks alone, such as 0,4
     #[arg(long, alias = "local_ranks_filter", value_name = "RANKS", value_delimiter = ',')]
     local_ranks_filter: Option<Vec<usize>>,
 
@@ -78,8 +77,24 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Backend {
+    /// From --node-rank
+    Static,
+    /// As they arrive
+    C10d,
+}
+
 impl Args {
     pub fn run(self) -> Exit {
+        if self.standalone && self.nnodes > 1 {
+            return format!("--standalone is for one host, but --nnodes is {}", self.nnodes).into();
+        }
+        let usual_port = match self.rdzv_backend {
+            _ if self.nnodes == 1 => 0,
+            Backend::Static => 29500,
+            Backend::C10d => 29400,
+        };
         let (host, port) = match self.rdzv_endpoint {
             _ if self.standalone => (LOOPBACK.into(), None),
             Some(Endpoint { host, port }) => (host, port.or(self.master_port)),
@@ -89,11 +104,15 @@ impl Args {
         let mut job = Job::new(&self.command[0])
             .args(&self.command[1..])
             .ranks(self.nproc_per_node)
-            .store_at(host, port.unwrap_or(0))
+            .nodes(self.nnodes)
+            .store_at(host, port.unwrap_or(usual_port))
             .max_restarts(max_restarts)
             .on_restart(move |cause, restart| {
                 let _ = writeln!(io::stderr(), "restart {restart} of {max_restarts}: {cause}");
             });
+        if let Backend::Static = self.rdzv_backend {
+            job = job.node_rank(self.node_rank);
+        }
         if let Some(id) = self.rdzv_id {
             job = job.id(id);
         }
@@ -119,17 +138,13 @@ fn rank_count(text: &str) -> Result<usize, String> {
     }
 }
 
-fn one_host(text: &str) -> Result<(), String> {
+fn host_count(text: &str) -> Result<usize, &'static str> {
     let (min, max) = text.split_once(':').unwrap_or((text, text));
-    match (min.parse::<u64>(), max.parse::<u64>()) {
-        (Ok(1), Ok(1)) => Ok(()),
-        (Ok(1..), Ok(2..)) => Err(format!("{ONE_HOST}; use --nnodes 1")),
-        _ => Err("expected 1 or 1:1".into()),
+    match (min.parse::<usize>(), max.parse()) {
+        (Ok(min), Ok(max)) if min == max => Ok(max),
+        (Ok(_), Ok(_)) => Err("a job keeps its number of hosts, so give one number"),
+        _ => Err("expected a number of hosts"),
     }
-}
-
-fn first_host(text: &str) -> Result<(), String> {
-    if text.parse() == Ok(0) { Ok(()) } else { Err(format!("{ONE_HOST}; use --node-rank 0")) }
 }
 
 #[derive(Clone, Debug, PartialEq)]

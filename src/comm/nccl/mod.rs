@@ -37,7 +37,7 @@ use crate::device::cuda::{Gpu, Lane};
 use crate::device::{DType, Stamp, View, ViewMut};
 use crate::error::Result;
 use crate::world::ledger::{self, Entry, Half, LedgerId};
-use crate::world::{Mark, World};
+use crate::world::{LineId, Mark, World};
 
 pub(super) struct Nccl {
     route: Route,
@@ -113,12 +113,7 @@ impl Nccl {
         let Self { route, workspace, claims, collectives } = self;
         let (lane, Members { name, ranks, me, link, .. }) = (route.lane(), &*route.members);
         let views = [call.input, call.output.as_ref().map(ViewMut::view)];
-        let averaged = matches!(
-            call.kind,
-            Kind::AllReduce(ReduceOp::Avg)
-                | Kind::ReduceScatter(ReduceOp::Avg)
-                | Kind::Reduce { op: ReduceOp::Avg, .. }
-        );
+        let averaged = call.kind.op() == Some(ReduceOp::Avg);
 
         // Host memory is copied to the GPU, and values are cast to their type on the wire. Narrow
         // ones are widened to be averaged.
@@ -166,7 +161,8 @@ impl Nccl {
         let summed = cast_output.or(output).or(token);
         let operation =
             Operation { kind, size: ranks.len(), input: cast_input.or(input), output: summed };
-        let mark = route.launch(operation, entry, what)?;
+        let line = link.journal.begin(call.kind.name(), number, call.unit, name);
+        let mark = route.launch(operation, entry, what, line)?;
         claims.calls.push(mark);
         claims.blocks_host |= token.is_some();
 
@@ -188,7 +184,13 @@ impl Route {
         Lane { gpu: self.fabric.comms.gpu, stream: &self.stream }
     }
 
-    fn launch(&self, operation: Operation<'_>, entry: Entry, what: String) -> Result<Mark> {
+    fn launch(
+        &self,
+        operation: Operation<'_>,
+        entry: Entry,
+        what: String,
+        line: LineId,
+    ) -> Result<Mark> {
         let (Members { link, timeout, .. }, fabric) = (&*self.members, &self.fabric);
         let _order = fabric.launching.lock();
         // Entered first, because a launch may wait for a peer that is making another call.
@@ -203,7 +205,15 @@ impl Route {
             fabric.comms.abort();
             cause
         })?;
-        fabric.watchdog.watch(Watched { what, since, timeout, end, mark, _errand: link.errand() });
+        fabric.watchdog.watch(Watched {
+            what,
+            since,
+            timeout,
+            end,
+            mark,
+            line,
+            _errand: link.errand(),
+        });
         Ok(mark)
     }
 }

@@ -15,7 +15,7 @@ use parking_lot::{Condvar, Mutex};
 use super::communicators::Communicators;
 use crate::device::cuda::Attempt;
 use crate::error::{Error, Result};
-use crate::world::{Errand, Mark};
+use crate::world::{Errand, LineId, Mark};
 
 /// How often calls are looked at, and how often NCCL is asked for errors.
 const BUSY: Duration = Duration::from_millis(2);
@@ -36,6 +36,7 @@ pub(super) struct Watched {
     pub timeout: Duration,
     pub end: CudaEvent,
     pub mark: Mark,
+    pub line: LineId,
     /// The rank does not say goodbye while it has calls under way.
     pub _errand: Errand,
 }
@@ -121,6 +122,7 @@ impl Shared {
                         .iter()
                         .position(|open| Arc::ptr_eq(open, call))
                         .map(|at| calls.remove(at));
+                    self.comms.link.journal.finish(call.line);
                     self.room.notify_all();
                 }
             }

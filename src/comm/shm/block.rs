@@ -10,9 +10,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 use rustix::thread::futex::{self, Flags, Timespec};
 
-use super::region::Target;
-
-pub(super) const MAX_MEMBERS: usize = 1024;
+use crate::comm::region::Target;
 
 /// The bytes in one stage: few enough to stay in a core's own cache between writing and reading.
 pub(super) const STAGE: usize = 128 << 10;

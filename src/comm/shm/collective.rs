@@ -10,11 +10,11 @@ use smallvec::SmallVec;
 
 use super::block::STAGE;
 use super::peer::PeerArena;
-use super::reduce::reduce;
-use super::region::{Source, Target};
 use super::step::{Place, Steps};
 use super::wait::Waiter;
 use crate::comm::call::{Call, Kind, ReduceOp};
+use crate::comm::reduce::reduce;
+use crate::comm::region::{Source, Target};
 use crate::device::{View, ViewMut};
 use crate::error::Result;
 
@@ -133,7 +133,7 @@ fn push(
         };
         let targets = PerMember::from_iter((0..size).map(slice_of));
         let sources = PerMember::from_iter(targets.iter().map(|target| target.source()));
-        reduce(signature.dtype, op, &sources, &targets);
+        reduce(signature.dtype, op, size, &sources, &targets);
         let stage = steps.slot(me).stage;
         steps.release()?;
         copy_rest(own, stage, len);
@@ -197,7 +197,7 @@ fn pull(
             }
             Kind::AllReduce(op) | Kind::ReduceScatter(op) | Kind::Reduce { op, .. } => {
                 let sources = PerMember::from_iter((0..size).map(piece_of));
-                reduce(signature.dtype, op, &sources, &[output.part(window.clone())]);
+                reduce(signature.dtype, op, size, &sources, &[output.part(window.clone())]);
             }
             Kind::AllGather | Kind::Gather { .. } | Kind::AllToAll => {
                 for member in 0..size {

@@ -12,25 +12,8 @@ use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::region::Target;
+use crate::comm::region::Target;
 use crate::error::{Error, Result};
-
-/// Processes that can open each other's files through `/proc`.
-#[derive(PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Host {
-    boot: String,
-    pid_namespace: u64,
-}
-
-impl Host {
-    pub fn this() -> Result<Self> {
-        let read = || -> io::Result<Self> {
-            let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-            Ok(Self { boot, pid_namespace: fs::metadata("/proc/self/ns/pid")?.ino() })
-        };
-        read().map_err(|cause| Error::system("read /proc, which shared memory needs", cause))
-    }
-}
 
 /// An open file of some process.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

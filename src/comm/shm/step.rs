@@ -4,10 +4,10 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::block::{LABEL, Slot};
-use super::region::Source;
 use super::wait::Waiter;
 use crate::comm::call::Signature;
-use crate::error::{Error, Result, error, who_did_what};
+use crate::comm::region::Source;
+use crate::error::Result;
 use crate::hash::stable_hash;
 
 /// Where a member's data is to be found.
@@ -85,7 +85,8 @@ impl<'a> Steps<'a> {
         let mine = self.next_slot().announce(self.waiter.signature, self.waiter.unit, place);
         self.advance()?;
         if (0..self.waiter.members.ranks.len()).any(|member| self.slot(member).call() != mine) {
-            return Err(self.mismatch());
+            let members = 0..self.waiter.members.ranks.len();
+            return Err(self.waiter.mismatch(members.map(|member| self.slot(member).describe())));
         }
         Ok(())
     }
@@ -115,17 +116,8 @@ impl<'a> Steps<'a> {
         // A member that gave up may have changed its buffer while this one was still reading it.
         fence(SeqCst);
         if self.waiter.block.failed_by(*self.step) {
-            return Err(self.waiter.abandoned());
+            return Err(self.waiter.abandoned(&[]));
         }
         Ok(())
-    }
-
-    fn mismatch(&self) -> Error {
-        let Waiter { members, number, .. } = self.waiter;
-        let deed = |(member, &rank): (usize, &usize)| {
-            (rank, format!("called {}", self.slot(member).describe()))
-        };
-        let deeds = who_did_what(members.ranks.iter().enumerate().map(deed));
-        error!(Mismatch, "collective #{number} on group {:?} differs: {deeds}", members.name)
     }
 }

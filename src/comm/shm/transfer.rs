@@ -9,12 +9,13 @@ use std::sync::atomic::fence;
 
 use super::block::STAGE;
 use super::peer::PeerArena;
-use super::region::{Source, Target};
 use super::step::Place;
 use super::wait::Waiter;
 use crate::comm::call::{Call, Kind, Signature};
+use crate::comm::region::{Source, Target};
+use crate::comm::turn::Direction;
 use crate::device::{View, ViewMut, kernels};
-use crate::error::{Result, error};
+use crate::error::Result;
 
 /// One direction of a transfer. Pieces are counted over the life of the pair.
 struct Half<D> {
@@ -97,13 +98,12 @@ fn refuse_deadlock(waiter: &Waiter<'_>, peer: usize, step: u64) -> Result<()> {
         return Ok(());
     }
     let theirs = match () {
-        () if in_collective => "is in a collective",
-        () if ahead(its_sends, my_receives) => "is sending to it too; use send_recv to swap",
-        () if ahead(its_receives, my_sends) => "is receiving from it too; use send_recv to swap",
+        () if in_collective => None,
+        () if ahead(its_sends, my_receives) => Some(Direction::Send),
+        () if ahead(its_receives, my_sends) => Some(Direction::Receive),
         () => return Ok(()),
     };
-    let (rank, peer) = (waiter.members.ranks[me], waiter.members.ranks[peer]);
-    Err(error!(Mismatch, "rank {rank} waits for rank {peer} in {waiter}, but rank {peer} {theirs}"))
+    Err(waiter.deadlock(peer, theirs))
 }
 
 impl<D> Half<D> {
@@ -169,17 +169,8 @@ impl<'a> Half<Target<'a>> {
     /// Takes the next piece, and returns what is left to do.
     fn receive(mut self, waiter: &Waiter<'_>, arenas: &mut [PeerArena]) -> Result<Option<Self>> {
         let (members, slot) = (waiter.members, waiter.block.send_slot(self.peer, self.next));
-        if slot.signature() != Some(self.signature) {
-            let amount = |of: Signature| format!("{} x {}", of.count, of.dtype);
-            let (sent, wanted) =
-                (slot.signature().map(amount).unwrap_or_default(), amount(self.signature));
-            let (sender, rank, group) =
-                (members.ranks[self.peer], members.ranks[members.me], &members.name);
-            return Err(error!(
-                Mismatch,
-                "on group {group:?}, rank {sender} sent {sent}, but rank {rank} expected {wanted}"
-            ));
-        }
+        let sent = slot.signature().ok_or_else(|| waiter.abandoned(&[self.peer]))?;
+        waiter.compare_transfer([self.peer, members.me], [sent, self.signature])?;
         self.place = slot.place();
         let piece = match self.place {
             Place::Stage => slot.stage.part(0..self.piece().len()),
@@ -189,7 +180,7 @@ impl<'a> Half<Target<'a>> {
         // A sender that gave up may have changed its buffer while it was being read.
         fence(SeqCst);
         if waiter.block.has_failed() {
-            return Err(waiter.abandoned());
+            return Err(waiter.abandoned(&[]));
         }
         self.next += 1;
         waiter.block.pair(members.me, self.peer).taken.store(self.next, SeqCst);

@@ -9,7 +9,7 @@ use rustix::io::{Errno, retry_on_intr, write};
 
 use super::lines::Piece;
 use crate::Error;
-use crate::launch::event::Stop;
+use crate::launch::stop::Stop;
 
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
 /// A status that wrapped could not be erased, so the terminal is told to cut it off.
@@ -96,7 +96,7 @@ impl Stream {
         };
         written.map_err(|cause| match cause {
             Errno::PIPE => Stop::ReaderLeft,
-            _ => Stop::CannotWrite(Error::system(format_args!("write to {self}"), cause)),
+            _ => Stop::CannotGoOn(Error::system(format_args!("write to {self}"), cause)),
         })
     }
 }

@@ -18,7 +18,8 @@ use rustix::io::retry_on_intr;
 
 use self::console::{Console, Origin, Stream};
 use self::source::Source;
-use super::event::{self, Event, Stop};
+use super::event::{self, Event};
+use super::stop::Stop;
 use crate::{Error, Result};
 
 /// How long pipes may stay open after the ranks have been killed. Only a child that left its rank's
@@ -32,12 +33,12 @@ pub(super) struct Relay {
 }
 
 /// The running relay, which sends [`Event::OutputDone`] as its last act.
-pub(super) struct RelayHandle(PipeWriter);
+pub(super) struct RelayHandle(Option<PipeWriter>);
 
 impl RelayHandle {
     /// Says that the ranks have ended.
-    pub fn wind_down(self) {
-        drop(self.0);
+    pub fn wind_down(&mut self) {
+        self.0 = None;
     }
 }
 
@@ -75,7 +76,7 @@ impl Relay {
             let _ = self.console.finish();
             let _ = events.send(Event::OutputDone);
         })?;
-        Ok(RelayHandle(handle))
+        Ok(RelayHandle(Some(handle)))
     }
 
     fn relay(&mut self, ranks_ended: &PipeReader) -> Result<(), Stop> {
@@ -96,7 +97,7 @@ impl Relay {
         let mut fds: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         retry_on_intr(|| poll(&mut fds, limit.as_ref()))
-            .map_err(|cause| Stop::CannotWrite(Error::system("wait for output", cause)))?;
+            .map_err(|cause| Stop::CannotGoOn(Error::system("wait for output", cause)))?;
         let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
 
         let alarmed = ready.get(self.sources.len()) == Some(&true);

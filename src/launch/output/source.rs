@@ -8,7 +8,7 @@ use rustix::io::ioctl_fionread;
 
 use super::console::{Console, Origin};
 use super::lines::Splitter;
-use crate::launch::event::Stop;
+use crate::launch::stop::Stop;
 use crate::{Error, Result};
 
 pub(super) struct Source {
@@ -51,7 +51,7 @@ impl Source {
         }
         if let Some((path, file)) = &mut self.log {
             file.write_all(&bytes).map_err(|cause| {
-                Stop::CannotWrite(Error::system(format_args!("write {}", path.display()), cause))
+                Stop::CannotGoOn(Error::system(format_args!("write {}", path.display()), cause))
             })?;
         }
         let Some(splitter) = &mut self.splitter else { return Ok(()) };

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use std::mem;
 use std::time::Duration;
 
-use super::{Link, REPLY};
-use crate::error::{Error, Result, error};
+use super::Link;
+use crate::error::Result;
+use crate::net::frame;
 use crate::world::ledger::{Entry, LedgerId};
-use crate::world::wire::{self, ToHub};
+use crate::world::wire::ToHub;
 
 pub(super) type Accounts = HashMap<LedgerId, Account>;
 
@@ -63,7 +64,7 @@ impl Link {
         drop(news);
         if !entries.is_empty() {
             // `listen` reports a broken connection.
-            let _ = wire::send(&*hub, &ToHub::Entries(entries));
+            let _ = frame::send(&*hub, &ToHub::Entries(entries));
         }
     }
 
@@ -99,25 +100,6 @@ impl Link {
                 && marks.iter().any(|&Mark(id, count)| news.accounts[&id].matched < count)
         });
         self.check()
-    }
-
-    /// Fails the job because `call` has passed its deadline. The hub works out who is at fault.
-    pub fn give_up(&self, call: &str, waited: Duration) -> Error {
-        let rank = self.rank;
-        let timed_out = format!("rank {rank} timed out after {waited:?}");
-        if self.hub.get().is_none() {
-            return self.fail(error!(Timeout, "{timed_out} in {call}"));
-        }
-        self.flush();
-        // A rank may have stopped after it entered the call, and then only its silence shows that.
-        for message in [ToHub::RollCall, ToHub::Stuck(call.into(), waited)] {
-            self.tell(&message);
-            self.wait(REPLY, |_| self.check().is_err());
-        }
-        let hub = if self.has_left(0) { "has left the job" } else { "does not answer" };
-        self.fail(
-            error!(Timeout, "{timed_out} waiting for rank 0 in {call}; rank 0 {hub}").blaming(0),
-        )
     }
 
     /// Waits until all of `ranks` have said goodbye, and says whether they did.

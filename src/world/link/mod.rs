@@ -1,6 +1,7 @@
 //! A rank's connection to the hub, and what it has learned there.
 
 mod accounts;
+mod stall;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -8,7 +9,7 @@ use std::io::{self, BufReader};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use once_cell::sync::OnceCell;
 use parking_lot::{Condvar, Mutex};
@@ -16,10 +17,15 @@ use parking_lot::{Condvar, Mutex};
 use self::accounts::Accounts;
 #[cfg(feature = "cuda")]
 pub(crate) use self::accounts::Mark;
+#[cfg(feature = "cli")]
+pub(super) use self::stall::INQUIRY;
 use super::env::Placement;
-use super::store::{self, FIRST_CAUSE};
-use super::wire::{self, FromHub, Hello, Invitation, MAX_MESSAGE, Meeting, ToHub};
+use super::host::Whereabouts;
+use super::journal::Journal;
+use super::store::{self, FIRST_CAUSE, SAVES_ON_SIGTERM};
+use super::wire::{self, FromHub, Hello, Invitation, Meeting, ToHub};
 use crate::error::{Error, Result, error};
+use crate::net::{self, Label, Token, frame};
 
 /// How long the hub may take over an answer that it can give at once.
 const REPLY: Duration = Duration::from_secs(1);
@@ -31,6 +37,10 @@ pub(crate) struct Link {
     rank: usize,
     /// Empty in a world of one.
     hub: OnceCell<Mutex<TcpStream>>,
+    first_rank: OnceCell<Whereabouts>,
+    /// Empty in a job on one host.
+    whereabouts: OnceCell<Whereabouts>,
+    pub journal: Journal,
     /// The store of our own launcher, which prints the first cause.
     launcher: Option<Mutex<store::Client>>,
     failure: OnceCell<Failure>,
@@ -50,6 +60,8 @@ struct News {
     notes: Option<Vec<Vec<u8>>>,
     left: HashSet<usize>,
     hub_closed: bool,
+    pongs: u64,
+    report: Option<String>,
     errands: usize,
     /// Whether the job's failure has overtaken an errand.
     errand_lost: bool,
@@ -64,6 +76,9 @@ impl Link {
         Arc::new(Self {
             rank,
             hub: OnceCell::new(),
+            first_rank: OnceCell::new(),
+            whereabouts: OnceCell::new(),
+            journal: Journal::default(),
             launcher: launcher.map(Mutex::new),
             failure: OnceCell::new(),
             news: Mutex::default(),
@@ -74,23 +89,20 @@ impl Link {
 
     pub(super) fn connect(
         self: &Arc<Self>,
-        to: Invitation,
+        to: &Invitation,
+        token: Token,
         place: Placement,
         timeout: Duration,
     ) -> Result<()> {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let hello = Hello {
-            token: to.token,
-            rank: place.rank,
-            size: place.size,
-            host,
-            pid: std::process::id(),
-        };
+        let hello = Hello { rank: place.rank, size: place.size, whereabouts: Whereabouts::here() };
+        self.first_rank.get_or_init(|| to.first_rank.clone());
         let open = || -> io::Result<()> {
-            let stream = TcpStream::connect_timeout(&to.address, timeout)?;
-            stream.set_nodelay(true)?;
+            let (start, stream) =
+                (Instant::now(), TcpStream::connect_timeout(&to.address, timeout)?);
+            net::knock(&stream, token, Label::default(), &|| start.elapsed() < timeout)?;
+            net::keep_watch(&stream, timeout)?;
             stream.set_write_timeout(Some(timeout))?;
-            wire::send(&stream, &hello)?;
+            frame::send(&stream, &hello)?;
             let (link, incoming) = (Arc::clone(self), stream.try_clone()?);
             self.hub.get_or_init(|| Mutex::new(stream));
             thread::Builder::new()
@@ -98,7 +110,22 @@ impl Link {
                 .spawn(move || link.listen(incoming))?;
             Ok(())
         };
-        open().map_err(|cause| Error::system(format!("reach rank 0 at {}", to.address), cause))
+        let action = format!("reach {} at {}", self.first_rank(), to.address);
+        open().map_err(|cause| Error::system(action, cause).blaming(0))
+    }
+
+    fn first_rank(&self) -> String {
+        self.first_rank.get().map_or("rank 0".into(), |place| format!("rank 0 ({place})"))
+    }
+
+    /// From now on, this rank's own faults say where it is.
+    pub(super) fn note_several_hosts(&self) {
+        self.whereabouts.get_or_init(Whereabouts::here);
+    }
+
+    /// Asks our launcher, if this rank has one, to allow time for a save after SIGTERM.
+    pub fn expect_preemption(&self) -> Result<()> {
+        self.launcher.iter().try_for_each(|store| store.lock().set(SAVES_ON_SIGTERM, b"yes"))
     }
 
     /// The first cause, if the job has failed.
@@ -119,15 +146,8 @@ impl Link {
     }
 
     pub fn own_fault(&self, deed: impl fmt::Display) -> Error {
-        error!(RankFailed, "rank {} {deed}", self.rank).blaming(self.rank)
-    }
-
-    /// As [`fail`](Self::fail), for what may be the symptom of a death that the hub is about to report.
-    pub fn fail_unless_explained(&self, symptom: Error) -> Error {
-        if self.hub.get().is_some() {
-            self.wait(REPLY, |_| self.check().is_err());
-        }
-        self.fail(symptom)
+        let place = self.whereabouts.get().map_or(String::new(), |place| format!(" ({place})"));
+        error!(RankFailed, "rank {}{place} {deed}", self.rank).blaming(self.rank)
     }
 
     pub fn has_left(&self, rank: usize) -> bool {
@@ -154,9 +174,7 @@ impl Link {
         let over = |news: &News| news.notes.is_some() || news.hub_closed || self.check().is_err();
         self.tell(&ToHub::Meet(meeting));
         if !self.wait(timeout, over) {
-            // Only the hub knows who is missing.
-            self.tell(&ToHub::Overdue(timeout));
-            self.wait(REPLY, over);
+            self.report_stuck(None, timeout);
         }
         let notes = self.news.lock().notes.take();
         notes.ok_or_else(|| {
@@ -168,7 +186,8 @@ impl Link {
             } else {
                 error!(
                     Timeout,
-                    "rank {rank} waited {timeout:?} to {purpose}, and rank 0 does not answer"
+                    "rank {rank} waited {timeout:?} to {purpose}, and {}",
+                    self.no_hub()
                 )
             };
             self.fail(cause.blaming(0))
@@ -201,19 +220,23 @@ impl Link {
 
     fn listen(&self, stream: TcpStream) {
         let mut reader = BufReader::new(stream);
-        while let Ok(message) = wire::receive(&mut reader, MAX_MESSAGE) {
-            match message {
-                FromHub::Met(notes) => self.update(|news| news.notes = Some(notes)),
-                FromHub::Left(rank) => _ = self.update(|news| news.left.insert(rank)),
-                FromHub::Matched(id, count) => {
+        let end = loop {
+            match frame::receive(&mut reader) {
+                Ok(FromHub::Met(notes)) => self.update(|news| news.notes = Some(notes)),
+                Ok(FromHub::Left(rank)) => _ = self.update(|news| news.left.insert(rank)),
+                Ok(FromHub::Matched(id, count)) => {
                     self.update(|news| news.accounts.entry(id).or_default().matched = count)
                 }
-                FromHub::RollCall => self.tell(&ToHub::Present),
-                FromHub::Failed(cause) => _ = self.record(cause),
+                Ok(FromHub::RollCall) => self.tell(&ToHub::Present(self.journal.position())),
+                Ok(FromHub::Report(report)) => self.update(|news| news.report = Some(report)),
+                Ok(FromHub::Pong) => self.update(|news| news.pongs += 1),
+                Ok(FromHub::Failed(cause)) => _ = self.record(cause),
+                Err(end) => break end,
             }
-        }
+        };
         if !self.has_left(0) && !self.has_left(self.rank) {
-            self.record(error!(RankFailed, "rank 0 died").blaming(0));
+            let fate = if net::is_unreachable(&end) { "is unreachable" } else { "died" };
+            self.record(error!(RankFailed, "{} {fate}", self.first_rank()).blaming(0));
         }
         self.update(|news| news.hub_closed = true);
     }
@@ -235,7 +258,7 @@ impl Link {
     fn tell(&self, message: &ToHub) {
         if let Some(hub) = self.hub.get() {
             // `listen` reports a broken connection.
-            let _ = wire::send(&*hub.lock(), message);
+            let _ = frame::send(&*hub.lock(), message);
         }
     }
 

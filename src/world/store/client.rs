@@ -2,16 +2,16 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::protocol::{self, KEY_EXISTS, MAX_KEY, MAX_VALUE, Request, WAIT_CANCELLED};
 use crate::error::{ensure, error};
+use crate::net::{self, Label, Token};
+use crate::world::env::{self, Launcher, SUPERVISED};
 use crate::{Error, Result};
 
-/// How long an address may take to accept, and a listener to show that it is a store.
+/// How long a listener may take to show that it is a store.
 const HANDSHAKE: Duration = Duration::from_secs(4);
-const MAX_BACKOFF: Duration = Duration::from_millis(100);
 
 pub(crate) struct Client {
     stream: TcpStream,
@@ -23,32 +23,39 @@ pub(crate) struct Client {
 
 impl Client {
     /// Connects, and keeps trying for `timeout`, since the store's host may start after us.
-    pub fn connect(host: &str, port: u16, timeout: Duration) -> Result<Self> {
-        let addresses = super::resolve(host, port)?;
-        let start = Instant::now();
-        let mut backoff = Duration::from_millis(1);
-        loop {
-            let mut refusal = io::Error::from(io::ErrorKind::AddrNotAvailable);
-            for &address in &addresses {
-                match dial(address, timeout.clamp(MAX_BACKOFF, HANDSHAKE)) {
-                    Ok(stream) => return Self::greet(stream, address, timeout.max(HANDSHAKE)),
-                    Err(cause) => refusal = cause,
-                }
-            }
-            let Some(left) = timeout.checked_sub(start.elapsed()) else {
-                return Err(error!(
-                    Timeout,
-                    "no store answered on {host} port {port} within {timeout:?}: {refusal}; check \
-                     MASTER_ADDR and MASTER_PORT, and that rank 0 has started"
-                ));
-            };
-            thread::sleep(backoff.min(left));
-            backoff = MAX_BACKOFF.min(backoff * 2);
-        }
+    pub fn connect(host: &str, port: u16, token: Option<Token>, timeout: Duration) -> Result<Self> {
+        let dialled = net::dial(host, port, timeout).and_then(|it| Ok((it.peer_addr()?, it)));
+        let (store, stream) = dialled.map_err(|refusal| {
+            error!(
+                Timeout,
+                "no store answered on {host} port {port} within {timeout:?}: {refusal}; check \
+                 MASTER_ADDR and MASTER_PORT, and that rank 0 has started"
+            )
+            .blaming(0)
+        })?;
+        Self::greet(stream, store, token, timeout.max(HANDSHAKE))
     }
 
-    fn greet(stream: TcpStream, store: SocketAddr, patience: Duration) -> Result<Self> {
+    /// Connects to this rank's launcher, if that is ours. It is up before any rank.
+    pub fn of_launcher() -> Result<Option<Self>> {
+        let address = env::setting(SUPERVISED).and_then(|text| text.parse::<SocketAddr>().ok());
+        let token = env::token().as_deref().map(Token::of);
+        let connect =
+            |it: SocketAddr| Self::connect(&it.ip().to_string(), it.port(), token, Duration::ZERO);
+        address.filter(|_| Launcher::find() == Some(Launcher::Ours)).map(connect).transpose()
+    }
+
+    fn greet(
+        stream: TcpStream,
+        store: SocketAddr,
+        token: Option<Token>,
+        patience: Duration,
+    ) -> Result<Self> {
+        let start = Instant::now();
         let handshake = || {
+            if let Some(token) = token {
+                net::knock(&stream, token, Label::default(), &|| start.elapsed() < HANDSHAKE)?;
+            }
             stream.set_nodelay(true)?;
             stream.set_write_timeout(Some(patience))?;
             stream.set_read_timeout(Some(HANDSHAKE))?;
@@ -59,13 +66,20 @@ impl Client {
         };
         handshake().map_err(|cause| {
             let port = store.port();
-            let found = if timed_out(&cause) { "no reply".into() } else { cause.to_string() };
-            error!(
+            let silent = timed_out(&cause) || cause.kind() == io::ErrorKind::TimedOut;
+            let found = if silent { "no reply; rank 0 may be stopped".into() } else { cause.to_string() };
+            let error = error!(
                 Environment,
-                "what listens on {store} does not answer as a store ({found}); if another program \
-                 uses port {port}, choose a free one with --master-port or MASTER_PORT"
-            )
+                "what listens on {store} does not answer as a store of this job ({found}); all ranks \
+                 need the same DEVICEMESH_TOKEN, if any, and if another program uses port {port}, \
+                 choose a free one with --master-port or MASTER_PORT"
+            );
+            if silent { error.blaming(0) } else { error }
         })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.store
     }
 
     /// Our address on the route to the store, which is where peers can reach us too.
@@ -117,6 +131,7 @@ impl Client {
         values: &[&[u8]],
         talk: impl FnOnce(&Self, &[u8]) -> io::Result<T>,
     ) -> Result<T> {
+        tracing::trace!("a request to the store");
         let wire_key = protocol::wire_key(key);
         ensure!(wire_key.len() <= MAX_KEY, "a store key of {} bytes is too long", key.len());
         for len in values.iter().map(|value| value.len()) {
@@ -195,16 +210,6 @@ impl Client {
             _ => cause,
         })
     }
-}
-
-fn dial(address: SocketAddr, timeout: Duration) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect_timeout(&address, timeout)?;
-    // Redialling a local port where nobody listens yet can pick that very port as the source,
-    // and TCP then connects the socket to itself.
-    if stream.local_addr()? == address {
-        return Err(io::ErrorKind::ConnectionRefused.into());
-    }
-    Ok(stream)
 }
 
 /// Linux reports the end of a socket's timeout as `EAGAIN`.

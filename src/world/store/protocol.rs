@@ -154,10 +154,9 @@ impl<'a> Cursor<'a> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_request_parses_once_its_last_byte_is_there() {
+    fn requests() -> [Request<'static>; 8] {
         let key = b"/key";
-        for request in [
+        [
             Request::Validate,
             Request::Set { key, value: b"value" },
             Request::CompareSet { key, expected: b"", desired: b"new" },
@@ -166,7 +165,26 @@ mod tests {
             Request::Wait { key },
             Request::CancelWait,
             Request::Ping { nonce: 7 },
-        ] {
+        ]
+    }
+
+    #[test]
+    fn whatever_parses_encodes_to_the_same_bytes() {
+        let encoded = |request: Request<'_>| {
+            let mut bytes = Vec::new();
+            request.encode(&mut bytes);
+            bytes
+        };
+        crate::net::fuzz::parser(requests().map(encoded).into(), |bytes| {
+            let Ok((request, rest)) = Request::parse(bytes) else { return false };
+            assert_eq!([&encoded(request)[..], rest].concat(), bytes);
+            true
+        });
+    }
+
+    #[test]
+    fn a_request_parses_once_its_last_byte_is_there() {
+        for request in requests() {
             let mut bytes = Vec::new();
             request.encode(&mut bytes);
             for len in 0..bytes.len() {

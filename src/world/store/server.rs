@@ -5,121 +5,109 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, retry_on_intr};
+use rustix::io::retry_on_intr;
 
 use super::protocol::{self, KEY_EXISTS, ParseError, Request, WAIT_CANCELLED};
-use crate::error::error;
+use crate::net::{self, Door, Reach, Token};
 use crate::{Error, Result};
 
-type Table = HashMap<Vec<u8>, Vec<u8>>;
+/// The most that keys and values take together. A job needs about 200 bytes for each rank and attempt.
+const MAX_BYTES: usize = 256 << 20;
 
 /// A running store. Dropping it closes every connection and frees the port.
 pub(crate) struct Server {
-    address: SocketAddr,
+    door: Door,
     table: Arc<Mutex<Table>>,
-    stop: UnixStream,
+    /// A byte here announces a newcomer, and its end stops the thread.
+    bell: UnixStream,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Server {
-    /// Listens on the address of `host` alone. Port 0 picks a free one.
-    pub fn bind(host: &str, port: u16) -> Result<Self> {
-        Self::start(listen(host, port)?).map_err(|cause| Error::system("start the store", cause))
+#[derive(Default)]
+struct Table {
+    values: HashMap<Vec<u8>, Vec<u8>>,
+    bytes: usize,
+}
+
+impl Table {
+    fn get(&self, key: &[u8]) -> Option<&[u8]> {
+        self.values.get(key).map(Vec::as_slice)
     }
 
-    fn start(listener: TcpListener) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        let address = listener.local_addr()?;
-        let (stop, stopped) = UnixStream::pair()?;
-        let table = Arc::default();
+    fn insert(&mut self, key: &[u8], value: &[u8]) -> Result<(), HangUp> {
+        let cost = |value: &[u8]| key.len() + value.len() + 100;
+        let bytes = self.bytes + cost(value) - self.get(key).map_or(0, cost);
+        self.bytes = (bytes <= MAX_BYTES).then_some(bytes).ok_or(HangUp)?;
+        self.values.insert(key.into(), value.into());
+        Ok(())
+    }
+}
+
+impl Server {
+    /// Port 0 picks a free one.
+    pub fn bind(host: &str, port: u16, reach: Reach, token: Option<Token>) -> Result<Self> {
+        Self::start(net::listen(host, port, reach)?, token)
+            .map_err(|cause| Error::system("start the store", cause))
+    }
+
+    fn start(listener: TcpListener, token: Option<Token>) -> io::Result<Self> {
+        let ((bell, rung), (admitted, newcomers)) = (UnixStream::pair()?, mpsc::channel());
+        let (mut ringer, table) = (bell.try_clone()?, Arc::default());
+        let admit = move |stream, _| _ = admitted.send(stream).map(|()| ringer.write(&[0]));
+        let door = Door::open(listener, token, admit)?;
         let thread = thread::Builder::new().name("store".into()).spawn({
             let table = Arc::clone(&table);
             move || {
-                if let Err(cause) = serve(&listener, &stopped, &table) {
+                if let Err(cause) = serve(&rung, &newcomers, &table) {
                     tracing::error!(%cause, "the store cannot poll its connections");
                 }
             }
         })?;
-        Ok(Self { address, table, stop, thread: Some(thread) })
+        Ok(Self { door, table, bell, thread: Some(thread) })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.door.address()
     }
 
     /// What `key` holds now.
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
-        self.table.lock().get(&protocol::wire_key(key)).cloned()
+        self.table.lock().get(&protocol::wire_key(key)).map(Vec::from)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = self.stop.shutdown(Shutdown::Both);
+        let _ = self.bell.shutdown(Shutdown::Both);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn listen(host: &str, port: u16) -> Result<TcpListener> {
-    let mut refusal = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for address in super::resolve(host, port)? {
-        match TcpListener::bind(address) {
-            Ok(listener) => return Ok(listener),
-            // Moving on to the next address would leave our clients talking to the port's owner.
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
-                return Err(error!(
-                    System,
-                    "port {port} on {host} is already in use; end the job that holds it, or choose \
-                     another with --master-port, --rdzv-endpoint or MASTER_PORT"
-                ));
-            }
-            Err(cause) => refusal = cause,
-        }
-    }
-    Err(error!(
-        System,
-        "cannot listen on {host} port {port}: {refusal}; the store needs an address of this host \
-         and a port that it may use"
-    ))
-}
-
-fn serve(listener: &TcpListener, stopped: &UnixStream, table: &Mutex<Table>) -> io::Result<()> {
+fn serve(
+    mut bell: &UnixStream,
+    newcomers: &Receiver<TcpStream>,
+    table: &Mutex<Table>,
+) -> io::Result<()> {
     let mut connections: Vec<Connection> = Vec::new();
     loop {
-        let mut fds =
-            vec![PollFd::new(stopped, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
+        let mut fds = vec![PollFd::new(bell, PollFlags::IN)];
         fds.extend(connections.iter().map(Connection::interest));
         retry_on_intr(|| poll(&mut fds, None))?;
         let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-        let (stop, knock, mut ready) = (ready[0], ready[1], ready[2..].iter().copied());
-        if stop {
+        let (rang, mut ready) = (ready[0], ready[1..].iter().copied());
+        if rang && bell.read(&mut [0; 64])? == 0 {
             return Ok(());
         }
 
         let mut table = table.lock();
         connections.retain_mut(|c| ready.next() == Some(false) || c.advance(&mut table).is_ok());
         connections.iter_mut().for_each(|connection| connection.end_wait(&table));
-        drop(table);
-        if knock {
-            admit(listener, &mut connections);
-        }
-    }
-}
-
-fn admit(listener: &TcpListener, connections: &mut Vec<Connection>) {
-    match listener.accept() {
-        Ok((stream, _)) => connections.extend(Connection::new(stream)),
-        // Silent strays must not keep a rank out. The pause keeps us from spinning if none is left.
-        Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
-            connections.retain(|connection| connection.validated);
-            thread::sleep(Duration::from_millis(10));
-        }
-        Err(_) => {}
+        connections.extend(newcomers.try_iter().flat_map(Connection::new));
     }
 }
 
@@ -138,7 +126,6 @@ struct HangUp;
 impl Connection {
     fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        stream.set_nodelay(true)?;
         Ok(Self { stream, validated: false, awaited: None, inbox: vec![], outbox: vec![] })
     }
 
@@ -186,20 +173,18 @@ impl Connection {
         match request {
             Request::Validate => self.validated = true,
             _ if !self.validated => return Err(HangUp),
-            Request::Set { key, value } => {
-                table.insert(key.into(), value.into());
-            }
+            Request::Set { key, value } => table.insert(key, value)?,
             Request::CompareSet { key, expected, desired } => {
-                if table.get(key).map_or(&[][..], Vec::as_slice) == expected {
-                    table.insert(key.into(), desired.into());
+                if table.get(key).unwrap_or_default() == expected {
+                    table.insert(key, desired)?;
                 }
-                protocol::put_blob(reply, table.get(key).map_or(expected, Vec::as_slice));
+                protocol::put_blob(reply, table.get(key).unwrap_or(expected));
             }
             Request::Get { key } => protocol::put_blob(reply, table.get(key).ok_or(HangUp)?),
             Request::Add { key, amount } => {
-                let held = table.get(key).map_or(Some(0), |text| decimal(text));
+                let held = table.get(key).map_or(Some(0), decimal);
                 let sum = held.and_then(|held| held.checked_add(amount)).ok_or(HangUp)?;
-                table.insert(key.into(), sum.to_string().into());
+                table.insert(key, sum.to_string().as_bytes())?;
                 reply.extend(sum.to_le_bytes());
             }
             Request::Wait { key } => {
@@ -216,7 +201,7 @@ impl Connection {
     }
 
     fn end_wait(&mut self, table: &Table) {
-        if self.awaited.take_if(|key| table.contains_key(key)).is_some() {
+        if self.awaited.take_if(|key| table.get(key).is_some()).is_some() {
             self.outbox.push(KEY_EXISTS);
         }
     }

@@ -8,19 +8,20 @@ use std::time::Duration;
 use super::protocol::MAX_VALUE;
 use super::{Client, Server};
 use crate::ErrorKind;
+use crate::net::Reach::ThisHost;
 
 const HOST: &str = "127.0.0.1";
 const LONG: Duration = Duration::from_secs(20);
 const SHORT: Duration = Duration::from_millis(20);
 
 fn store() -> (Server, Client) {
-    let server = Server::bind("localhost", 0).unwrap();
+    let server = Server::bind("localhost", 0, ThisHost, None).unwrap();
     let client = join(&server);
     (server, client)
 }
 
 fn join(server: &Server) -> Client {
-    Client::connect("localhost", server.address().port(), LONG).unwrap()
+    Client::connect("localhost", server.address().port(), None, LONG).unwrap()
 }
 
 #[test]
@@ -70,11 +71,11 @@ fn the_first_compare_set_wins() {
 
 #[test]
 fn a_client_waits_for_a_late_server_up_to_its_timeout() {
-    let port = Server::bind(HOST, 0).unwrap().address().port();
-    assert_eq!(Client::connect(HOST, port, SHORT).err().unwrap().kind(), ErrorKind::Timeout);
-    let early = thread::spawn(move || Client::connect(HOST, port, LONG)?.add("count", 1));
+    let port = Server::bind(HOST, 0, ThisHost, None).unwrap().address().port();
+    assert_eq!(Client::connect(HOST, port, None, SHORT).err().unwrap().kind(), ErrorKind::Timeout);
+    let early = thread::spawn(move || Client::connect(HOST, port, None, LONG)?.add("count", 1));
     thread::sleep(SHORT);
-    let _server = Server::bind(HOST, port).unwrap();
+    let _server = Server::bind(HOST, port, ThisHost, None).unwrap();
     assert_eq!(early.join().unwrap(), Ok(1));
 }
 
@@ -82,13 +83,13 @@ fn a_client_waits_for_a_late_server_up_to_its_timeout() {
 fn a_dropped_server_ends_waits_and_frees_its_port() {
     let (server, mut client) = store();
     let port = server.address().port();
-    let taken = Server::bind(HOST, port).err().unwrap().to_string();
+    let taken = Server::bind(HOST, port, ThisHost, None).err().unwrap().to_string();
     assert!(taken.contains(&format!("port {port} on {HOST} is already in use")), "{taken}");
 
     let waiting = thread::spawn(move || client.get("never", LONG));
     drop(server);
     assert!(waiting.join().unwrap().unwrap_err().to_string().contains("lost the store"));
-    Server::bind(HOST, port).unwrap();
+    Server::bind(HOST, port, ThisHost, None).unwrap();
 }
 
 #[test]
@@ -110,6 +111,6 @@ fn strays_are_dropped_and_harm_nobody() {
 fn a_listener_that_is_no_store_is_an_error_long_before_the_timeout() {
     let silent = TcpListener::bind((HOST, 0)).unwrap();
     let port = silent.local_addr().unwrap().port();
-    let error = Client::connect(HOST, port, Duration::MAX).err().unwrap().to_string();
+    let error = Client::connect(HOST, port, None, Duration::MAX).err().unwrap().to_string();
     assert!(error.contains("does not answer as a store"), "{error}");
 }

@@ -1,5 +1,7 @@
 //! The benchmark's model: square linear layers, each with a ReLU and a unit of its own.
 
+use std::time::Instant;
+
 use devicemesh::model::{UnitId, Units};
 use devicemesh::nn::Activation::Relu;
 use devicemesh::nn::{Linear, Loss, Matrix};
@@ -20,12 +22,13 @@ impl Mlp {
         (Self { layers: (0..layers).map(layer).collect() }, units)
     }
 
+    /// Also says when backward began.
     pub fn forward_and_backward(
         &self,
         model: &impl DataParallel,
         input: &Matrix,
         target: &Matrix,
-    ) -> Result<Loss> {
+    ) -> Result<(Loss, Instant)> {
         let mut outputs: Vec<Matrix> = Vec::with_capacity(self.layers.len());
         for (unit, layer) in &self.layers {
             let x = outputs.last().unwrap_or(input);
@@ -33,7 +36,7 @@ impl Mlp {
         }
         let loss = Loss::mean_squared_error(outputs.last().unwrap_or(input), target)?;
 
-        let mut carried = None;
+        let (turn, mut carried) = (Instant::now(), None);
         for (unit, layer) in self.layers.iter().rev() {
             let Some(y) = outputs.pop() else { break };
             // A ReLU's output is positive just where its input is, so only the output was kept.
@@ -43,6 +46,6 @@ impl Mlp {
                 None => layer.backward_params(grads, input, &dy).map(|()| None),
             })?;
         }
-        Ok(loss)
+        Ok((loss, turn))
     }
 }

@@ -78,6 +78,8 @@ struct Report {
     device: String,
     parameters: usize,
     step_ms: f64,
+    /// By the host's clock, which on a GPU sees only the launches.
+    backward_ms: f64,
     /// The part of a step in which the average rank was held up by communication.
     wait_ms: f64,
     /// With the mesh built, before the model.
@@ -161,18 +163,20 @@ impl Args {
 
         // One column for each figure, filled beforehand so that keeping them grows nothing.
         let total = self.warmup as usize + self.steps as usize;
-        let [mut times, mut waits, mut mibs, mut losses] =
-            [(); 4].map(|()| vec![f64::NAN; self.steps as usize]);
+        let [mut times, mut backwards, mut waits, mut mibs, mut losses] =
+            [(); 5].map(|()| vec![f64::NAN; self.steps as usize]);
         for step in 0..total {
             let (start, waited) = (Instant::now(), model.waited());
-            let loss = mlp.forward_and_backward(model, &input, &target)?;
+            let (loss, turn) = mlp.forward_and_backward(model, &input, &target)?;
+            let backward = turn.elapsed();
             model.update(&mut |shard| optimizer.update(first_part(shard, parts)?))?;
             everyone.barrier()?;
-            let figures =
-                [start.elapsed(), model.waited() - waited].map(|time| time.as_secs_f64() * 1e3);
+            let figures = [start.elapsed(), backward, model.waited() - waited]
+                .map(|time| time.as_secs_f64() * 1e3);
             let (loss, used) = (loss.value()?, mib(&everyone)?);
             if let Some(at) = step.checked_sub(self.warmup as usize) {
-                ([times[at], waits[at]], mibs[at], losses[at]) = (figures, used, loss);
+                ([times[at], backwards[at], waits[at]], mibs[at], losses[at]) =
+                    (figures, used, loss);
             }
         }
         Ok(Report {
@@ -181,6 +185,7 @@ impl Args {
             device: device.kind().to_string(),
             parameters,
             step_ms: combine(&everyone, ReduceOp::Max, median(times))?,
+            backward_ms: combine(&everyone, ReduceOp::Max, median(backwards))?,
             wait_ms: combine(&everyone, ReduceOp::Avg, median(waits))?,
             idle_mib,
             first_mib: mibs[0],

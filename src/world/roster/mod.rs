@@ -1,21 +1,26 @@
 //! The hub's knowledge: who is here, who waits for whom, and why the job failed.
 
+mod inquiry;
+
 use std::collections::HashMap;
-use std::mem;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
-use std::time::Duration;
+use std::{io, mem};
 
+pub(super) use self::inquiry::Inquiry;
+use super::host::Whereabouts;
+use super::journal::Position;
 use super::ledger::{Entry, Ledger, LedgerId};
-use super::wire::{self, FromHub, Hello, Meeting, ToHub};
+use super::wire::{FromHub, Hello, Meeting, ToHub};
 use crate::error::{Error, Ranks, error, who_did_what};
+use crate::net::{self, frame};
 
 pub(super) struct Roster {
     seats: Vec<Seat>,
     cause: Option<Error>,
     ledgers: HashMap<LedgerId, Ledger>,
-    /// Once there has been a roll call, the ranks that have not answered it.
-    silent: Option<Vec<usize>>,
+    /// Whether a rank has passed a deadline.
+    stuck: bool,
 }
 
 #[derive(Default)]
@@ -29,9 +34,10 @@ enum Seat {
 
 struct Member {
     stream: Arc<TcpStream>,
-    /// The host and the process id, for messages.
-    whereabouts: String,
+    whereabouts: Whereabouts,
     meeting: Option<Meeting>,
+    /// Its answer to the last roll call.
+    position: Option<Position>,
 }
 
 impl Roster {
@@ -40,7 +46,7 @@ impl Roster {
             seats: (0..size).map(|_| Seat::Empty).collect(),
             cause: None,
             ledgers: HashMap::new(),
-            silent: None,
+            stuck: false,
         }
     }
 
@@ -61,7 +67,7 @@ impl Roster {
     }
 
     /// Seats a newcomer, or tells it why the job cannot go on.
-    pub fn admit(&mut self, hello: &Hello, stream: Arc<TcpStream>) -> bool {
+    pub fn admit(&mut self, hello: Hello, stream: Arc<TcpStream>) -> bool {
         let (rank, size) = (hello.rank, self.seats.len());
         if hello.size != size {
             let theirs = hello.size;
@@ -73,28 +79,19 @@ impl Roster {
             self.fail(error!(Mismatch, "two processes claim to be rank {rank}; check RANK"));
         }
         if let Some(cause) = &self.cause {
-            let _ = wire::send(&*stream, &FromHub::Failed(cause.clone()));
+            let _ = frame::send(&*stream, &FromHub::Failed(cause.clone()));
             return false;
         }
-        let whereabouts = format!("host {}, pid {}", hello.host, hello.pid);
-        self.seats[rank] = Seat::Taken(Member { stream, whereabouts, meeting: None });
+        let whereabouts = hello.whereabouts;
+        self.seats[rank] =
+            Seat::Taken(Member { stream, whereabouts, meeting: None, position: None });
         true
     }
 
-    pub fn hear(&mut self, rank: usize, message: ToHub) {
+    pub fn hear(&mut self, rank: usize, message: ToHub) -> Option<Inquiry> {
         match message {
             ToHub::Meet(meeting) => self.meet(rank, meeting),
             ToHub::Fail(cause) => self.fail(cause),
-            ToHub::Overdue(waited) => {
-                let Some(meeting) = self.meeting(rank) else { return };
-                let mut absent = meeting.members.clone();
-                absent.retain(|&peer| {
-                    self.meeting(peer).is_none_or(|m| m.members != meeting.members)
-                });
-                let (who, purpose) = (Ranks(&absent), &meeting.purpose);
-                let cause = error!(Timeout, "rank {rank} waited {waited:?} for {who} to {purpose}");
-                self.fail(cause.blaming(absent.first().copied().unwrap_or(rank)));
-            }
             ToHub::Goodbye => {
                 if let Some(cause) = (0..self.seats.len()).find_map(|r| self.stood_up(r, rank)) {
                     self.fail(cause);
@@ -119,25 +116,38 @@ impl Roster {
                     self.fail(cause);
                 }
             }
-            ToHub::RollCall if self.silent.is_some() => {}
-            ToHub::RollCall => {
-                self.silent = Some(self.present().collect());
-                self.tell_all(&FromHub::RollCall);
+            ToHub::Present(position) => {
+                if let Seat::Taken(member) = &mut self.seats[rank] {
+                    member.position = Some(position);
+                }
             }
-            ToHub::Present => {
-                self.silent.iter_mut().for_each(|silent| silent.retain(|&other| other != rank))
-            }
-            ToHub::Stuck(call, waited) => self.fail(self.blame(rank, &call, waited)),
+            ToHub::Ping => self.tell(rank, &FromHub::Pong),
+            ToHub::Inquire => return Some(Inquiry::Report),
+            // Many ranks give up at once, and one verdict serves them all.
+            ToHub::Stuck(..) if mem::replace(&mut self.stuck, true) => {}
+            ToHub::Stuck(call, waited) => return Some(Inquiry::Deadline(call, waited)),
         }
+        None
     }
 
-    /// A connection has closed, which is a death unless a goodbye came first.
-    pub fn lose(&mut self, rank: usize) {
-        if let Seat::Taken(Member { whereabouts, .. }) =
-            mem::replace(&mut self.seats[rank], Seat::Left(None))
-        {
-            self.fail(error!(RankFailed, "rank {rank} ({whereabouts}) died").blaming(rank));
+    /// A connection has ended, which is a death unless a goodbye came first.
+    pub fn lose(&mut self, rank: usize, end: &io::Error) {
+        if let Seat::Taken(Member { whereabouts, .. }) = &self.seats[rank] {
+            let is_there = |&other: &usize| matches!(&self.seats[other], Seat::Taken(it) if it.whereabouts.host == whereabouts.host);
+            let cause = if net::is_unreachable(end) {
+                let ranks = Vec::from_iter((0..self.seats.len()).filter(is_there));
+                error!(
+                    RankFailed,
+                    "host {}, with {}, is unreachable",
+                    whereabouts.host,
+                    Ranks(&ranks)
+                )
+            } else {
+                error!(RankFailed, "rank {rank} ({whereabouts}) died")
+            };
+            self.fail(cause.blaming(rank));
         }
+        self.seats[rank] = Seat::Left(None);
     }
 
     pub fn disconnect_all(&mut self) {
@@ -202,10 +212,6 @@ impl Roster {
         Some(cause.blaming(gone))
     }
 
-    fn present(&self) -> impl Iterator<Item = usize> {
-        (0..self.seats.len()).filter(|&rank| matches!(self.seats[rank], Seat::Taken(_)))
-    }
-
     fn enter(&mut self, rank: usize, id: LedgerId, entries: Vec<Entry>) -> Result<(), Error> {
         let Some(ledger) = self.ledgers.get_mut(&id) else { return Ok(()) };
         let before = ledger.matched.clone();
@@ -222,36 +228,16 @@ impl Roster {
         Ok(())
     }
 
-    /// The error for a call on a ledger that has passed its deadline. At fault are the ranks that do not
-    /// answer, or else those that keep others waiting and wait for nobody themselves.
-    fn blame(&self, rank: usize, call: &str, waited: Duration) -> Error {
-        let ledgers = || self.ledgers.values();
-        let awaited = Vec::from_iter(
-            self.present().filter(|&peer| ledgers().any(|l| l.awaits(peer).is_some())),
-        );
-        let idle =
-            awaited.iter().copied().filter(|&peer| !ledgers().any(|ledger| ledger.holds_up(peer)));
-        let (culprits, reason) =
-            match (self.silent.clone().unwrap_or_default(), Vec::from_iter(idle)) {
-                (silent, _) if !silent.is_empty() => (silent, "; no answer comes from there"),
-                (_, idle) if !idle.is_empty() => (idle, ""),
-                _ => {
-                    (awaited, "; on GPUs, ranks must also call different groups in the same order")
-                }
-            };
-        let who =
-            if culprits.is_empty() { "the GPUs".into() } else { Ranks(&culprits).to_string() };
-        let cause = error!(
-            Timeout,
-            "rank {rank} timed out after {waited:?} waiting for {who} in {call}{reason}"
-        );
-        cause.blaming(culprits.first().copied().unwrap_or(rank))
-    }
-
     fn fail(&mut self, cause: Error) {
         if self.cause.is_none() {
             self.tell_all(&FromHub::Failed(cause.clone()));
             self.cause = Some(cause);
+        }
+    }
+
+    fn tell(&self, rank: usize, message: &FromHub) {
+        if let Seat::Taken(member) | Seat::Left(Some(member)) = &self.seats[rank] {
+            member.tell(message);
         }
     }
 
@@ -276,6 +262,6 @@ fn left_behind(ledger: &Ledger, gone: usize) -> Option<Error> {
 impl Member {
     fn tell(&self, message: &FromHub) {
         // The thread that reads this connection reports it if it is broken.
-        let _ = wire::send(&*self.stream, message);
+        let _ = frame::send(&*self.stream, message);
     }
 }

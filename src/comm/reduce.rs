@@ -4,23 +4,32 @@ use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::block::MAX_MEMBERS;
 use super::region::{Source, Target};
 use crate::comm::ReduceOp;
 use crate::device::{DType, vectorised, with_element};
+
+/// The most sources, and so the most members of a CPU group.
+pub(super) const MAX_MEMBERS: usize = 1024;
 
 /// The elements that are combined at a time, which fit in vector registers.
 const LANES: usize = 32;
 
 /// Combines equally long `sources` and writes the result to every target, which may be a source too.
-pub(super) fn reduce(dtype: DType, op: ReduceOp, sources: &[Source<'_>], targets: &[Target<'_>]) {
-    with_element!(dtype, T => tree::<T>(op, sources, targets));
+/// They stand for so many `members`, by which an average is divided.
+pub(super) fn reduce(
+    dtype: DType,
+    op: ReduceOp,
+    members: usize,
+    sources: &[Source<'_>],
+    targets: &[Target<'_>],
+) {
+    with_element!(dtype, T => tree::<T>(op, members, sources, targets));
 }
 
 vectorised! {
     /// Combines adjacent pairs, then adjacent pairs of those, and so on. The tail is a chunk like
     /// any other, padded with zeros, so an element's result does not depend on where it lies.
-    fn tree<T: Reducible>(op: ReduceOp, sources: &[Source<'_>], targets: &[Target<'_>]) {
+    fn tree<T: Reducible>(op: ReduceOp, members: usize, sources: &[Source<'_>], targets: &[Target<'_>]) {
         // Subtrees that wait for their right-hand neighbour, largest first.
         let mut waiting = [[T::Wide::default(); LANES]; MAX_MEMBERS.ilog2() as usize];
         let (pairs, last) = sources.split_at((sources.len() - 1) & !1);
@@ -41,7 +50,7 @@ vectorised! {
             }
             if op == ReduceOp::Avg {
                 for lane in &mut value {
-                    *lane = lane.over(sources.len());
+                    *lane = lane.over(members);
                 }
             }
             let result = T::narrow(value);

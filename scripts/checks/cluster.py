@@ -1,0 +1,153 @@
+"""Two hosts under the launchers that clusters have, and the long campaigns of faults."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from . import example, output, python_with, require
+from .hosts import Hosts, make_hosts
+
+EXAMPLES = [("2d_setup", ""), ("3d_slicing", ""), ("hsdp", "--steps 40"), ("ddp", "--steps 40")]
+
+
+def compare(launcher: str, start: Callable[[list[str]], str]) -> None:
+    for command in (example(*it) for it in EXAMPLES):
+        launched, alone = (
+            sorted(line for line in text.splitlines() if "memory" not in line)
+            for text in (start(command), output(*command))
+        )
+        require(launched == alone != [], f"{command[0]} prints the same on 2 hosts under {launcher}")
+
+
+def two_hosts(_sample: bool) -> None:
+    with make_hosts(2) as hosts:
+        compare("devicemesh run", lambda command: hosts.launch(4, *command))
+
+
+def two_hosts_torchrun(_sample: bool) -> None:
+    program = shutil.which("torchrun") or f"{python_with('torch', 'numpy')}/torchrun"
+    torchrun = [program, "--no-python", "--nnodes=2", "--nproc_per_node=4"]
+    static, c10d = (
+        ["--master_addr=a", "--node_rank=NODE"],
+        ["--rdzv_backend=c10d", "--rdzv_endpoint=a", "--rdzv_id=1"],
+    )
+    with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
+        compare("torchrun, static", lambda command: hosts.run(*torchrun, *static, *command))
+        compare("torchrun, c10d", lambda command: hosts.run(*torchrun, *c10d, *command))
+        once = f'[ $RANK = 5 ] && mkdir {folder}/killed 2>/dev/null && exec timeout -s KILL 3 "$@"; exec "$@"'
+        command = example("hsdp", "--steps 200")
+        again = hosts.run(*torchrun, *c10d, "--max_restarts=3", "sh", "-c", once, "sh", *command)
+        same = again.splitlines()[-1] == output(*command).splitlines()[-1]
+        require(same and again.count("step 1 ") > 1, "torchrun restarts a job that lost a rank")
+
+
+def mpirun(hosts: Hosts, folder: str, command: list[str]) -> str:
+    agent = Path(folder, "to-b")
+    agent.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts.on(1))} sh -c "$*"\n')
+    agent.chmod(0o755)
+    flags = f"--allow-run-as-root --host a:4,b:4 --bind-to none --mca plm_rsh_agent {agent} --mca mpi_yield_when_idle 1"
+    return output(*hosts.on(0), "mpirun", *flags.split(), "-x", "MASTER_ADDR=a", *command)
+
+
+def two_hosts_mpirun(_sample: bool) -> None:
+    with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
+        compare("mpirun", lambda command: mpirun(hosts, folder, command))
+
+
+def two_hosts_over_mpi(_sample: bool) -> None:
+    # Apart, because it takes the place of the example without the feature.
+    build = ["cargo", "build", "--release", "--quiet", "--example", "hsdp"]
+    with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
+        output(*build, "--features", "mpi")
+        program, *flags = example("hsdp", "--steps 20")
+        with_mpi = shutil.copy(program, folder)
+        output(*build)
+        texts = (
+            mpirun(hosts, folder, ["env", "DEVICEMESH_TRANSPORT=mpi", with_mpi, *flags]),
+            output(program, *flags),
+        )
+    theirs, ours = ([float(number) for number in re.findall(r"(?:loss|norm) (\S+)", text)] for text in texts)
+    gap = max(abs(a - b) for a, b in zip(theirs, ours, strict=True))
+    require(gap < 1e-5, f"over MPI, losses and norms are within {gap:.1e} of those on one host")
+
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=a(10.0.0.1)
+AuthInfo=socket={0}/munge
+SlurmUser=root
+StateSaveLocation={0}/state
+SlurmdSpoolDir={0}/spool-%n
+SlurmctldPidFile={0}/controller.pid
+SlurmdPidFile={0}/%n.pid
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+NodeName=a NodeAddr=10.0.0.1 CPUs=4
+NodeName=b NodeAddr=10.0.0.2 CPUs=4
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+def two_hosts_srun(_sample: bool) -> None:
+    require(bool(shutil.which("slurmd")) and os.geteuid() == 0, "this is root, and has Debian's slurm-wlm")
+    with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
+        Path(folder, "slurm.conf").write_text(SLURM_CONF.format(folder))
+        Path(folder, "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        output("mungekey", "--keyfile", f"{folder}/key")
+        files = " ".join(f"--{name}-file {folder}/{name}" for name in ("key", "pid", "seed"))
+        on = [[*hosts.on(host), "env", f"SLURM_CONF={folder}/slurm.conf"] for host in (0, 1)]
+        services = [
+            (0, f"munged -Ff --socket {folder}/munge {files}"),
+            (0, "slurmctld -D"),
+            (0, "slurmd -D"),
+            (1, "slurmd -D"),
+        ]
+        with open(Path(folder, "log"), "w") as log:
+            daemons = [subprocess.Popen([*on[host], *words.split()], stderr=log) for host, words in services]
+        try:
+            srun = [*on[0], "timeout", "120", "srun", "--quiet", "--nodes=2", "--ntasks-per-node=4"]
+            compare("srun", lambda command: output(*srun, *command))
+        except subprocess.CalledProcessError:
+            print(Path(folder, "log").read_text())
+            raise
+        finally:
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait()
+
+
+def faults(_sample: bool) -> None:
+    test = ["cargo", "test", "--quiet", "--test", "cluster", "faults", "--", "--nocapture"]
+    report = output(*test, DEVICEMESH_TEST_SCALE="20", DEVICEMESH_TEST_NAMESPACES="required")
+    trials, deadline, deaths, others = re.findall(
+        r"trials (\d+) deadline (\S+) deaths (\S+) others (\S+)", report
+    )[0]
+    require(
+        int(trials) >= 100 and float(deaths) < 2,
+        f"in {trials} trials, all learn of a death within {deaths} s",
+    )
+    # The roll call follows the deadline, and so does the wait for a hub that is silent.
+    require(
+        float(others) < float(deadline) + 3,
+        f"and of other faults within {others} s, at a timeout of {deadline} s",
+    )
+
+
+def fuzzing(_sample: bool) -> None:
+    report = output(
+        "cargo", "test", "--quiet", "--lib", "--", "damaged", "whatever_parses", DEVICEMESH_TEST_SCALE="100"
+    )
+    require("ok. 4 passed" in report, "each parser bears 500,000 damaged messages")
+
+
+def slow_link(_sample: bool) -> None:
+    report = output("benches/slow-link")
+    require(float(report.split()[-1].rstrip("%")) >= 70, f"on a slow link:\n{report}")
+
+
+SAMPLED: list[Callable[[bool], None]] = [two_hosts_mpirun]
+REST = [two_hosts, two_hosts_torchrun, two_hosts_over_mpi, two_hosts_srun, faults, fuzzing, slow_link]

@@ -1,0 +1,95 @@
+//! What members that share no memory tell each other ahead of a call's data.
+
+use serde::{Deserialize, Serialize};
+
+use super::call::{Call, Signature};
+use super::turn::Turn;
+use crate::device::ViewMut;
+use crate::error::{Result, error};
+use crate::hash::stable_hash;
+
+/// The bytes of a unit's name that are kept for messages.
+const LABEL: usize = 96;
+
+/// A header's size is fixed, and the data's follows from the receiver's own call. So nothing that a peer
+/// says is ever taken as a length.
+pub(super) type Encoded = [u8; 160];
+pub(super) const BLANK: Encoded = [0; size_of::<Encoded>()];
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Header {
+    Collective {
+        signature: Signature,
+        unit: u64,
+        label: String,
+    },
+    /// The halves of a transfer that concern the member who gets this.
+    Transfer {
+        sends: Option<Signature>,
+        receives: Option<Signature>,
+    },
+}
+
+impl Header {
+    pub fn of_collective(Turn { signature, unit, .. }: &Turn<'_>) -> Self {
+        let label = unit[..unit.floor_char_boundary(LABEL)].into();
+        Self::Collective { signature: *signature, unit: stable_hash(unit.as_bytes()), label }
+    }
+
+    /// The signatures of a transfer's send and of its receive.
+    pub fn halves(call: &Call<'_>) -> [Signature; 2] {
+        [call.input, call.output.as_ref().map(ViewMut::view)].map(|it| Signature::of(call.kind, it))
+    }
+
+    pub fn encode(&self) -> Encoded {
+        let mut bytes = BLANK;
+        postcard::to_slice(self, &mut bytes).expect("the longest header fits");
+        bytes
+    }
+
+    pub fn decode(bytes: &Encoded) -> Result<Self> {
+        postcard::from_bytes(bytes).map_err(|cause| {
+            error!(Mismatch, "cannot read a peer's call ({cause}); do all ranks run one program?")
+        })
+    }
+
+    /// Fails unless the headers of all members are the same.
+    pub fn compare(turn: &Turn<'_>, all: &[Encoded]) -> Result<()> {
+        let describe = |bytes| match Self::decode(bytes) {
+            Ok(Self::Collective { signature, label, .. }) => signature.describe(&label),
+            _ => "something else".into(),
+        };
+        let same = all.iter().all(|header| *header == all[0]);
+        if same { Ok(()) } else { Err(turn.mismatch(all.iter().map(describe))) }
+    }
+}
+
+#[test]
+fn the_longest_header_fits() {
+    use super::{Kind, ReduceOp};
+
+    let kind = Kind::Reduce { op: ReduceOp::Max, root: usize::MAX };
+    let signature = Signature { kind, dtype: crate::DType::U8, count: usize::MAX };
+    let header = Header::Collective { signature, unit: u64::MAX, label: "x".repeat(LABEL) };
+    assert_eq!(Header::decode(&header.encode()), Ok(header));
+}
+
+#[test]
+fn a_damaged_header_causes_no_panic_and_takes_little_memory() {
+    let signature =
+        Signature { kind: super::Kind::Broadcast { root: 1 }, dtype: crate::DType::F32, count: 9 };
+    let seeds = [
+        Header::Collective { signature, unit: 7, label: "layers.3".into() },
+        Header::Transfer { sends: Some(signature), receives: Some(signature) },
+    ];
+    crate::net::fuzz::parser(
+        seeds.map(|seed| postcard::to_stdvec(&seed).unwrap()).into(),
+        |bytes| match Header::decode(&std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)))
+        {
+            Ok(Header::Collective { signature, label, .. }) => {
+                !signature.describe(&label).is_empty()
+            }
+            other => other.is_ok(),
+        },
+    );
+}

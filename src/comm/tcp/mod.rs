@@ -1,0 +1,66 @@
+//! The transport between hosts.
+//!
+//! Two members have one connection, made when they first need it. A collective begins with a *header*
+//! from each member to each other, and goes on in *rounds* of sends and receives. Its *routes* have one
+//! member of a host act for the others, so that little crosses between hosts.
+
+mod collective;
+mod routes;
+mod switchboard;
+mod transfer;
+mod wires;
+
+use self::routes::Routes;
+use self::wires::Wires;
+use super::call::{Call, Kind};
+use super::channel::{Members, on_the_wire};
+use super::turn::Turn;
+use crate::device::{DType, Device, Pool};
+use crate::error::Result;
+use crate::world::{Carrier, Network, World};
+
+pub(super) struct Tcp {
+    wires: Wires,
+    routes: Routes,
+    transfers: transfer::Pairs,
+    scratch: collective::Scratch,
+    widened: Pool,
+}
+
+impl Tcp {
+    pub fn connect(
+        world: &World,
+        network: Network,
+        members: &Members,
+        purpose: &str,
+    ) -> Result<Self> {
+        // Where TCP is forced on one host, there is nothing to be saved.
+        let apart = network.carrier == Carrier::Tcp && !world.hosts().contains(&1);
+        let hosts =
+            members.ranks.iter().map(|&rank| if apart { rank } else { world.hosts()[rank] });
+        Ok(Self {
+            wires: Wires::new(world, network, members, purpose)?,
+            routes: Routes::new(hosts.collect(), members.me),
+            transfers: transfer::Pairs::new(members.ranks.len()),
+            scratch: collective::Scratch::default(),
+            widened: Pool::new(&Device::CPU),
+        })
+    }
+
+    pub fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
+        let Self { wires, routes, transfers, scratch, widened } = self;
+        if let Kind::Transfer { to, from } = call.kind {
+            return transfers.run(wires, turn, call, to, from);
+        }
+        transfers.expect_none_begun(turn)?;
+        wires.agree(turn)?;
+        // A partial sum of 16-bit floats must be in f32, which pays if it stands for four of them.
+        let widens = matches!(turn.signature.dtype, DType::BF16 | DType::F16)
+            && call.kind.op().is_some_and(|op| !op.keeps_partial_results(turn.signature.dtype))
+            && routes.block >= 4;
+        let dtype = if widens { DType::F32 } else { turn.signature.dtype };
+        on_the_wire(Call { wire: widens.then_some(dtype), ..call }, widened, |call| {
+            collective::Collective { wires, routes, turn, dtype }.run(call, scratch)
+        })
+    }
+}

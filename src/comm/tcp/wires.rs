@@ -1,0 +1,244 @@
+//! A group's connections, and moving bytes over all of them at once.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read, Write};
+use std::mem;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Deserialize, Serialize};
+
+use super::switchboard::{Switchboard, Ticket};
+use crate::comm::channel::Members;
+use crate::comm::header::{self, Encoded, Header};
+use crate::comm::turn::Turn;
+use crate::error::{Error, Result, error};
+use crate::net;
+use crate::world::{Network, Whereabouts, World};
+
+/// How often a wait looks for failures elsewhere in the job. Data wakes it at once.
+const NAP: Duration = Duration::from_millis(50);
+/// How long one attempt to connect lasts.
+const DIAL: Duration = Duration::from_millis(1500);
+/// A failing rank closes its groups before it says why, and may have much to free in between.
+const LAST_WORDS: Duration = Duration::from_secs(10);
+
+pub(super) struct Wires {
+    network: Network,
+    ticket: Ticket,
+    peers: Vec<Peer>,
+}
+
+struct Peer {
+    card: Card,
+    stream: Option<TcpStream>,
+}
+
+/// What the members tell each other when they make a group.
+#[derive(Serialize, Deserialize)]
+struct Card {
+    address: SocketAddr,
+    ticket: u64,
+    whereabouts: Whereabouts,
+}
+
+/// What is still to be sent to one member, and received from it, in order.
+#[derive(Default)]
+pub(super) struct Lane<'a> {
+    outgoing: VecDeque<&'a [u8]>,
+    incoming: VecDeque<&'a mut [u8]>,
+    /// A header that follows those, and how much of it has come.
+    header: Option<(Encoded, usize)>,
+}
+
+impl<'a> Lane<'a> {
+    pub fn send(&mut self, bytes: &'a [u8]) {
+        self.outgoing.extend((!bytes.is_empty()).then_some(bytes));
+    }
+
+    pub fn receive(&mut self, bytes: &'a mut [u8]) {
+        self.incoming.extend((!bytes.is_empty()).then_some(bytes));
+    }
+
+    /// Expects a header after all else, unless it does already.
+    pub fn expect_header(&mut self) {
+        self.header.get_or_insert((header::BLANK, 0));
+    }
+
+    pub fn take_header(&mut self) -> Option<Encoded> {
+        self.header.take_if(|(bytes, len)| *len == bytes.len()).map(|(bytes, _)| bytes)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.interest().is_empty()
+    }
+
+    fn interest(&self) -> PollFlags {
+        let when = |wanted, flag| if wanted { flag } else { PollFlags::empty() };
+        when(!self.incoming.is_empty() || self.header.is_some(), PollFlags::IN)
+            | when(!self.outgoing.is_empty(), PollFlags::OUT)
+    }
+
+    /// Writes once and reads once, and says whether any byte moved.
+    fn advance(&mut self, mut stream: &TcpStream) -> io::Result<bool> {
+        let moved = |outcome: io::Result<usize>| match outcome {
+            Ok(0) => Err(io::Error::other("it closed the connection")),
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(0),
+            outcome => outcome,
+        };
+        let mut total = 0;
+        if let Some(bytes) = self.outgoing.front_mut() {
+            total = moved(stream.write(bytes))?;
+            *bytes = &bytes[total..];
+            self.outgoing.pop_front_if(|bytes| bytes.is_empty());
+        }
+        if let Some(bytes) = self.incoming.front_mut() {
+            let len = moved(stream.read(bytes))?;
+            *bytes = &mut mem::take(bytes)[len..];
+            self.incoming.pop_front_if(|bytes| bytes.is_empty());
+            total += len;
+        } else if let Some((bytes, filled)) = &mut self.header {
+            let len = moved(stream.read(&mut bytes[*filled..]))?;
+            *filled += len;
+            total += len;
+        }
+        Ok(total > 0)
+    }
+}
+
+impl Wires {
+    pub fn new(world: &World, network: Network, members: &Members, purpose: &str) -> Result<Self> {
+        let ticket = world.tenant(|| Switchboard::open(network))?.ticket();
+        let mine = Card {
+            address: ticket.address,
+            ticket: ticket.number,
+            whereabouts: Whereabouts::here(),
+        };
+        let cards = world.meet(&members.ranks, purpose, &mine)?;
+        let peers = cards.into_iter().map(|card| Peer { card, stream: None }).collect();
+        Ok(Self { network, ticket, peers })
+    }
+
+    /// An idle lane for each member.
+    pub fn round<'a>(&self) -> Vec<Lane<'a>> {
+        self.peers.iter().map(|_| Lane::default()).collect()
+    }
+
+    /// Returns once all members have come with the same collective.
+    pub fn agree(&mut self, turn: &Turn<'_>) -> Result<()> {
+        let mine = Header::of_collective(turn).encode();
+        let (mut all, mut round) = (vec![header::BLANK; self.peers.len()], self.round());
+        for (member, (lane, theirs)) in round.iter_mut().zip(&mut all).enumerate() {
+            if member == turn.members.me {
+                *theirs = mine;
+            } else {
+                lane.send(&mine);
+                lane.receive(theirs);
+            }
+        }
+        self.complete(turn, round)?;
+        let in_transfer = |theirs: &Encoded| {
+            *theirs != mine && matches!(Header::decode(theirs), Ok(Header::Transfer { .. }))
+        };
+        if let Some(member) = all.iter().position(in_transfer) {
+            return Err(turn.abandoned(&[member]));
+        }
+        Header::compare(turn, &all)
+    }
+
+    pub fn complete(&mut self, turn: &Turn<'_>, mut round: Vec<Lane<'_>>) -> Result<()> {
+        while round.iter().any(Lane::is_busy) {
+            self.advance(turn, &mut round)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until some bytes have moved.
+    pub fn advance(&mut self, turn: &Turn<'_>, round: &mut [Lane<'_>]) -> Result<()> {
+        let since = Instant::now();
+        loop {
+            let mut moved = false;
+            for (member, lane) in round.iter_mut().enumerate().filter(|(_, lane)| lane.is_busy()) {
+                let advanced = self.stream(turn, member)?.map_or(Ok(false), |it| lane.advance(it));
+                moved |= advanced.map_err(|cause| self.lost(turn, member, &cause))?;
+            }
+            if moved {
+                return Ok(());
+            }
+
+            let awaited =
+                Vec::from_iter((0..round.len()).filter(|&member| round[member].is_busy()));
+            let (mut fds, mut unconnected) = (Vec::new(), Vec::new());
+            for &member in &awaited {
+                match &self.peers[member].stream {
+                    Some(stream) => fds.push(PollFd::new(stream, round[member].interest())),
+                    None => unconnected.push(member),
+                }
+            }
+            // The door cannot wake us.
+            let soon = (since.elapsed() / 8).clamp(Duration::from_micros(100), NAP);
+            let nap = Timespec::try_from(if unconnected.is_empty() { NAP } else { soon }).ok();
+            if poll(&mut fds, nap.as_ref()).unwrap_or(0) == 0 {
+                // A connected member that has left may still have bytes on their way.
+                turn.expect_present(&unconnected)?;
+                turn.keep_waiting(&awaited, since)?;
+            }
+        }
+    }
+
+    /// The later member dials. `None` while the earlier one waits for that.
+    fn stream(&mut self, turn: &Turn<'_>, member: usize) -> Result<Option<&TcpStream>> {
+        if self.peers[member].stream.is_none() {
+            let stream = match member < turn.members.me {
+                true => Some(self.dial(turn, member)?),
+                false => self.ticket.claim(member),
+            };
+            let prepared = stream.iter().try_for_each(|stream| stream.set_nonblocking(true));
+            prepared.map_err(|cause| self.lost(turn, member, &cause))?;
+            self.peers[member].stream = stream;
+        }
+        Ok(self.peers[member].stream.as_ref())
+    }
+
+    fn dial(&self, turn: &Turn<'_>, member: usize) -> Result<TcpStream> {
+        let (since, address) = (Instant::now(), self.address_of(member));
+        let keep_waiting = || turn.keep_waiting(&[member], since).is_ok();
+        let stream = loop {
+            match TcpStream::connect_timeout(&address, DIAL) {
+                Err(cause) if cause.kind() == ErrorKind::TimedOut && keep_waiting() => {}
+                dialled => break dialled,
+            }
+        };
+        let label = [self.peers[member].card.ticket, turn.members.me as u64];
+        (stream
+            .and_then(|it| net::knock(&it, self.network.token, label, &keep_waiting).map(|()| it)))
+        .map_err(|cause| self.lost(turn, member, &cause))
+    }
+
+    fn address_of(&self, member: usize) -> SocketAddr {
+        let address = self.peers[member].card.address;
+        let is_everywhere = address.ip().is_unspecified();
+        if is_everywhere { (self.network.first_host, address.port()).into() } else { address }
+    }
+
+    fn lost(&self, turn: &Turn<'_>, member: usize, cause: &io::Error) -> Error {
+        let (Members { ranks, link, timeout, .. }, Peer { card, stream }) =
+            (turn.members, &self.peers[member]);
+        let (rank, peer, place, address) =
+            (turn.rank(), ranks[member], &card.whereabouts, self.address_of(member));
+        let symptom = match stream {
+            Some(_) => {
+                error!(RankFailed, "rank {rank} lost rank {peer} ({place}) in {turn}: {cause}")
+            }
+            None => error!(
+                System,
+                "rank {rank} cannot reach rank {peer} ({place}) at {address}: {cause}; if that is the wrong \
+                 network, set DEVICEMESH_INTERFACE"
+            ),
+        };
+        (link.await_explanation(LAST_WORDS.min(*timeout), Some(peer), &symptom))
+            .or(turn.expect_present(&[member]).err())
+            .unwrap_or(symptom.blaming(peer))
+    }
+}

@@ -1,0 +1,77 @@
+//! The launchers of a job on several hosts.
+//!
+//! Each is a *node*, and keeps a *line* to the *head*, which runs in that of node 0. The head starts
+//! each attempt, passes on signals and failures, and gives all nodes the same verdict.
+
+mod head;
+mod wire;
+
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use self::head::Head;
+use self::wire::Line;
+pub(super) use self::wire::{Card, FromHead, ToHead};
+use super::event::Event;
+use crate::error::{Result, error};
+use crate::net::{self, Label, Reach, Token};
+use crate::world;
+
+/// One launcher's part in it.
+pub(super) struct Cluster {
+    /// Dropped first, which tells the head to end.
+    line: Line,
+    _head: Option<Head>,
+}
+
+impl Cluster {
+    /// All that the head says, and its loss, comes as [`Event::Head`].
+    pub fn join(
+        (host, port): (&str, u16),
+        id: &str,
+        mut card: Card,
+        timeout: Duration,
+        events: Sender<Event>,
+    ) -> Result<Self> {
+        let token = Token::of(&format!("{id:?} {:?}", world::token()));
+        let listener = match card.node {
+            Some(0) => Some(net::listen(host, port, Reach::AnyHost)?),
+            Some(_) => None,
+            // Only the host that the address belongs to can.
+            None => net::listen(host, port, Reach::AnyHost).ok(),
+        };
+        card.node = card.node.or(listener.as_ref().map(|_| 0));
+        let head = listener.map(|it| Head::start(it, host, &card, token, timeout)).transpose()?;
+
+        let stream = net::dial(host, port, timeout).map_err(|cause| {
+            error!(
+                Timeout,
+                "no launcher answered on {host} port {port} within {timeout:?}: {cause}; check the \
+                 address, and that the one with --node-rank 0 has started there"
+            )
+        })?;
+        let start = Instant::now();
+        net::knock(&stream, token, Label::default(), &|| start.elapsed() < timeout).map_err(|cause| {
+            error!(
+                Environment,
+                "what listens on {host} port {port} does not let this launcher in: {cause}; all hosts \
+                 need the same --rdzv-id"
+            )
+        })?;
+        let mut first_host = host.escape_debug().to_string();
+        let line = Line::open(stream, timeout, move |heard| {
+            if let Ok(FromHead::Start(attempt)) = &heard {
+                first_host.clone_from(&attempt.first_host);
+            }
+            let lost = |fate| error!(RankFailed, "the launcher on host {first_host} {fate}");
+            let said = heard.unwrap_or_else(|fate| FromHead::Abort(lost(fate).blaming(0)));
+            let _ = events.send(Event::Head(said));
+        })?;
+        line.say(&ToHead::Join(card));
+        Ok(Self { line, _head: head })
+    }
+
+    pub fn tell(&self, message: ToHead) {
+        self.line.say(&message);
+    }
+}

@@ -1,0 +1,132 @@
+//! What the launchers of a job say to its head, and the line on which they say it.
+
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::launch::attempt::Attempt;
+use crate::launch::event::spawn_source;
+use crate::net::{self, frame};
+
+/// How a launcher was started.
+#[derive(Serialize, Deserialize)]
+pub(in crate::launch) struct Card {
+    pub host: String,
+    /// `None` takes any that is free.
+    pub node: Option<usize>,
+    pub nodes: usize,
+    pub ranks: usize,
+    pub max_restarts: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::launch) enum ToHead {
+    Join(Card),
+    /// The first sign of a failure there.
+    Alarm(Error),
+    Signal(i32),
+    /// None of its ranks is left.
+    Done(Result<()>),
+    /// It cannot go on.
+    Quit(Error),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::launch) enum FromHead {
+    Start(Attempt),
+    Alarm(Error),
+    /// With the host whose launcher got it.
+    Signal(i32, String),
+    /// All launchers are done. If there are restarts left, a failure is followed by a start.
+    Verdict(Result<()>),
+    /// The job is over, at least for the receiver.
+    Abort(Error),
+}
+
+/// A connection on which both sides show signs of life, so that silence means something.
+pub(super) struct Line(Arc<Mutex<TcpStream>>);
+
+impl Line {
+    /// `hear` gets each message, and last the other side's fate, which completes "the launcher ...".
+    pub fn open<T: DeserializeOwned>(
+        stream: TcpStream,
+        timeout: Duration,
+        mut hear: impl FnMut(Result<T, &'static str>) + Send + 'static,
+    ) -> Result<Self> {
+        let prepare = || {
+            net::keep_watch(&stream, timeout)?;
+            stream.set_read_timeout(Some(timeout))?;
+            stream.set_write_timeout(Some(timeout))?;
+            stream.try_clone()
+        };
+        let writer = prepare().map_err(|cause| Error::system("talk to another launcher", cause))?;
+        let line = Self(Arc::new(Mutex::new(writer)));
+        let writer = Arc::clone(&line.0);
+        spawn_source("cluster", move || {
+            let Err(end) = listen(&stream, &writer, timeout, &mut |message| hear(Ok(message)));
+            hear(Err(match end.kind() {
+                ErrorKind::WouldBlock => "does not answer",
+                _ if net::is_unreachable(&end) => "is unreachable",
+                _ => "died",
+            }));
+        })?;
+        Ok(line)
+    }
+
+    pub fn say(&self, message: &impl Serialize) {
+        // The listening thread reports a broken connection.
+        let _ = frame::send(&*self.0.lock(), &Some(message));
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        let _ = self.0.lock().shutdown(Shutdown::Both);
+    }
+}
+
+/// On the wire, `None` is a sign of life.
+fn listen<T: DeserializeOwned>(
+    stream: &TcpStream,
+    writer: &Mutex<TcpStream>,
+    timeout: Duration,
+    hear: &mut dyn FnMut(T),
+) -> io::Result<std::convert::Infallible> {
+    let beat = (timeout / 8).min(Duration::from_secs(1));
+    let (mut heard, mut said) = (Instant::now(), Instant::now());
+    loop {
+        let (mut fds, nap) = ([PollFd::new(stream, PollFlags::IN)], Timespec::try_from(beat).ok());
+        if retry_on_intr(|| poll(&mut fds, nap.as_ref()))? > 0 {
+            frame::receive::<Option<T>>(stream)?.into_iter().for_each(&mut *hear);
+            heard = Instant::now();
+        } else if heard.elapsed() > timeout {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        if said.elapsed() >= beat {
+            // A peer that has hung up may have left last words, which are yet to be read.
+            match frame::send(&*writer.lock(), &None::<()>) {
+                Err(cause) if net::is_unreachable(&cause) => return Err(cause),
+                _ => said = Instant::now(),
+            }
+        }
+    }
+}
+
+#[test]
+fn damaged_messages_cause_no_panic_and_take_little_memory() {
+    let card = Card { host: "b".into(), node: Some(1), nodes: 2, ranks: 4, max_restarts: 0 };
+    let cause = crate::error::error!(Timeout, "late");
+    net::fuzz::messages(&[ToHead::Join(card), ToHead::Done(Err(cause.clone()))].map(Some));
+    let attempt = Attempt::on_one_host(&crate::launch::Job::new("true"), 0).unwrap();
+    net::fuzz::messages(
+        &[FromHead::Start(Attempt { token: None, ..attempt }), FromHead::Abort(cause)].map(Some),
+    );
+}

@@ -1,0 +1,187 @@
+//! Watches this host's ranks for one attempt, until no process is left and all output is written.
+
+use std::collections::HashMap;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use super::attempt::Crew;
+use super::cause::{self, Failure};
+use super::cluster::{Cluster, FromHead, ToHead};
+use super::event::Event;
+use super::process::End;
+use super::stop::Stop;
+use crate::world::store::SAVES_ON_SIGTERM;
+use crate::{Error, world};
+
+/// How long ranks have to end by themselves, after a failure or a signal.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long a job that was told to stop waits for a slow reader of its output.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// With a cause and no stop, another attempt may do better.
+pub(super) struct Outcome {
+    pub stop: Option<Stop>,
+    pub cause: Option<Error>,
+}
+
+pub(super) struct Shift<'a> {
+    crew: Crew,
+    cluster: Option<&'a Cluster>,
+    running: usize,
+    /// How each rank ended, unless it was our doing.
+    ends: HashMap<usize, End>,
+    phase: Phase,
+    /// Whether the ranks were given time to save.
+    saving: bool,
+    failure: Option<Failure>,
+    stop: Option<Stop>,
+    output_done: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    Grace { until: Instant },
+    Killed,
+}
+
+impl<'a> Shift<'a> {
+    pub fn new(crew: Crew, cluster: Option<&'a Cluster>) -> Self {
+        Self {
+            running: crew.ranks.len(),
+            crew,
+            cluster,
+            ends: HashMap::new(),
+            phase: Phase::Running,
+            saving: false,
+            failure: None,
+            stop: None,
+            output_done: false,
+        }
+    }
+
+    pub fn run(mut self, events: &Receiver<Event>) -> Outcome {
+        let size = self.running;
+        while self.running > 0 {
+            let patience = match self.phase {
+                Phase::Grace { until } => until.saturating_duration_since(Instant::now()),
+                Phase::Running | Phase::Killed => Duration::MAX,
+            };
+            match events.recv_timeout(patience) {
+                Ok(event) => self.handle(event),
+                Err(_) => self.kill(),
+            }
+        }
+        // Takes with it whatever the ranks left running.
+        self.crew.ranks.clear();
+
+        self.crew.relay.wind_down();
+        while !self.output_done {
+            let patience = if self.stop.is_some() { LAST_WORDS } else { Duration::MAX };
+            let Ok(event) = events.recv_timeout(patience) else { break };
+            self.handle(event);
+        }
+        // Ranks that all exit with 0 have dealt with whatever they reported.
+        let recovered = self.ends.values().filter(|&&end| end == End::SUCCESS).count() == size;
+        let failure = self.failure.take().filter(|_| !recovered);
+        let cause = failure.map(|failure| failure.explain(&self.crew.store, &self.ends));
+        Outcome { cause: cause.or_else(|| self.failed_save()), stop: self.stop }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event.sorted() {
+            Event::Ended { rank, end } => self.rank_ended(rank, end),
+            // We ask the store, because the event may be a straggler from the last attempt.
+            Event::Reported => {
+                if let Some(failure) = Failure::reported(&self.crew.store) {
+                    self.fail(failure);
+                }
+            }
+            Event::Head(FromHead::Alarm(cause)) => self.fail(Failure::Reported(cause)),
+            Event::Head(_) => {}
+            Event::Stop(stop) => self.stop(stop),
+            Event::OutputDone => self.output_done = true,
+        }
+    }
+
+    fn rank_ended(&mut self, rank: usize, end: End) {
+        self.running -= 1;
+        if self.stop.is_some() || self.phase == Phase::Killed {
+            return;
+        }
+        self.ends.insert(rank, end);
+        if end != End::SUCCESS {
+            let host = self.cluster.map(|_| world::host_name());
+            self.fail(Failure::reported(&self.crew.store).unwrap_or(Failure::Ended {
+                rank,
+                end,
+                host,
+            }));
+        }
+    }
+
+    /// Only the first counts, and none that follows a stop.
+    fn fail(&mut self, failure: Failure) {
+        if self.phase == Phase::Running {
+            if let Some(cluster) = self.cluster {
+                cluster.tell(ToHead::Alarm(failure.clone().explain(&self.crew.store, &self.ends)));
+            }
+            self.failure = Some(failure);
+            self.begin_grace(GRACE);
+        }
+    }
+
+    fn stop(&mut self, stop: Stop) {
+        stop.announce(self.cluster);
+        match stop {
+            // An echo of our own, or a launcher that has finished stopping.
+            Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) if self.stop.is_some() => {}
+            // A second Ctrl-C means now.
+            Stop::Signal(Signal::INT, _) if self.stop.is_some() => self.kill(),
+            Stop::Signal(signal, _) => {
+                self.signal_all(signal);
+                // A suspended rank acts on no signal until it is continued.
+                self.signal_all(Signal::CONT);
+                let saves =
+                    signal == Signal::TERM && self.crew.store.get(SAVES_ON_SIGTERM).is_some();
+                self.saving |= saves;
+                self.begin_grace(
+                    world::timeout().ok().filter(|_| saves).unwrap_or(GRACE).max(GRACE),
+                );
+            }
+            Stop::Elsewhere(_) => self.begin_grace(GRACE),
+            Stop::ReaderLeft | Stop::CannotGoOn(_) => self.kill(),
+        }
+        self.stop.get_or_insert(stop);
+    }
+
+    /// Whoever stopped the job must learn if its last steps were lost.
+    fn failed_save(&self) -> Option<Error> {
+        let stop = self.stop.as_ref().filter(|_| self.saving)?.error();
+        let (kind, sequel) = match cause::report(&self.crew.store) {
+            Some(report) => (report.kind(), report.to_string()),
+            None if self.phase == Phase::Killed => {
+                (stop.kind(), "its ranks had to be killed".into())
+            }
+            None => return None,
+        };
+        Some(Error::new(kind, format_args!("{stop}, and then {sequel}")))
+    }
+
+    fn begin_grace(&mut self, grace: Duration) {
+        if self.phase == Phase::Running {
+            self.phase = Phase::Grace { until: Instant::now() + grace };
+        }
+    }
+
+    fn kill(&mut self) {
+        self.signal_all(Signal::KILL);
+        self.phase = Phase::Killed;
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        self.crew.ranks.iter().for_each(|rank| rank.signal(signal));
+    }
+}

@@ -1,0 +1,59 @@
+//! The reasons to end a job that are no rank's fault, and that no restart would cure.
+
+use rustix::process::Signal;
+
+use super::cluster::{Cluster, ToHead};
+use super::{Exit, signals};
+use crate::error::{Error, error};
+
+pub(super) enum Stop {
+    /// With the host whose launcher got it, if that is another.
+    Signal(Signal, Option<String>),
+    /// Whoever read our output has left, as `head` does.
+    ReaderLeft,
+    CannotGoOn(Error),
+    /// Another launcher is lost, or cannot go on.
+    Elsewhere(Error),
+}
+
+impl Stop {
+    /// Tells the other launchers, who heed only the first.
+    pub fn announce(&self, cluster: Option<&Cluster>) {
+        let message = match self {
+            Self::Signal(signal, None) => ToHead::Signal(signal.as_raw()),
+            Self::ReaderLeft | Self::CannotGoOn(_) => ToHead::Quit(self.error()),
+            Self::Signal(_, Some(_)) | Self::Elsewhere(_) => return,
+        };
+        cluster.inspect(|cluster| cluster.tell(message));
+    }
+
+    pub fn error(&self) -> Error {
+        match self {
+            Self::Signal(signal, host) => {
+                let place = host.as_ref().map_or(String::new(), |host| format!(" on host {host}"));
+                error!(
+                    Interrupted,
+                    "the job was stopped by {}{place}",
+                    signals::name(signal.as_raw())
+                )
+            }
+            Self::ReaderLeft => {
+                error!(Interrupted, "the job was stopped, as its output was closed")
+            }
+            Self::CannotGoOn(cause) | Self::Elsewhere(cause) => cause.clone(),
+        }
+    }
+
+    /// `cause` is a failure of the ranks that says more than the stop.
+    pub fn exit(&self, cause: Option<Error>) -> Exit {
+        match (self, cause) {
+            (Self::Signal(signal, _), cause) => {
+                Exit::from(cause.unwrap_or(self.error())).by_signal(*signal)
+            }
+            (Self::ReaderLeft, None) => Exit::from(self.error()).by_signal(Signal::PIPE).quietly(),
+            // Ranks die with their launcher, and the news of that can come first.
+            (Self::Elsewhere(_), _) | (Self::CannotGoOn(_), None) => self.error().into(),
+            (_, Some(cause)) => cause.into(),
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! A listener that lets in only those who have the job's token.
+//!
+//! The door sends a challenge, the caller a reply of fixed size, and the door a proof of its own. The
+//! token itself never travels, so calling a wrong number gives nothing away.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+
+use super::token::{Proof, Token, nonce};
+
+/// It changes with any protocol that is spoken behind a door.
+const GREETING: [u8; 16] = *b"devicemesh door1";
+/// A nonce, a label and a proof.
+const REPLY: usize = 64;
+const REFUSAL: Proof = [0; 32];
+
+/// With so many callers waiting, those that have had [`HURRIED`] make room, and others wait outside.
+const MAX_CALLERS: usize = 256;
+const HURRIED: Duration = Duration::from_secs(1);
+const PATIENT: Duration = Duration::from_secs(60);
+const NAP: Duration = Duration::from_millis(50);
+
+/// What a caller has come for.
+pub type Label = [u64; 2];
+
+/// Dropping it frees the port. Those who were let in stay.
+pub struct Door {
+    address: SocketAddr,
+    stop: UnixStream,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Door {
+    /// `admit` gets each blocking stream, and must not wait. With no token, all who speak are let in.
+    pub fn open(
+        listener: TcpListener,
+        token: Option<Token>,
+        mut admit: impl FnMut(TcpStream, Label) + Send + 'static,
+    ) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        // The standard library's backlog of 128 would make a large job's ranks dial again after a second.
+        rustix::net::listen(&listener, i32::MAX)?;
+        let (address, (stop, stopped)) = (listener.local_addr()?, UnixStream::pair()?);
+        let thread = thread::Builder::new().name("devicemesh-door".into()).spawn(move || {
+            if let Err(cause) = attend(&listener, &stopped, token, &mut admit) {
+                tracing::error!(%cause, %address, "cannot take connections");
+            }
+        })?;
+        Ok(Self { address, stop, thread: Some(thread) })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        let _ = self.stop.shutdown(Shutdown::Both);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn attend(
+    listener: &TcpListener,
+    stopped: &UnixStream,
+    token: Option<Token>,
+    admit: &mut dyn FnMut(TcpStream, Label),
+) -> io::Result<()> {
+    let (mut callers, mut out_of_files) = (Vec::<Caller>::new(), false);
+    loop {
+        let crowded = std::mem::take(&mut out_of_files) || callers.len() >= MAX_CALLERS;
+        callers.retain(|caller| caller.since.elapsed() < if crowded { HURRIED } else { PATIENT });
+        let knocks = if crowded { PollFlags::empty() } else { PollFlags::IN };
+        let mut fds = vec![PollFd::new(stopped, PollFlags::IN), PollFd::new(listener, knocks)];
+        fds.extend(callers.iter().map(|caller| PollFd::new(&caller.stream, PollFlags::IN)));
+        let limit = Timespec::try_from(if crowded { NAP } else { PATIENT }).ok();
+        retry_on_intr(|| poll(&mut fds, limit.as_ref()))?;
+        let ready = Vec::from_iter(fds.iter().map(|fd| !fd.revents().is_empty()));
+        if ready[0] {
+            return Ok(());
+        }
+
+        for (mut caller, &spoke) in std::mem::take(&mut callers).into_iter().zip(&ready[2..]) {
+            match if spoke { caller.hear(token) } else { Ok(None) } {
+                Ok(None) => callers.push(caller),
+                Ok(Some(label)) => admit(caller.stream, label),
+                Err(cause) => tracing::debug!(%cause, "turned a connection away"),
+            }
+        }
+        match ready[1].then(|| listener.accept()) {
+            Some(Ok((stream, _))) => callers.extend(Caller::greet(stream, token.is_some())),
+            Some(Err(cause)) => out_of_files = cause.kind() != ErrorKind::WouldBlock,
+            None => {}
+        }
+    }
+}
+
+struct Caller {
+    stream: TcpStream,
+    since: Instant,
+    challenge: [u8; 16],
+    reply: Vec<u8>,
+}
+
+impl Caller {
+    fn greet(mut stream: TcpStream, challenges: bool) -> io::Result<Self> {
+        let challenge = nonce()?;
+        stream.set_nodelay(true)?;
+        if challenges {
+            stream.write_all(&[GREETING, challenge].concat())?;
+        }
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, since: Instant::now(), challenge, reply: Vec::new() })
+    }
+
+    /// `None` until the whole reply is there.
+    fn hear(&mut self, token: Option<Token>) -> io::Result<Option<Label>> {
+        let Some(token) = token else {
+            return self.stream.set_nonblocking(false).map(|()| Some(Label::default()));
+        };
+        match (&self.stream).take((REPLY - self.reply.len()) as u64).read_to_end(&mut self.reply) {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
+            _ if self.reply.len() < REPLY => return Err(ErrorKind::UnexpectedEof.into()),
+            _ => self.stream.set_nonblocking(false)?,
+        }
+        let (claim, proof) = self.reply.split_at(32);
+        if !token.accepts(&[b"caller", &self.challenge, claim], proof) {
+            self.stream.write_all(&REFUSAL)?;
+            return Err(ErrorKind::PermissionDenied.into());
+        }
+        self.stream.write_all(&token.prove(&[b"door", &self.challenge, claim]))?;
+        Ok(Some(bytemuck::pod_read_unaligned(&claim[16..])))
+    }
+}
+
+/// Passes a door. While that is silent, `keep_waiting` is asked 20 times a second.
+pub fn knock(
+    stream: &TcpStream,
+    token: Token,
+    label: Label,
+    keep_waiting: &dyn Fn() -> bool,
+) -> io::Result<()> {
+    let receive = || {
+        let mut bytes = Vec::new();
+        loop {
+            match stream.take(32 - bytes.len() as u64).read_to_end(&mut bytes) {
+                Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
+                Err(_) if keep_waiting() => {}
+                Err(_) => return Err(io::Error::new(ErrorKind::TimedOut, "no reply")),
+                Ok(_) if bytes.len() < 32 => return Err(io::Error::other("it hung up")),
+                Ok(_) => return Ok(bytes),
+            }
+        }
+    };
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(NAP))?;
+    let greeting = receive()?;
+    let Some(challenge) = greeting.strip_prefix(&GREETING) else {
+        return Err(io::Error::other("it is not this version of devicemesh"));
+    };
+    let claim = [nonce()?, bytemuck::cast(label)].concat();
+    let reply = [&claim[..], &token.prove(&[b"caller", challenge, &claim])].concat();
+    Write::write_all(&mut { stream }, &reply)?;
+    if !token.accepts(&[b"door", challenge, &claim], &receive()?) {
+        let words = "it belongs to another job, or has another DEVICEMESH_TOKEN";
+        return Err(io::Error::new(ErrorKind::PermissionDenied, words));
+    }
+    stream.set_read_timeout(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{self, Receiver};
+
+    use super::*;
+
+    fn door() -> (Door, Receiver<Label>) {
+        let (admitted, labels) = mpsc::channel();
+        let admit = move |_, label| admitted.send(label).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        (Door::open(listener, Some(Token::of("ours")), admit).unwrap(), labels)
+    }
+
+    fn call(door: &Door, token: &str, label: Label) -> io::Result<()> {
+        knock(&TcpStream::connect(door.address())?, Token::of(token), label, &|| true)
+    }
+
+    #[test]
+    fn only_the_token_opens_it_and_a_crowd_of_strays_keeps_nobody_out() {
+        let (door, labels) = door();
+        let stray = |index: usize| {
+            let mut stream = TcpStream::connect(door.address()).unwrap();
+            stream.write_all(&vec![7; index % 70]).unwrap();
+            stream
+        };
+        let _strays = Vec::from_iter((0..MAX_CALLERS + 50).map(stray));
+        assert_eq!(call(&door, "theirs", [1, 2]).unwrap_err().kind(), ErrorKind::PermissionDenied);
+        call(&door, "ours", [3, 4]).unwrap();
+        drop(door);
+        assert_eq!(Vec::from_iter(labels), [[3, 4]]);
+    }
+
+    #[test]
+    fn a_recorded_reply_does_not_open_it_again() {
+        let (door, labels) = door();
+        let [mut first, mut second] = [(); 2].map(|()| TcpStream::connect(door.address()).unwrap());
+        let (mut greeting, claim) = ([0; 32], [5; 32]);
+        first.read_exact(&mut greeting).unwrap();
+        let reply = [claim, Token::of("ours").prove(&[b"caller", &greeting[16..], &claim])];
+        for stream in [&mut first, &mut second] {
+            stream.write_all(reply.as_flattened()).unwrap();
+            stream.read_to_end(&mut Vec::new()).unwrap();
+        }
+        drop(door);
+        assert_eq!(labels.iter().count(), 1);
+    }
+}

@@ -1,0 +1,152 @@
+//! The launchers, and each one's names for a rank's place and for where ranks meet.
+
+use std::fmt;
+
+use super::{MAX_RANKS, SUPERVISED, number, setting, slurm, token, variable};
+use crate::error::{Error, Result, error};
+use crate::hash::stable_hash;
+use crate::net::{self, Reach, Token};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::world) enum Launcher {
+    Ours,
+    Torchrun,
+    ByHand,
+    OpenMpi,
+    /// That of MPICH and of Intel MPI.
+    Hydra,
+    Slurm,
+}
+
+/// A rank's place in the job, and on its host as far as the launcher tells.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::world) struct Placement {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: Option<usize>,
+    pub local_size: Option<usize>,
+}
+
+/// Where the store is, and who runs it.
+pub(in crate::world) struct Rendezvous {
+    pub host: String,
+    pub port: u16,
+    pub hosted_by_launcher: bool,
+    pub token: Option<Token>,
+    /// The token again, unless the store is torchrun's, which asks for none.
+    pub store_token: Option<Token>,
+}
+
+impl Placement {
+    pub fn on_one_host(rank: usize, size: usize) -> Self {
+        Self { rank, size, local_rank: Some(rank), local_size: Some(size) }
+    }
+
+    pub fn reach(self) -> Reach {
+        if self.local_size == Some(self.size) { Reach::ThisHost } else { Reach::AnyHost }
+    }
+}
+
+impl Launcher {
+    /// The innermost: torchrun may run under `srun`, and so may the daemons of `mpirun`.
+    pub fn find() -> Option<Self> {
+        let has = |name| variable(name).is_some();
+        let has_rank = has("RANK") || has("WORLD_SIZE");
+        Some(match () {
+            () if has_rank && has(SUPERVISED) => Self::Ours,
+            () if has_rank && has("TORCHELASTIC_RUN_ID") => Self::Torchrun,
+            () if has("RANK") => Self::ByHand,
+            () if has("OMPI_COMM_WORLD_RANK") => Self::OpenMpi,
+            () if has("MPI_LOCALRANKID") => Self::Hydra,
+            // A batch script has no step, and a step of one task may be a shell.
+            () if variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1") => Self::Slurm,
+            () if has_rank => Self::ByHand,
+            () => return None,
+        })
+    }
+
+    pub fn placement(self) -> Result<Placement> {
+        let [rank, size, local_rank, local_size] = match self {
+            Self::OpenMpi => ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"]
+                .map(|name| format!("OMPI_COMM_WORLD_{name}")),
+            Self::Hydra => {
+                ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"].map(Into::into)
+            }
+            // Where the last is no plain number, the ranks count themselves.
+            Self::Slurm => ["PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_TASKS_PER_NODE"]
+                .map(|name| format!("SLURM_{name}")),
+            _ => ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"].map(Into::into),
+        };
+        let size = number(&size, 1..=MAX_RANKS)?.ok_or_else(|| self.missing(&size))?;
+        let rank = number(&rank, 0..=size - 1)?.ok_or_else(|| self.missing(&rank))?;
+        let local_size = match number(&local_size, 1..=size) {
+            Err(_) if self == Self::Slurm => None,
+            given => given?,
+        };
+        let local_rank = number(&local_rank, 0..=local_size.unwrap_or(size) - 1)?;
+        Ok(Placement { rank, size, local_rank, local_size })
+    }
+
+    /// `first_host` is that of rank 0, if MPI has told it.
+    pub fn rendezvous(self, place: Placement, first_host: Option<String>) -> Result<Rendezvous> {
+        let by_torchrun = matches!(self, Self::Ours | Self::Torchrun | Self::ByHand);
+        let hosted_by_launcher =
+            by_torchrun && variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True");
+        let alone = place.reach() == Reach::ThisHost;
+        let implied = match self {
+            _ if by_torchrun => None,
+            _ if alone => Some("127.0.0.1".into()),
+            Self::Slurm => variable("SLURM_STEP_NODELIST").as_deref().and_then(slurm::first_host),
+            _ => first_host,
+        };
+        let host = setting("MASTER_ADDR").or(implied).ok_or_else(|| self.missing("MASTER_ADDR"))?;
+        let port = number("MASTER_PORT", 1..=u16::MAX.into())?.or_else(|| self.port_of_job());
+        // Open MPI draws this key for each job.
+        let key = || setting("OMPI_MCA_orte_precondition_transports").filter(|_| !by_torchrun);
+        let token = token().or_else(key).as_deref().map(Token::of);
+        Ok(Rendezvous {
+            host: if alone && !hosted_by_launcher { net::on_loopback(&host).into() } else { host },
+            port: port.ok_or_else(|| self.missing("MASTER_PORT"))? as u16,
+            hosted_by_launcher,
+            token,
+            store_token: token.filter(|_| self == Self::Ours || !hosted_by_launcher),
+        })
+    }
+
+    /// One that another job is unlikely to have, and that Linux does not give to outgoing connections.
+    fn port_of_job(self) -> Option<usize> {
+        let name = match self {
+            Self::Slurm => [variable("SLURM_JOB_ID")?, variable("SLURM_STEP_ID")?].join("."),
+            Self::OpenMpi => variable("PMIX_NAMESPACE")?,
+            _ => return None,
+        };
+        Some(12_000 + (stable_hash(name.as_bytes()) % 16_000) as usize)
+    }
+
+    fn missing(self, name: &str) -> Error {
+        let advice = match self {
+            Self::OpenMpi | Self::Hydra => {
+                "tell ranks where the host of rank 0 is, as in `mpirun -x MASTER_ADDR=node1 -x MASTER_PORT=29500`"
+            }
+            Self::Slurm => "srun sets it for its tasks",
+            _ => {
+                "a launched rank needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. Set all four, or \
+                 unset RANK and WORLD_SIZE to run without a launcher"
+            }
+        };
+        error!(Environment, "{name} is not set; {advice}")
+    }
+}
+
+impl fmt::Display for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ours => "devicemesh run",
+            Self::Torchrun => "torchrun",
+            Self::ByHand => "RANK and WORLD_SIZE",
+            Self::OpenMpi => "mpirun",
+            Self::Hydra => "mpiexec",
+            Self::Slurm => "srun",
+        })
+    }
+}

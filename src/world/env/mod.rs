@@ -1,0 +1,118 @@
+//! What a launcher, or the user, tells a rank through its environment.
+
+mod launcher;
+mod slurm;
+
+use std::env;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+pub(super) use self::launcher::{Launcher, Placement, Rendezvous};
+use crate::error::{Result, error};
+use crate::net::TOKEN;
+
+/// Set by our own launcher, to the address of the store in which it wants to hear of a failure.
+pub(crate) const SUPERVISED: &str = "DEVICEMESH_SUPERVISED";
+
+/// The largest job that a rank agrees to join.
+pub(crate) const MAX_RANKS: usize = 16_384;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A year: as good as no deadline, and safe to add to any instant.
+pub(super) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// What carries the groups on CPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Carrier {
+    /// Shared memory for a group inside one host, and TCP for others.
+    Nearest,
+    Tcp,
+    #[cfg(feature = "mpi")]
+    Mpi,
+}
+
+impl Carrier {
+    pub(super) fn from_env() -> Result<Self> {
+        // MPI can join only ranks that were started through its process interface.
+        #[cfg(feature = "mpi")]
+        let has_mpi =
+            matches!(Launcher::find(), Some(Launcher::OpenMpi | Launcher::Hydra | Launcher::Slurm))
+                && variable("PMIX_RANK").or(variable("PMI_RANK")).is_some();
+        match setting("DEVICEMESH_TRANSPORT").as_deref() {
+            #[cfg(feature = "mpi")]
+            None | Some("mpi") if has_mpi => Ok(Self::Mpi),
+            None | Some("builtin") => Ok(Self::Nearest),
+            Some("tcp") => Ok(Self::Tcp),
+            Some(other) => Err(error!(
+                Environment,
+                "DEVICEMESH_TRANSPORT is {other:?}, but it must be builtin or tcp; or mpi, with that \
+                 feature and under mpirun or `srun --mpi`"
+            )),
+        }
+    }
+}
+
+/// Whether a launcher started this process.
+pub(crate) fn launched() -> bool {
+    Launcher::find().is_some()
+}
+
+/// The launcher that started this process and the place that it gave it, in words.
+#[cfg(feature = "cli")]
+pub(crate) fn describe_launcher() -> Result<String> {
+    let timeout = timeout()?;
+    let Some(launcher) = Launcher::find() else {
+        return Ok(format!(
+            "none, so a program is one rank or starts its own; timeout {timeout:?}"
+        ));
+    };
+    let place @ Placement { rank, size, .. } = launcher.placement()?;
+    if size > 1 && !cfg!(feature = "mpi") {
+        launcher.rendezvous(place, None)?;
+    }
+    let here = (place.local_rank.zip(place.local_size))
+        .map_or(String::new(), |(rank, size)| format!(", and {rank} of {size} on this host"));
+    Ok(format!("{launcher}: rank {rank} of {size}{here}; timeout {timeout:?}"))
+}
+
+/// The text of the token, if the user or our launcher has set one.
+pub(crate) fn token() -> Option<String> {
+    setting(TOKEN)
+}
+
+pub(crate) fn timeout() -> Result<Duration> {
+    let Some(text) = variable("DEVICEMESH_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
+    match text.trim().parse::<f64>() {
+        Ok(seconds) if seconds > 0.0 => {
+            Ok(Duration::from_secs_f64(seconds.min(MAX_TIMEOUT.as_secs_f64())))
+        }
+        _ => Err(error!(
+            Environment,
+            "DEVICEMESH_TIMEOUT is {text:?}, but it must be a positive number of seconds"
+        )),
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+/// One that is empty counts as not set.
+pub(super) fn setting(name: &str) -> Option<String> {
+    variable(name).filter(|value| !value.is_empty())
+}
+
+fn number(name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
+    let Some(text) = variable(name) else { return Ok(None) };
+    match text.trim().parse() {
+        Ok(value) if range.contains(&value) => Ok(Some(value)),
+        _ => {
+            let (low, high) = range.into_inner();
+            Err(error!(
+                Environment,
+                "{name} is {text:?}, but it must be a whole number from {low} to {high}"
+            ))
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! How `devicemesh doctor` asks a running job where its ranks are.
+//!
+//! Each rank listens on an abstract Unix socket, which leaves no file and which `/proc` lists. The
+//! kernel says who calls, so no token is needed.
+
+use std::io::{self, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::sync::Arc;
+use std::thread;
+
+use rustix::net::{Shutdown, shutdown, sockopt};
+use rustix::process::geteuid;
+
+use super::link::Link;
+
+/// A name goes on with the user, the job and the process.
+const PREFIX: &str = "devicemesh";
+
+pub(super) struct Hotline(Arc<UnixListener>);
+
+impl Hotline {
+    pub fn open(job: u64, link: Arc<Link>) -> io::Result<Self> {
+        let name = format!("{PREFIX}/{}/{job:016x}/{}", geteuid().as_raw(), std::process::id());
+        let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
+        let hotline = Self(Arc::clone(&listener));
+        thread::Builder::new().name("devicemesh-hotline".into()).spawn(move || {
+            for mut caller in listener.incoming().map_while(Result::ok) {
+                let user = sockopt::socket_peercred(&caller).map(|caller| caller.uid);
+                if user.is_ok_and(|user| user == geteuid() || user.is_root()) {
+                    let _ = caller.write_all(link.inquire().as_bytes());
+                }
+            }
+        })?;
+        Ok(hotline)
+    }
+}
+
+impl Drop for Hotline {
+    fn drop(&mut self) {
+        // Wakes the thread that is blocked in `accept`.
+        let _ = shutdown(&self.0, Shutdown::Both);
+    }
+}
+
+/// For each of this user's jobs on this host, the processes of its ranks here, and their hotlines.
+#[cfg(feature = "cli")]
+pub(crate) fn running_jobs() -> io::Result<Vec<Vec<(u32, String)>>> {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    let (mut jobs, me) = (BTreeMap::<_, BTreeSet<_>>::new(), geteuid());
+    let sockets = std::fs::read("/proc/net/unix")?;
+    let sockets = String::from_utf8_lossy(&sockets);
+    for name in sockets.lines().filter_map(|line| Some(line.rsplit_once(" @")?.1)) {
+        if let [PREFIX, user, job, pid] = Vec::from_iter(name.split('/'))[..]
+            && let Ok(pid) = pid.parse()
+            && (me.is_root() || user.parse() == Ok(me.as_raw()))
+        {
+            jobs.entry(job).or_default().insert((pid, name.to_owned()));
+        }
+    }
+    Ok(jobs.into_values().map(Vec::from_iter).collect())
+}
+
+#[cfg(feature = "cli")]
+pub(crate) fn call(name: &str) -> io::Result<String> {
+    use std::io::Read;
+
+    let rank =
+        std::os::unix::net::UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    rank.set_read_timeout(Some(super::link::INQUIRY))?;
+    io::read_to_string(rank.take(1 << 20))
+}

@@ -1,0 +1,15 @@
+//! Jobs on several hosts.
+
+#![cfg(feature = "cli")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod faults;
+mod hosts;
+mod launchers;
+mod listening;
+mod stalls;
+mod traffic;
+mod training;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_devicemesh");

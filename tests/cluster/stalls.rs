@@ -1,0 +1,61 @@
+//! The report on a job that does not move.
+
+use std::thread;
+use std::time::Duration;
+
+use devicemesh::model::{Init, Units};
+use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig};
+
+use crate::BINARY;
+use crate::common::command::run;
+use crate::common::process::eventually;
+use crate::common::rerun;
+use crate::hosts::{Hosts, command};
+
+#[test]
+fn the_doctor_and_the_deadline_both_say_where_each_rank_is() {
+    let start = |program: &[&str]| {
+        let Some(hosts) = Hosts::new(2) else { return };
+        let job = hosts.launch(
+            "--nproc-per-node 2",
+            command(["env"]).args(program).env("DEVICEMESH_TIMEOUT", "6"),
+        );
+        job[1].await_words("asleep", 1);
+        let pid = job[1].children()[1];
+        let report = format!(
+            "ranks 0-2 wait in all_gather #12 of unit layers.3 on shard; rank 3 (host b, pid {pid}) last \
+             finished #11 (all_gather of unit layers.3 on shard)"
+        );
+        let doctor =
+            |host, flags: &str| run(hosts.on(host).args([BINARY, "doctor"]).args(flags.split(' ')));
+        eventually("the others wait for rank 3", || {
+            doctor(0, "--job").stdout.contains("calls of rank 3")
+        });
+        let said = doctor(1, &format!("--job {pid}")).stdout;
+        assert!(
+            said.contains(&report)
+                && said.contains("the last calls of rank 3:\n    all_gather #4 of"),
+            "{said}"
+        );
+        doctor(0, &format!("--job {pid}")).assert_error("no rank with the pid");
+        for ended in job.into_iter().map(|launcher| launcher.finish()) {
+            let cause = ended.stderr.lines().last().unwrap();
+            assert!(cause.starts_with("error: ") && cause.ends_with(&report), "{ended:?}");
+        }
+    };
+    rerun(start, |world| {
+        let mut units = Units::new();
+        let unit = units.add_unit("layers.3");
+        let param = units.add_param(unit, "layers.3", [8], Init::Constant(1.0));
+        let model =
+            Hsdp::new(&DeviceMesh::new("cpu", [4], ["shard"])?, units, HsdpConfig::default())?;
+        for call in 1..=12 {
+            if (world.rank(), call) == (3, 12) {
+                println!("asleep");
+                thread::sleep(Duration::from_secs(9));
+            }
+            model.read(param)?;
+        }
+        Ok(())
+    });
+}
