@@ -49,8 +49,9 @@ def mpirun(hosts: Hosts, folder: str, command: list[str]) -> str:
     agent = Path(folder, "to-b")
     agent.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts.on(1))} sh -c "$*"\n')
     agent.chmod(0o755)
-    flags = f"--allow-run-as-root --host a:4,b:4 --bind-to none --mca plm_rsh_agent {agent} --mca mpi_yield_when_idle 1"
-    return output(*hosts.on(0), "mpirun", *flags.split(), "-x", "MASTER_ADDR=a", *command)
+    flags = f"--allow-run-as-root --host a:4,b:4 --bind-to none --mca plm_rsh_agent {agent}"
+    flags += " --mca mpi_yield_when_idle 1 -x MASTER_ADDR=a"
+    return output(*hosts.on(0), "mpirun", *flags.split(), *command)
 
 
 def two_hosts_mpirun(_sample: bool) -> None:
