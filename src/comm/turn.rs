@@ -48,11 +48,12 @@ impl<'a> Turn<'a> {
     pub fn keep_waiting(&self, awaited: &[usize], since: Instant) -> Result<()> {
         let Members { link, timeout, .. } = self.members;
         link.check()?;
-        link.journal.awaits(self.line, &self.world_ranks(awaited));
+        let awaited = self.world_ranks(awaited);
+        link.journal.awaits(self.line, &awaited);
         if awaited.is_empty() || since.elapsed() < *timeout {
             return Ok(());
         }
-        Err(link.give_up(&self.to_string(), *timeout))
+        Err(link.give_up(&self.to_string(), &awaited, *timeout))
     }
 
     /// Fails if one of these members has left the job.

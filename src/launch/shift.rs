@@ -13,7 +13,7 @@ use super::event::Event;
 use super::process::End;
 use super::stop::Stop;
 use crate::world::store::SAVES_ON_SIGTERM;
-use crate::{Error, world};
+use crate::{Error, ErrorKind, world};
 
 /// How long ranks have to end by themselves, after a failure or a signal.
 const GRACE: Duration = Duration::from_secs(5);
@@ -37,6 +37,8 @@ pub(super) struct Shift<'a> {
     saving: bool,
     failure: Option<Failure>,
     stop: Option<Stop>,
+    /// Whether this very launcher has had a Ctrl-C.
+    interrupted: bool,
     output_done: bool,
 }
 
@@ -56,6 +58,7 @@ impl<'a> Shift<'a> {
             ends: HashMap::new(),
             phase: Phase::Running,
             saving: false,
+            interrupted: false,
             failure: None,
             stop: None,
             output_done: false,
@@ -108,7 +111,7 @@ impl<'a> Shift<'a> {
 
     fn rank_ended(&mut self, rank: usize, end: End) {
         self.running -= 1;
-        if self.stop.is_some() || self.phase == Phase::Killed {
+        if self.stop.is_some() && !self.saving || self.phase == Phase::Killed {
             return;
         }
         self.ends.insert(rank, end);
@@ -135,11 +138,15 @@ impl<'a> Shift<'a> {
 
     fn stop(&mut self, stop: Stop) {
         stop.announce(self.cluster);
+        let is_ctrl_c = matches!(stop, Stop::Signal(Signal::INT, None));
+        let had = |signal| matches!(self.stop, Some(Stop::Signal(first, _)) if first == signal);
         match stop {
             // An echo of our own, or a launcher that has finished stopping.
             Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) if self.stop.is_some() => {}
             // A second Ctrl-C means now.
-            Stop::Signal(Signal::INT, _) if self.stop.is_some() => self.kill(),
+            _ if is_ctrl_c && self.interrupted => self.kill(),
+            // A scheduler signals all launchers, and the first has passed it on.
+            Stop::Signal(signal, _) if had(signal) => {}
             Stop::Signal(signal, _) => {
                 self.signal_all(signal);
                 // A suspended rank acts on no signal until it is continued.
@@ -154,18 +161,20 @@ impl<'a> Shift<'a> {
             Stop::Elsewhere(_) => self.begin_grace(GRACE),
             Stop::ReaderLeft | Stop::CannotGoOn(_) => self.kill(),
         }
+        self.interrupted |= is_ctrl_c;
         self.stop.get_or_insert(stop);
     }
 
     /// Whoever stopped the job must learn if its last steps were lost.
     fn failed_save(&self) -> Option<Error> {
         let stop = self.stop.as_ref().filter(|_| self.saving)?.error();
-        let (kind, sequel) = match cause::report(&self.crew.store) {
-            Some(report) => (report.kind(), report.to_string()),
-            None if self.phase == Phase::Killed => {
-                (stop.kind(), "its ranks had to be killed".into())
-            }
-            None => return None,
+        let ended_badly =
+            self.ends.iter().filter(|(_, end)| **end != End::SUCCESS).min_by_key(|it| it.0);
+        let (kind, sequel) = match (cause::report(&self.crew.store), ended_badly) {
+            (Some(report), _) => (report.kind(), report.to_string()),
+            (None, Some((rank, end))) => (ErrorKind::RankFailed, format!("rank {rank} {end}")),
+            _ if self.phase == Phase::Killed => (stop.kind(), "its ranks had to be killed".into()),
+            _ => return None,
         };
         Some(Error::new(kind, format_args!("{stop}, and then {sequel}")))
     }

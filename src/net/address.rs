@@ -1,9 +1,8 @@
 //! Where to listen, and how to get through.
 
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use crate::error::{Error, Result, error};
 
@@ -22,11 +21,17 @@ impl Reach {
     /// Where to listen, for callers who are given the name `host`, which is `ip` here. Debian maps a
     /// host's own name to loopback, and then only the others know by which address they reach it.
     pub fn widen(self, host: &str, ip: IpAddr) -> IpAddr {
-        let is_alias = ip.is_loopback() && host != "localhost" && host.parse::<IpAddr>().is_err();
-        match ip {
-            _ if self == Self::ThisHost || !is_alias => ip,
-            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        let means_loopback =
+            host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+        if self == Self::ThisHost || means_loopback || !ip.is_loopback() {
+            return ip;
+        }
+        // Where this is 0, a socket for IPv6 takes IPv4 too.
+        let takes_both = fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|it| it == b"0\n");
+        if takes_both || ip.is_ipv6() {
+            Ipv6Addr::UNSPECIFIED.into()
+        } else {
+            Ipv4Addr::UNSPECIFIED.into()
         }
     }
 }
@@ -68,7 +73,7 @@ pub fn listen(host: &str, port: u16, reach: Reach) -> Result<TcpListener> {
     Err(error!(
         System,
         "cannot listen on {host} port {port}: {refusal}; the job's first host needs an address of its \
-         own, and a port that it may use"
+         own and a port that it may use, and other hosts need their --node-rank or RANK"
     ))
 }
 

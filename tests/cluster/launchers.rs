@@ -183,3 +183,14 @@ fn ranks_find_their_places_under_other_launchers_and_a_row_is_a_host() {
         Ok(())
     });
 }
+
+#[test]
+fn one_signal_to_each_launcher_is_one_signal_to_each_rank() {
+    let script = "trap 'echo heard' INT; echo up; sleep 60 & wait; sleep 1 & wait $!; echo tidied";
+    let launchers = Meeting::new().both("", script);
+    launchers.iter().for_each(|launcher| launcher.await_words("up", 1));
+    launchers[0].signal(Signal::INT);
+    launchers[1].await_words("heard", 1);
+    launchers[1].signal(Signal::INT);
+    assert_eq!(launchers.map(|launcher| launcher.finish().stdout), ["up\nheard\ntidied\n"; 2]);
+}

@@ -37,6 +37,7 @@ fn strays_and_another_job_s_ranks_are_turned_away_at_every_port() {
         .into_iter()
         .flat_map(|host| hosts.listeners(host).into_iter().map(move |it| (host, it)))
     {
+        let address = address.replace('*', "127.0.0.1");
         let (ip, port) = address.rsplit_once(':').unwrap();
         let noise = format!(
             "exec 3<>/dev/tcp/{ip}/{port} && head -c 64 {} >&3 && wc -c <&3",

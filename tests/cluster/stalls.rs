@@ -4,13 +4,13 @@ use std::thread;
 use std::time::Duration;
 
 use devicemesh::model::{Init, Units};
-use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig};
+use devicemesh::{DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, ReduceOp};
 
 use crate::BINARY;
 use crate::common::command::run;
 use crate::common::process::eventually;
 use crate::common::rerun;
-use crate::hosts::{Hosts, command};
+use crate::hosts::{Hosts, command, succeed};
 
 #[test]
 fn the_doctor_and_the_deadline_both_say_where_each_rank_is() {
@@ -57,5 +57,55 @@ fn the_doctor_and_the_deadline_both_say_where_each_rank_is() {
             model.read(param)?;
         }
         Ok(())
+    });
+}
+
+#[test]
+fn once_rank_0_has_gone_it_is_not_blamed_and_asking_does_no_harm() {
+    let start = |program: &[&str]| {
+        let Some(hosts) = Hosts::new(2) else { return };
+        let mut ranks =
+            hosts.by_hand(&[0, 1, 1], command(["env", "DEVICEMESH_TIMEOUT=3"]).args(program));
+        succeed(vec![ranks.remove(0)]);
+        let said = run(hosts.on(1).args([BINARY, "doctor", "--job"])).stdout;
+        assert!(said.contains("has left the job"), "{said}");
+        ranks
+            .remove(0)
+            .finish()
+            .assert_error("error: rank 1 timed out after 6s waiting for rank 2 in barrier");
+    };
+    rerun(start, |world| {
+        if world.rank() > 0 {
+            let group = Group::new(&world.with_timeout(Duration::from_secs(6)), "cpu", [1, 2])?;
+            if world.rank() == 1 {
+                group.barrier()?
+            } else {
+                thread::sleep(Duration::from_secs(60))
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failure_elsewhere_ends_a_call_whose_bytes_still_move() {
+    let start = |program: &[&str]| {
+        let Some(hosts) = Hosts::new(2) else { return };
+        // At this rate the call would take ten minutes.
+        run(hosts
+            .on(0)
+            .args("tc qdisc add dev eth0 root tbf rate 4mbit burst 4kb latency 20ms".split(' ')))
+        .lines();
+        for rank in hosts.by_hand(&[0, 1, 1], command(["env"]).args(program)) {
+            assert!(rank.finish().stderr.contains("failed: no data"));
+        }
+    };
+    rerun(start, |world| {
+        if world.rank() == 2 {
+            thread::sleep(Duration::from_secs(1));
+            Err("no data")?;
+        }
+        Ok(Group::new(world, "cpu", [0, 1])?
+            .all_reduce(&mut vec![0_u8; 300 << 20], ReduceOp::Sum)?)
     });
 }

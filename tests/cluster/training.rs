@@ -15,7 +15,7 @@ use tempfile::{TempDir, tempdir};
 
 use crate::common::command::{bare, run};
 use crate::common::process::{Background, eventually};
-use crate::hosts::{Hosts, succeed};
+use crate::hosts::{Hosts, command, succeed};
 
 struct Training {
     command: Command,
@@ -120,6 +120,17 @@ fn sigterm_to_one_rank_does_the_same_with_no_launcher() {
     ranks[0].await_words("step 1 ", 1);
     ranks[2].signal(Signal::TERM);
     assert_eq!(succeed(ranks).stdout.matches("saved").count(), 1);
+}
+
+#[test]
+fn a_wrapper_that_sigterm_ends_is_not_taken_for_a_save() {
+    let Training { command: program, folder: _kept } =
+        Training::new("hsdp", "--mesh 1 --steps 1000000");
+    let mut launcher = command([crate::BINARY, "run", "sh", "-c", "\"$@\"; true", "sh"]);
+    let job = Background::start(launcher.arg(program.get_program()).args(program.get_args()));
+    job.await_words("step 1 ", 1);
+    job.signal(Signal::TERM);
+    assert!(job.finish().stderr.ends_with("SIGTERM, and then rank 0 was killed by SIGTERM\n"));
 }
 
 #[test]

@@ -126,7 +126,7 @@ impl Communicators {
     /// Whether it makes sense to go on waiting.
     fn wait_on(&self, waited: Duration, Task { what, timeout }: Task<'_>) -> Result<()> {
         self.link.check()?;
-        if waited < timeout { Ok(()) } else { Err(self.link.give_up(what, timeout)) }
+        if waited < timeout { Ok(()) } else { Err(self.link.give_up(what, &[], timeout)) }
     }
 
     /// Fails the job if any communicator has met an error in the background.

@@ -149,7 +149,7 @@ impl Shared {
                 None => return Ok(()),
             };
             if let Some(call) = late {
-                return Err(link.give_up(&call.what, call.timeout));
+                return Err(link.give_up(&call.what, &[], call.timeout));
             }
             thread::park_timeout(IDLE);
         }

@@ -156,6 +156,7 @@ impl Wires {
 
     /// Waits until some bytes have moved.
     pub fn advance(&mut self, turn: &Turn<'_>, round: &mut [Lane<'_>]) -> Result<()> {
+        turn.members.link.check()?;
         let since = Instant::now();
         loop {
             let mut moved = false;

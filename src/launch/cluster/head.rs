@@ -242,7 +242,13 @@ impl Council {
     fn no_show(&self) -> Error {
         let absent = Vec::from_iter((0..self.size).filter(|node| !self.nodes.contains_key(node)));
         let absent = Ranks(&absent).to_string().replace("rank", "node");
-        error!(Timeout, "waited {:?} for the launcher on {absent} of {}", self.timeout, self.size)
+        error!(
+            Timeout,
+            "waited {:?} for the launcher on {absent} of {}, which must reach this host as {:?}",
+            self.timeout,
+            self.size,
+            self.host
+        )
     }
 
     fn end(&mut self, last_word: FromHead) {

@@ -55,7 +55,7 @@ impl Cluster {
             error!(
                 Environment,
                 "what listens on {host} port {port} does not let this launcher in: {cause}; all hosts \
-                 need the same --rdzv-id"
+                 need the same --rdzv-id, and a port that no other program has"
             )
         })?;
         let mut first_host = host.escape_debug().to_string();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Link, REPLY};
-use crate::error::{Error, error};
+use crate::error::{Error, Ranks, error};
 use crate::world::wire::ToHub;
 
 /// How long a hub that runs may take to show it, on a machine that is short of cores.
@@ -15,12 +15,20 @@ const VERDICT: Duration = Duration::from_secs(4);
 pub(in crate::world) const INQUIRY: Duration = Duration::from_secs(3);
 
 impl Link {
-    /// Fails the job because `call` has passed its deadline. The hub works out who is at fault.
-    pub fn give_up(&self, call: &str, waited: Duration) -> Error {
+    /// Fails the job because `call` has passed its deadline. The hub works out who is at fault, and
+    /// once it has gone the `awaited` ranks are.
+    pub fn give_up(&self, call: &str, awaited: &[usize], waited: Duration) -> Error {
         let timed_out = format!("rank {} timed out after {waited:?}", self.rank);
         self.flush();
         self.fail(match self.hub.get().is_none() || self.report_stuck(Some(call), waited) {
             true => error!(Timeout, "{timed_out} in {call}"),
+            false if self.has_left(0) => match awaited {
+                [] => error!(Timeout, "{timed_out} in {call}"),
+                [first, ..] => {
+                    error!(Timeout, "{timed_out} waiting for {} in {call}", Ranks(awaited))
+                        .blaming(*first)
+                }
+            },
             false => error!(Timeout, "{timed_out} waiting for rank 0 in {call}: {}", self.no_hub())
                 .blaming(0),
         })
@@ -51,6 +59,9 @@ impl Link {
         self.hub.get()?;
         // A peer that gives up on a silent hub has no way to say so.
         if !self.hub_answers() {
+            if self.has_left(0) {
+                return self.check().err();
+            }
             let cause = Error::new(symptom.kind(), format_args!("{symptom}: {}", self.no_hub()));
             return Some(self.fail(cause.blaming(0)));
         }
@@ -67,7 +78,8 @@ impl Link {
         self.update(|news| news.report = None);
         self.tell(&ToHub::Inquire);
         self.wait(REPLY + crate::world::hub::ROLL_CALL, |news| news.report.is_some());
-        self.news.lock().report.take().unwrap_or_else(|| self.no_hub())
+        let report = self.news.lock().report.take();
+        report.unwrap_or_else(|| self.no_hub())
     }
 
     fn hub_answers(&self) -> bool {

@@ -59,11 +59,22 @@ impl Roster {
     }
 
     fn blame(&self, rank: usize, call: Option<String>, waited: Duration, census: &Census) -> Error {
-        let (mut culprits, mut hint) = (census.culprits(), "");
+        let (mut culprits, mut hint) = (census.culprits(), String::new());
         if culprits.is_empty() {
             culprits = census.awaited_by(rank).into();
             if !self.ledgers.is_empty() {
-                hint = "; on GPUs, ranks must also call different groups in the same order";
+                hint = "; on GPUs, ranks must also call different groups in the same order".into();
+            }
+            let host = |rank: usize| match self.seats.get(rank) {
+                Some(Seat::Taken(member)) => Some(&member.whereabouts.host),
+                _ => None,
+            };
+            if let Some((here, there)) = host(rank)
+                .zip(culprits.iter().flat_map(|&it| host(it)).find(|&it| Some(it) != host(rank)))
+            {
+                hint += &format!(
+                    "; if their calls agree, check the link between host {here} and host {there}"
+                );
             }
         }
         let who =
