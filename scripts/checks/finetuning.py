@@ -86,16 +86,21 @@ def finetune_memory(_sample: bool) -> None:
     require(hsdp <= 0.6 * ddp, f"on 1x4 a rank peaks at {hsdp:.0f} MiB, {hsdp / ddp:.0%} of DDP's {ddp:.0f}")
 
 
-def finetune_speed(_sample: bool) -> None:
-    ours: list[float] = []
-    theirs: list[float] = []
+def our_step() -> float:
+    """In seconds. The first is left out."""
     with workplace() as folder:
-        for _ in range(3):
-            command = finetune(folder, "--mesh 1x2 --batch 2 --steps 5")
-            progress = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-            ours += map(float, re.findall(r" in ([\d.]+) s,", progress)[1:])
-            theirs += json.loads(peer("fsdp", MODEL, folder, "5", RATE, ranks=2))[1:]
-    mine, fsdp = median(ours), median(theirs)
+        command = finetune(folder, "--mesh 1x2 --batch 2 --steps 5")
+        progress = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    return median(map(float, re.findall(r" in ([\d.]+) s,", progress)[1:]))
+
+
+def fsdp_step() -> float:
+    with workplace() as folder:
+        return float(median(json.loads(peer("fsdp", MODEL, folder, "5", RATE, ranks=2))[1:]))
+
+
+def finetune_speed(_sample: bool) -> None:
+    mine, fsdp = map(median, zip(*((our_step(), fsdp_step()) for _ in range(3)), strict=True))
     require(mine <= fsdp, f"a step on 1x2 takes {mine:.2f} s, and FSDP2's {fsdp:.2f}: {fsdp / mine:.2f}x")
 
 

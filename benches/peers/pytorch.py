@@ -1,0 +1,98 @@
+"""PyTorch's side of the comparison. It runs under torchrun, and prints one line of JSON.
+
+pytorch.py all-reduce BYTES CALLS   over Gloo
+pytorch.py hsdp|ddp RxS STEPS       the model of `devicemesh bench step`
+pytorch.py mesh                     builds 2x4, and ends
+"""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+LAYERS, WIDTH, ROWS = 8, 2048, 32
+
+
+def seconds(call: Callable[[], object], count: int) -> float:
+    times = [time.perf_counter()]
+    for _ in range(count):
+        call()
+        times.append(time.perf_counter())
+    return median(end - start for start, end in zip(times, times[1:], strict=False))
+
+
+def mib() -> float:
+    dist.barrier()
+    return int(re.findall(r"^Pss: +(\d+)", Path("/proc/self/smaps_rollup").read_text(), re.M)[0]) / 1024
+
+
+def all_reduce(size: int, calls: int) -> dict[str, float]:
+    data = torch.zeros(size // 4)
+    seconds(lambda: dist.all_reduce(data), 5)
+    taken = seconds(lambda: dist.all_reduce(data), calls)
+    dist.all_reduce(data.fill_(1))
+    assert data.eq(dist.get_world_size()).all()
+    return {"time_us": taken * 1e6}
+
+
+def step(strategy: str, shape: list[int], steps: int) -> dict[str, float]:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", tuple(shape), mesh_dim_names=("replicate", "shard"))
+    # The first optimizer imports a great deal, which is no part of the model's memory.
+    torch.optim.AdamW(nn.Linear(1, 1).parameters(), fused=True)
+    idle = mib()
+    with torch.device("meta"):
+        layers = [nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]
+    model = nn.Sequential(*(module for layer in layers for module in (layer, nn.ReLU())))
+    if strategy == "hsdp":
+        for module in *layers, model:
+            fully_shard(module, mesh=mesh if shape[0] > 1 else mesh["shard"])
+    model.to_empty(device="cpu")
+    for weight in model.parameters():
+        (weight.data.to_local() if strategy == "hsdp" else weight.data).uniform_(-(WIDTH**-0.5), WIDTH**-0.5)
+    if strategy == "ddp":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    x, y = ((pitch * (torch.arange(ROWS * WIDTH) + dist.get_rank())).sin().view(ROWS, WIDTH) for pitch in (1, 2))
+    losses = []
+
+    def once() -> None:
+        loss = nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        dist.barrier()
+
+    seconds(once, 2)
+    taken = seconds(once, steps)
+    assert losses[-1] < losses[0]
+    return {"step_ms": taken * 1e3, "idle_mib": idle, "peak_mib": mib()}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    match sys.argv[1:]:
+        case ["all-reduce", size, calls]:
+            figures = all_reduce(int(size), int(calls))
+        case ["hsdp" | "ddp" as strategy, shape, steps]:
+            figures = step(strategy, [int(size) for size in shape.split("x")], int(steps))
+        case ["mesh"]:
+            figures = {"ranks": init_device_mesh("cpu", (2, 4), mesh_dim_names=("replicate", "shard")).size()}
+        case _:
+            sys.exit(__doc__)
+    worst = torch.tensor(list(figures.values()), dtype=torch.float64)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        print(json.dumps(dict(zip(figures, worst.tolist(), strict=True))))
+    dist.destroy_process_group()
