@@ -31,6 +31,7 @@ enum Kind {
     AllReduce,
     ReduceScatter,
     AllGather,
+    AllGatherInPlace,
     Broadcast,
     Reduce,
     Gather,
@@ -45,9 +46,9 @@ enum Kind {
 use Kind::*;
 
 #[rustfmt::skip]
-const KINDS: [Kind; 11] = [
+const KINDS: [Kind; 12] = [
     AllReduce, ReduceScatter, AllGather, Broadcast, Reduce, Gather, Scatter, AllToAll, OneToOne,
-    Ring, Barrier,
+    Ring, Barrier, AllGatherInPlace,
 ];
 
 /// What holds an operand.
@@ -209,6 +210,7 @@ impl Call {
             AllReduce => (0, reduced(0)),
             ReduceScatter => (size * len, reduced(me)),
             AllGather => (len, of_all(0)),
+            AllGatherInPlace => (0, of_all(0)),
             Broadcast => (0, of(root, 0)),
             Reduce => (0, if me == root { reduced(0) } else { of(me, 0) }),
             Gather => (len, if me == root { of_all(0) } else { vec![] }),
@@ -256,6 +258,7 @@ impl Call {
             AllReduce => group.all_reduce(output, op),
             ReduceScatter => group.reduce_scatter(input, output, op),
             AllGather => group.all_gather(input, output),
+            AllGatherInPlace => group.all_gather_in_place(output),
             Broadcast => group.broadcast(output, root),
             Reduce => group.reduce(output, op, root),
             Gather => group.gather(input, output, root),
@@ -282,6 +285,9 @@ impl Call {
             AllReduce => then(group.start_all_reduce(output, op), |output| (input, output)),
             ReduceScatter => then(group.start_reduce_scatter(input, output, op), identity),
             AllGather => then(group.start_all_gather(input, output), identity),
+            AllGatherInPlace => {
+                then(group.start_all_gather_in_place(output), |output| (input, output))
+            }
             Broadcast => then(group.start_broadcast(output, root), |output| (input, output)),
             Reduce => then(group.start_reduce(output, op, root), |output| (input, output)),
             Gather => then(group.start_gather(input, output, root), identity),
@@ -302,8 +308,11 @@ impl Call {
         let data = |sequence, len| Vec::from_iter((0..len).map(|at| self.value::<T>(sequence, at)));
         let (input_len, expected) = self.reference::<T>(me);
         let in_place = matches!(self.kind, AllReduce | Broadcast | Reduce);
-        let (given, stale) =
+        let (given, mut stale) =
             (data(me, input_len), data(if in_place { me } else { WORLD }, expected.len()));
+        if self.kind == AllGatherInPlace {
+            stale[me * self.len..][..self.len].copy_from_slice(&data(me, self.len));
+        }
 
         let fence = data(WORLD + 1, margin);
         let fenced = move |values: &[T]| [&fence, values, &fence].concat();

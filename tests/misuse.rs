@@ -128,7 +128,7 @@ fn a_failed_job_stays_failed_and_gives_operands_back() {
 
 #[test]
 fn a_refused_call_leaves_the_group_usable() {
-    let calls: [(Call, _); 13] = [
+    let calls: [(Call, _); 14] = [
         (|g| g.broadcast(&mut [0], 2), "names member 2, but the group's members are 0 to 1"),
         (|g| g.send(&[0], usize::MAX), "but the group's members are 0 to 1"),
         (|g| g.send(&[0], 0), "would wait for ever"),
@@ -136,6 +136,7 @@ fn a_refused_call_leaves_the_group_usable() {
         (|g| g.send_recv(&[0], &mut [0], 0, 1), "would wait for ever"),
         (|g| g.send_recv(&[0], &mut [0; 2], 0, 0), "needs equal lengths"),
         (|g| g.all_gather(&[0], &mut [0; 3]), "the input is 1 x i32 and the output is 3 x i32"),
+        (|g| g.all_gather_in_place(&mut [0; 3]), "cannot cut 3 elements into equal slices"),
         (|g| g.gather(&[0], &mut [0.0_f32; 2], 0), "the output is 2 x f32"),
         (|g| g.reduce_scatter(&[0; 3], &mut [0], Sum), "an input of one output per member"),
         (|g| g.start_scatter([0], [0], 0).wait().map(drop), "an input of one output per member"),

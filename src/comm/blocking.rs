@@ -29,6 +29,12 @@ impl Group {
         self.run(Call::new(Kind::AllGather, input.as_view()?, output.as_view_mut()?))
     }
 
+    /// As [`all_gather`](Self::all_gather), where member `i`'s input is the `i`-th of equal slices of `data`.
+    /// That saves copying it.
+    pub fn all_gather_in_place(&self, data: &mut (impl AsViewMut + ?Sized)) -> Result<()> {
+        self.run(Call::in_place(Kind::AllGather, data.as_view_mut()?))
+    }
+
     /// Replaces `data` on every member with the root's.
     pub fn broadcast(&self, data: &mut (impl AsViewMut + ?Sized), root: usize) -> Result<()> {
         self.run(Call::in_place(Kind::Broadcast { root }, data.as_view_mut()?))

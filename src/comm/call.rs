@@ -216,7 +216,12 @@ impl<'a> Call<'a> {
             Kind::ReduceScatter(_) | Kind::Scatter { .. } => Signature::of(kind, output),
             _ => Signature::of(kind, self.input.or(output)),
         };
-        if kind == Kind::AllToAll {
+        if kind == Kind::AllToAll || kind == Kind::AllGather && self.input.is_none() {
+            let len = signature.count;
+            ensure!(
+                len % size == 0,
+                "{name} over {size} members cannot cut {len} elements into equal slices"
+            );
             signature.count /= size;
         }
         Ok(Signature { dtype: self.wire.unwrap_or(signature.dtype), ..signature })

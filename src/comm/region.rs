@@ -74,6 +74,9 @@ impl<'a> Target<'a> {
 
     pub fn copy_from(self, source: Source<'_>) {
         assert_eq!(self.0.len, source.len);
+        if self.0.start == source.start {
+            return;
+        }
         // SAFETY: both are valid for this many bytes, `self` was made from a mutable pointer, and
         // `copy` allows them to overlap.
         unsafe { ptr::copy(source.start, self.0.start.cast_mut(), source.len) }

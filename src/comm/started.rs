@@ -45,6 +45,11 @@ impl Group {
         self.start_with_output(Kind::AllGather, input, output)
     }
 
+    /// Starts [`all_gather_in_place`](Self::all_gather_in_place).
+    pub fn start_all_gather_in_place<T: AsViewMut + Send + 'static>(&self, data: T) -> Pending<T> {
+        self.start_in_place(Kind::AllGather, data)
+    }
+
     /// Starts [`broadcast`](Self::broadcast).
     pub fn start_broadcast<T: AsViewMut + Send + 'static>(
         &self,

@@ -262,7 +262,7 @@ impl DataParallel for Hsdp {
                 pieces: &mut pieces,
             })?;
             if let Some(twins) = updaters.as_ref().and(replicate.as_ref()) {
-                state.weights.share_update(unit, twins, gradient.view_mut())?;
+                state.weights.share_update(unit, twins)?;
             }
         }
         state.clear_gradients()

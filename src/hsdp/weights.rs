@@ -119,16 +119,10 @@ impl Weights {
         self.shard_mut(unit)?.slice(part)
     }
 
-    /// Completes a shard with the parts that its twins have updated. `spare` is as long as one.
-    pub fn share_update(
-        &mut self,
-        unit: usize,
-        twins: &Group,
-        mut spare: ViewMut<'_>,
-    ) -> Result<()> {
-        kernels::copy(spare.view_mut(), self.updated_mut(unit)?.view())?;
+    /// Completes a shard with the parts that its twins have updated.
+    pub fn share_update(&mut self, unit: usize, twins: &Group) -> Result<()> {
         let sharding = Arc::clone(&self.sharding);
-        let call = Call::new(Kind::AllGather, spare.view(), self.shard_mut(unit)?);
+        let call = Call::in_place(Kind::AllGather, self.shard_mut(unit)?);
         sharding.waits.count(|| twins.run(call.of_unit(sharding.name(unit))))
     }
 

@@ -66,6 +66,11 @@ impl Mpi {
         let in_place = call.input.is_none() && kind.is_collective();
         let given = call.output.as_ref().map(ViewMut::view);
         let input = call.input.or(given.filter(|_| in_place && kind.op().is_some()));
+        let count = turn.signature.count;
+        let own = given
+            .filter(|_| kind == Kind::AllGather)
+            .map(|all| all.slice(me * count..(me + 1) * count));
+        let input = input.or(own.transpose()?);
         let operands = Operands {
             input: input.map(|view| copy_of(view, true)).transpose()?,
             output: given
@@ -76,11 +81,7 @@ impl Mpi {
             Kind::Transfer { to, from } => {
                 self.transfer(turn, &call, operands, [to, from], &awaited)?
             }
-            _ => wait(
-                turn,
-                self.communicator.start(kind, turn.signature.count, operands)?,
-                &awaited,
-            )?,
+            _ => wait(turn, self.communicator.start(kind, count, operands)?, &awaited)?,
         };
 
         let has_result = !matches!(kind, Kind::Reduce { root, .. } if root != me);

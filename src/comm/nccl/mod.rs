@@ -159,8 +159,16 @@ impl Nccl {
         let what = ledger::describe(&entry.call, number, name);
         let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };
         let summed = cast_output.or(output).or(token);
-        let operation =
-            Operation { kind, size: ranks.len(), input: cast_input.or(input), output: summed };
+        let own = *me * signature.bytes()..(*me + 1) * signature.bytes();
+        let own = summed
+            .filter(|_| kind == Kind::AllGather)
+            .map(|(span, dtype)| (span.slice(own), dtype));
+        let operation = Operation {
+            kind,
+            size: ranks.len(),
+            input: cast_input.or(input).or(own),
+            output: summed,
+        };
         let line = link.journal.begin(call.kind.name(), number, call.unit, name);
         let mark = route.launch(operation, entry, what, line)?;
         claims.calls.push(mark);

@@ -15,7 +15,7 @@ use super::wait::Waiter;
 use crate::comm::call::{Call, Kind, ReduceOp};
 use crate::comm::reduce::reduce;
 use crate::comm::region::{Source, Target};
-use crate::device::{View, ViewMut};
+use crate::device::View;
 use crate::error::Result;
 
 /// Up to this many bytes, a copy to the stage is cheaper than the second step that lending takes.
@@ -32,7 +32,12 @@ pub(super) fn run(
     step: &mut u64,
     call: &mut Call<'_>,
 ) -> Result<()> {
-    let data = call.input.or(call.output.as_ref().map(ViewMut::view));
+    let (me, count, bytes) = (waiter.members.me, waiter.signature.count, waiter.signature.bytes());
+    // In place, what a member offers to an all-gather is its own slice.
+    let before = if call.kind == Kind::AllGather { me } else { 0 };
+    let in_place =
+        || call.output.as_ref().map(|it| it.view().slice(before * count..(before + 1) * count));
+    let data = call.input.map(Ok).or_else(in_place).transpose()?;
     let place = data.map_or(Place::Stage, Place::of);
     let input = call.input.map(View::host_bytes).transpose()?.map(Source::new);
     let output =
@@ -43,7 +48,13 @@ pub(super) fn run(
         Kind::AllReduce(op) if waiter.signature.bytes() > SMALL => {
             push(&mut steps, arenas, op, output, place)
         }
-        _ => pull(&mut steps, arenas, input.unwrap_or(output.source()), output, place),
+        _ => pull(
+            &mut steps,
+            arenas,
+            input.unwrap_or_else(|| output.source().part(shifted(&(0..bytes), before * bytes))),
+            output,
+            place,
+        ),
     }
 }
 

@@ -82,7 +82,9 @@ impl Collective<'_> {
             }),
             Kind::AllGather => windows(width).try_for_each(|window| {
                 let pieces = each(&window);
-                output[pieces[me].clone()].copy_from_slice(&input[window]);
+                if call.input.is_some() {
+                    output[pieces[me].clone()].copy_from_slice(&input[window]);
+                }
                 self.spread(output, &pieces)
             }),
             Kind::Broadcast { root } => {

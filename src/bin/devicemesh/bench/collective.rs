@@ -175,7 +175,7 @@ impl<'a, T: Element> Case<'a, T> {
         match self.collective {
             Collective::AllReduce => [self.count, 0],
             Collective::ReduceScatter => [self.count * self.group.size(), self.count],
-            Collective::AllGather => [self.count, self.count * self.group.size()],
+            Collective::AllGather => [self.count * self.group.size(), 0],
         }
     }
 
@@ -184,7 +184,7 @@ impl<'a, T: Element> Case<'a, T> {
         (self.number)(match self.collective {
             Collective::AllReduce => sum(index),
             Collective::ReduceScatter => sum(self.group.rank() * self.count + index),
-            Collective::AllGather => pattern(index / self.count, index % self.count),
+            Collective::AllGather => pattern(index / self.count, index),
         })
     }
 
@@ -240,7 +240,7 @@ impl<'a, T: Element> Case<'a, T> {
                 Collective::ReduceScatter => {
                     self.group.reduce_scatter(input, output, ReduceOp::Sum)?
                 }
-                Collective::AllGather => self.group.all_gather(input, output)?,
+                Collective::AllGather => self.group.all_gather_in_place(input)?,
             }
             self.group.device().synchronize()?;
             Ok(start.elapsed().as_secs_f64() * 1e6)
@@ -253,7 +253,8 @@ impl<'a, T: Element> Case<'a, T> {
 
         let mut checked = operands()?;
         call(&mut checked)?;
-        let result = if self.collective == Collective::AllReduce { checked.0 } else { checked.1 };
+        let result =
+            if self.collective == Collective::ReduceScatter { checked.1 } else { checked.0 };
         Ok((median(times), result.as_view()?.to_vec()?))
     }
 }

@@ -24,7 +24,7 @@ pub enum Benchmark {
     AllReduce(collective::Args),
     /// Sum a buffer over all ranks, and leave each with one slice
     ReduceScatter(collective::Args),
-    /// Fill a buffer with one slice from each rank
+    /// Fill a buffer with one slice from each rank, in place
     AllGather(collective::Args),
     /// Forward, backward and AdamW of a multi-layer perceptron
     Step(step::Args),
