@@ -122,6 +122,11 @@ impl Communicator {
 }
 
 impl Request {
+    /// Whether it needs few polls once the peers have come.
+    pub fn is_brief(&self) -> bool {
+        self.operands.input.as_ref().is_some_and(|input| input.len() <= 1024)
+    }
+
     /// The operands, once the call is complete.
     pub fn test(&mut self) -> Result<Option<Operands>> {
         let mut complete = 0;

@@ -19,7 +19,8 @@ use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
 use crate::world::World;
 
-/// MPI moves data only while it is polled, so a wait sleeps only after this long, and briefly.
+/// MPI moves data only while it is polled, so a wait sleeps only after this long, and but
+/// briefly unless there is little.
 const YIELDING: Duration = Duration::from_millis(2);
 const DOZE: Duration = Duration::from_micros(50);
 /// How often a wait looks for failures elsewhere in the job.
@@ -159,7 +160,11 @@ fn wait(turn: &Turn<'_>, mut request: Request, awaited: &[usize]) -> Result<Oper
         match request.test() {
             Ok(Some(operands)) => return Ok(operands),
             Ok(None) if since.elapsed() < YIELDING => thread::yield_now(),
-            Ok(None) => thread::sleep(DOZE),
+            Ok(None) => thread::sleep(if request.is_brief() {
+                (since.elapsed() / 8).min(NAP)
+            } else {
+                DOZE
+            }),
             Err(cause) => return Err(turn.members.link.fail_unless_explained(cause)),
         }
         if looked.elapsed() >= NAP {

@@ -5,15 +5,12 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::block::Block;
-use crate::comm::channel::Caller;
+use crate::comm::channel::{Caller, YIELDING};
 use crate::comm::turn::Turn;
 use crate::error::Result;
 
 /// A few microseconds: what a peer on another core needs to answer.
 const SPINS: usize = 256;
-
-/// How long a blocked caller keeps offering its core to others before it pays for a sleep.
-const YIELDING: Duration = Duration::from_micros(500);
 
 /// How often a sleeper looks for failures elsewhere in the job. Progress wakes it at once.
 const NAP: Duration = Duration::from_millis(50);

@@ -2,15 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
-use std::mem;
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::switchboard::{Switchboard, Ticket};
-use crate::comm::channel::Members;
+use crate::comm::channel::{Caller, Members, YIELDING};
 use crate::comm::header::{self, Encoded, Header};
 use crate::comm::turn::Turn;
 use crate::error::{Error, Result, error};
@@ -166,6 +166,10 @@ impl Wires {
             }
             if moved {
                 return Ok(());
+            }
+            if turn.caller == Caller::Blocked && since.elapsed() < YIELDING {
+                thread::yield_now();
+                continue;
             }
 
             let awaited =

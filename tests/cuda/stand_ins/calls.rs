@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{env, fs};
 
-use devicemesh::model::Units;
+use devicemesh::model::{Init, Units};
 use devicemesh::nn::{Linear, Loss, Matrix};
 use devicemesh::optim::{AdamW, AdamWOptions};
 use devicemesh::{DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, Result, World};
@@ -17,10 +17,14 @@ fn logged(ranks: usize, main: impl FnOnce(&World) -> Outcome) -> Vec<String> {
     calls_in(folder.path(), 0)
 }
 
+/// A launch goes by its kernel's name.
 fn calls_in(folder: &Path, rank: usize) -> Vec<String> {
     // There is none before the first call.
     let log = fs::read_to_string(folder.join(format!("{rank}.log"))).unwrap_or_default();
-    log.lines().flat_map(|line| line.split(' ').next()).map(String::from).collect()
+    log.lines()
+        .flat_map(|line| line.trim_start_matches("cuLaunchKernel name=").split(' ').next())
+        .map(String::from)
+        .collect()
 }
 
 /// The functions that this rank calls during `work`.
@@ -54,6 +58,33 @@ gpu_tests! {
         });
         let ends = ["ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"].map(|function| count(&all, function));
         assert_eq!(ends, [10, 10, 0]);
+    }
+
+    fn a_step_makes_the_fewest_collectives_and_copies_no_unit() {
+        logged(8, |world| {
+            let (mesh, mut units) = (DeviceMesh::new("cuda", [2, 4], ["replicate", "shard"])?, Units::new());
+            let layers = ["a", "b", "c", "d"].map(|name| {
+                let unit = units.add_unit(name);
+                (unit, units.add_param(unit, name, [99], Init::Constant(1.0)))
+            });
+            let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
+            let mut optimizer = AdamW::new(&model, 0.01, AdamWOptions::default())?;
+            for _ in 0..3 {
+                let (_, forward) = during(world, || layers.iter().try_for_each(|(unit, _)| model.forward(unit, |_| Ok(()))))?;
+                let backward = |&(unit, param): &_| model.backward([unit], |_, grads| grads.add_to(param).map(drop));
+                let (_, backward) = during(world, || layers.iter().rev().try_for_each(backward))?;
+                let (_, step) = during(world, || model.clip_grad_norm(1.0).and_then(|_| optimizer.step(&model)))?;
+
+                let kinds = |calls| ["ncclAllGather", "ncclReduceScatter", "ncclAllReduce"].map(|kind| count(calls, kind));
+                // The last unit of forward stays whole.
+                let [forward_kinds, backward_kinds] = [&forward, &backward].map(|calls| kinds(calls));
+                assert_eq!((forward_kinds[1..] == [0, 0], &backward_kinds[1..], kinds(&step)), (true, &[4, 4][..], [0, 0, 2]));
+                assert!(forward_kinds[0] == 4 && backward_kinds[0] <= 3, "{forward:?} {backward:?}");
+                let moves = |call: &&String| call.contains("DtoD") || call.starts_with("cast") || *call == "add";
+                assert_eq!([forward, backward, step].concat().iter().find(moves), None);
+            }
+            Ok(())
+        });
     }
 
     fn a_steady_step_neither_allocates_nor_waits_for_the_gpu() {

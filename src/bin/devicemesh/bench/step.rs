@@ -187,20 +187,21 @@ impl Args {
             step_ms: combine(&everyone, ReduceOp::Max, median(times))?,
             backward_ms: combine(&everyone, ReduceOp::Max, median(backwards))?,
             wait_ms: combine(&everyone, ReduceOp::Avg, median(waits))?,
-            idle_mib,
-            first_mib: mibs[0],
-            peak_mib: mibs.iter().copied().fold(0.0, f64::max),
+            idle_mib: combine(&everyone, ReduceOp::Max, idle_mib)?,
+            first_mib: combine(&everyone, ReduceOp::Max, mibs[0])?,
+            peak_mib: combine(&everyone, ReduceOp::Max, mibs.iter().copied().fold(0.0, f64::max))?,
             first_loss: combine(&everyone, ReduceOp::Avg, losses[0])?,
             last_loss: combine(&everyone, ReduceOp::Avg, losses[losses.len() - 1])?,
         })
     }
 }
 
-/// The most memory that any rank uses. Between barriers, because a shared page's weight depends on
+/// The memory that this rank uses. Between barriers, because a shared page's weight depends on
 /// who else maps it.
 fn mib(everyone: &Group) -> Result<f64> {
     let used = everyone.barrier().and_then(|()| everyone.device().memory_used())?;
-    combine(everyone, ReduceOp::Max, used as f64 / f64::from(1 << 20))
+    everyone.barrier()?;
+    Ok(used as f64 / f64::from(1 << 20))
 }
 
 /// The first of so many equal parts of a shard.

@@ -1,0 +1,72 @@
+"""Ten times the work takes about ten times as much, and no work takes nothing."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from . import BINARY, MIB, bench_step, example, output, ranks_of, require
+
+# Linear, with room for what falls out of the caches.
+MOST = 15
+
+
+def large_buffers(_sample: bool) -> None:
+    words = f"bench all-reduce --json -b {128 * MIB} -e {1280 * MIB} -f 10 -n 10".split()
+    small, large = (json.loads(line)["time_us"] for line in output(BINARY, *words).splitlines())
+    require(large / small < MOST, f"1.25 GiB takes {large / small:.1f} times as long as 128 MiB")
+
+
+def large_models(_sample: bool) -> None:
+    for strategy in "hsdp", "ddp":
+        for layers, width in (8, 2048), (500, 16):
+            flags = f"--strategy {strategy} --width {width} --steps 7 --layers"
+            small, large = (bench_step(f"{flags} {count}") for count in (layers, 10 * layers))
+            slower = large["step_ms"] / small["step_ms"]
+            larger = (large["peak_mib"] - large["idle_mib"]) / (small["peak_mib"] - small["idle_mib"])
+            finding = f"{10 * layers} layers take {slower:.1f} times the time and {larger:.1f} times the memory"
+            require(slower < MOST and larger < 11, f"under {strategy}, {finding} of {layers}")
+
+
+def steady_steps(_sample: bool) -> None:
+    """A buffer is made by mapping a file, and freed by punching a hole in it."""
+
+    def calls(strategy: str, steps: int) -> int:
+        words = f"bench step --mesh 2x2 --width 256 --strategy {strategy} --steps {steps}".split()
+        command = ["strace", "--follow-forks", "--trace=mmap,fallocate", BINARY, *words]
+        trace = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+        return trace.count("MAP_POPULATE") + trace.count("PUNCH_HOLE")
+
+    for strategy in "hsdp", "ddp":
+        few, many = calls(strategy, 5), calls(strategy, 50)
+        require(few == many > 0, f"under {strategy}, 5 steps make {few} such calls, and 50 make {many}")
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def waiting(_sample: bool) -> None:
+    for transport in "builtin", "tcp":
+        variables = os.environ | {"DEVICEMESH_TRANSPORT": transport}
+        command = example("hsdp", "--steps 1000000")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables) as job:
+            try:
+                assert job.stdout is not None
+                job.stdout.readline()
+                pids = [job.pid, *ranks_of(job.pid).values()]
+                os.kill(pids[-1], signal.SIGSTOP)
+                time.sleep(1)
+                before = [cpu_seconds(pid) for pid in pids]
+                time.sleep(3)
+                share = max(cpu_seconds(pid) - used for pid, used in zip(pids, before, strict=True)) / 3
+            finally:
+                job.kill()
+        require(0 < share < 0.01, f"with {transport}, a waiting process uses at most {share:.2%} of a core")
+
+
+SAMPLED: list[Callable[[bool], None]] = [steady_steps, waiting]
+REST = [large_buffers, large_models]
