@@ -16,4 +16,6 @@ axes.set(xscale="log", xlabel="times as good as the best peer")
 axes.xaxis.set_major_formatter("{x:g}x")
 axes.invert_yaxis()
 figure.legend(loc="outside upper center", ncols=4, frameon=False)
-figure.savefig(sys.argv[1], metadata={"Date": None, "Creator": None} if sys.argv[1].endswith(".svg") else None)
+figure.savefig(
+    sys.argv[1], metadata={"Date": None, "Creator": None} if sys.argv[1].endswith(".svg") else None
+)

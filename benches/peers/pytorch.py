@@ -62,7 +62,9 @@ def step(strategy: str, shape: list[int], steps: int) -> dict[str, float]:
     if strategy == "ddp":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    x, y = ((pitch * (torch.arange(ROWS * WIDTH) + dist.get_rank())).sin().view(ROWS, WIDTH) for pitch in (1, 2))
+    x, y = (
+        (pitch * (torch.arange(ROWS * WIDTH) + dist.get_rank())).sin().view(ROWS, WIDTH) for pitch in (1, 2)
+    )
     losses = []
 
     def once() -> None:

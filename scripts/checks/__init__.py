@@ -36,6 +36,10 @@ def bench_step(flags: str) -> dict[str, float]:
     return report
 
 
+def above_idle(report: dict[str, float]) -> float:
+    return report["peak_mib"] - report["idle_mib"]
+
+
 def ranks_of(launcher: int) -> dict[int, int]:
     """The process id of each rank."""
     tasks = Path(f"/proc/{launcher}/task").iterdir()

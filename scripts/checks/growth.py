@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from . import BINARY, MIB, bench_step, example, output, ranks_of, require
+from . import BINARY, MIB, above_idle, bench_step, example, output, ranks_of, require
 
 # Linear, with room for what falls out of the caches.
 MOST = 15
@@ -21,14 +21,19 @@ def large_buffers(_sample: bool) -> None:
 
 
 def large_models(_sample: bool) -> None:
-    for strategy in "hsdp", "ddp":
-        for layers, width in (8, 2048), (500, 16):
-            flags = f"--strategy {strategy} --width {width} --steps 7 --layers"
-            small, large = (bench_step(f"{flags} {count}") for count in (layers, 10 * layers))
-            slower = large["step_ms"] / small["step_ms"]
-            larger = (large["peak_mib"] - large["idle_mib"]) / (small["peak_mib"] - small["idle_mib"])
-            finding = f"{10 * layers} layers take {slower:.1f} times the time and {larger:.1f} times the memory"
-            require(slower < MOST and larger < 11, f"under {strategy}, {finding} of {layers}")
+    def growth(strategy: str, layers: int, width: int) -> tuple[float, float]:
+        flags = f"--strategy {strategy} --width {width} --steps 7 --layers"
+        small, large = (bench_step(f"{flags} {count}") for count in (layers, 10 * layers))
+        return large["step_ms"] / small["step_ms"], above_idle(large) / above_idle(small)
+
+    for layers, width in (8, 2048), (500, 16):
+        # On some machines, gigabytes of memory are slower even with no communication.
+        alone, _ = growth("local --mesh 2x1", layers, width)
+        for strategy in "hsdp", "ddp":
+            slower, larger = growth(strategy, layers, width)
+            finding = f"{slower:.1f} times the time ({alone:.1f} alone) and {larger:.1f} times the memory"
+            linear = slower < MOST * max(1, alone / 10) and larger < 11
+            require(linear, f"under {strategy}, {10 * layers} layers take {finding} of {layers}")
 
 
 def steady_steps(_sample: bool) -> None:
@@ -46,7 +51,9 @@ def steady_steps(_sample: bool) -> None:
 
 
 def cpu_seconds(pid: int) -> float:
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    return (
+        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
 
 
 def waiting(_sample: bool) -> None:

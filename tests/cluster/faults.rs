@@ -128,7 +128,7 @@ impl Orders {
             optimizer.step(&model)?;
             if step == 3 && self.trial.fault != Panic {
                 let (orders, begun) =
-                    (self.clone(), self.folder.join("saved/step-00000003.partial"));
+                    (self.clone(), self.folder.join("saved/step-00000003.being-written"));
                 thread::spawn(move || {
                     while !begun.exists() && !begun.with_extension("").exists() {
                         thread::sleep(Duration::from_micros(50));
