@@ -30,6 +30,12 @@ vectorised! {
     /// Combines adjacent pairs, then adjacent pairs of those, and so on. The tail is a chunk like
     /// any other, padded with zeros, so an element's result does not depend on where it lies.
     fn tree<T: Reducible>(op: ReduceOp, members: usize, sources: &[Source<'_>], targets: &[Target<'_>]) {
+        // The commonest cases get loops of their own, which keep more of their misses in flight.
+        match (op, sources, targets) {
+            (ReduceOp::Sum, &[a, b], &[to]) => return add_pair::<T, 1>([a, b], [to]),
+            (ReduceOp::Sum, &[a, b], &[one, other]) => return add_pair::<T, 2>([a, b], [one, other]),
+            _ => {}
+        }
         // Subtrees that wait for their right-hand neighbour, largest first.
         let mut waiting = [[T::Wide::default(); LANES]; MAX_MEMBERS.ilog2() as usize];
         let (pairs, last) = sources.split_at((sources.len() - 1) & !1);
@@ -57,6 +63,16 @@ vectorised! {
             for target in targets {
                 target.store(at, result);
             }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_pair<T: Reducible, const N: usize>(pair: [Source<'_>; 2], targets: [Target<'_>; N]) {
+    for at in (0..pair[0].len()).step_by(size_of::<[T; LANES]>()) {
+        let sum = T::narrow(leaves::<T>(ReduceOp::Sum, &pair, at));
+        for target in targets {
+            target.store(at, sum);
         }
     }
 }
