@@ -67,6 +67,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/long-runs.md")]
 #[doc = include_str!("../docs/launching.md")]
 #[doc = include_str!("../docs/cluster.md")]
+#[doc = include_str!("../docs/hsdp-tp.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "cuda"))]

@@ -166,3 +166,18 @@ fn only_a_terminal_gets_a_progress_bar() {
     assert!(stderr_on_a_terminal(short()).contains("[##########..........] 2/4"));
     assert_eq!(run(&mut short()).stderr, "");
 }
+
+#[test]
+fn tensor_parallelism_with_hsdp_matches_one_process() {
+    let on = |mesh| steps(&run(&mut example("hsdp_tp", &format!("--mesh {mesh}"))));
+    let alone = on("1x1x1");
+    // The norm is one that gets clipped, so a wrong one would change the losses too.
+    assert!(alone.len() == 5 && alone[4][1] < alone[0][1] && alone[0][2] > 0.1, "{alone:?}");
+    for found in ["2x2x2", "1x2x3"].map(on) {
+        let mut pairs = found.as_flattened().iter().zip(alone.as_flattened());
+        assert!(
+            pairs.all(|(a, b)| (a - b).abs() < 1e-5) && found.len() == 5,
+            "{found:?} {alone:?}"
+        );
+    }
+}

@@ -50,7 +50,7 @@ pub(super) fn forward(
     let trains = !trainer.evaluates
         && (plan.units.iter().any(learns) || given.iter().any(|x| is_tracked(x)));
     let lent = model.unshard(&plan.units, if trains { Pass::Forward } else { Pass::Evaluate })?;
-    let _span = tracing::debug_span!("compute", rank = model.mesh().rank(), pass = ?Pass::Forward, units = ?lent).entered();
+    let _span = crate::model::spans::compute(model.mesh(), Pass::Forward, &lent);
     let boundary = |x: &&Tensor| match trains && is_tracked(x) {
         true => Var::from_tensor(&x.detach()).map(Var::into_inner),
         false => Ok(x.detach()),
@@ -149,7 +149,7 @@ impl Run {
             );
         }
         let lent = trainer.model().unshard(&plan.units, Pass::Backward)?;
-        let _span = tracing::debug_span!("compute", rank = trainer.model().mesh().rank(), pass = ?Pass::Backward, units = ?lent).entered();
+        let _span = crate::model::spans::compute(trainer.model().mesh(), Pass::Backward, &lent);
         let (scope, output) = match graph {
             Some(graph) => graph,
             None => enter(trainer, plan, (lent.clone(), buffers), &inputs, compute).and_then(

@@ -106,6 +106,11 @@ impl<'a> Pretrained<'a> {
         reader.fill(&mut memory, &sources, None).map(|()| unmatched)
     }
 
+    /// The shape of each stored tensor, under its stored name. It reads only headers, and needs no job.
+    pub fn shapes(&self) -> Result<BTreeMap<String, Vec<usize>>> {
+        Ok(self.stored()?.0.into_iter().map(|(name, stored)| (name, stored.shape)).collect())
+    }
+
     fn unmatched(&self, catalog: &Catalog, blocks: &[Block]) -> Result<Unmatched> {
         let (ours, stored) = (names(blocks), BTreeSet::from_iter(catalog.0.keys()));
         if ours.is_disjoint(&stored) {

@@ -95,6 +95,7 @@ impl<'a> State<'a> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
+        self.memory.model.units().expect_unsplit("a checkpoint or an export")?;
         self.mistake.clone().map_or(Ok(()), Err)
     }
 

@@ -8,9 +8,9 @@ use super::cpu::Cpu;
 use super::turn::Turn;
 #[cfg(feature = "cuda")]
 use super::{nccl::Nccl, pending::Outcome};
-use crate::device::{Buffer, Device, Pool, Stamp, View, ViewMut, kernels};
+use crate::device::{Buffer, Clock, Device, Pool, Stamp, View, ViewMut, kernels};
 use crate::error::Result;
-use crate::world::{Link, World};
+use crate::world::{Label, Link, World};
 
 /// Who is in a group, as its transport and its messages need to know.
 pub(super) struct Members {
@@ -47,6 +47,7 @@ pub(super) const YIELDING: Duration = Duration::from_micros(500);
 pub(crate) struct Channel {
     members: Arc<Members>,
     transport: Transport,
+    clock: Clock,
     calls: u64,
     /// Those of them that all members make.
     collectives: u64,
@@ -81,8 +82,14 @@ impl Channel {
             1 => Transport::Alone,
             _ => Transport::Cpu(Cpu::connect(world, members, purpose)?),
         };
+        let clock = match &transport {
+            #[cfg(feature = "cuda")]
+            Transport::Nccl(nccl) => nccl.clock(),
+            _ => Clock::Host,
+        };
         Ok(Self {
             members: Arc::clone(members),
+            clock,
             transport,
             calls: 0,
             collectives: 0,
@@ -96,7 +103,7 @@ impl Channel {
         link.check()?;
         let signature = call.check(*me, ranks.len())?;
         self.calls += 1;
-        let _span = tracing::debug_span!(
+        let span = tracing::debug_span!(
             "collective",
             rank = ranks[*me],
             group = name.as_str(),
@@ -104,8 +111,17 @@ impl Channel {
             number = self.calls,
             unit = call.unit,
             bytes = call.bytes(),
-        )
-        .entered();
+        );
+        let label = || Label {
+            category: "collective",
+            name: call.kind.name().into(),
+            track: Some((Arc::as_ptr(&self.members).addr(), name.clone())),
+            args: serde_json::json!({
+                "group": name, "first_rank": ranks[0], "number": self.calls, "unit": call.unit,
+                "bytes": call.bytes(), "blocking": self.caller == Caller::Blocked,
+            }),
+        };
+        let _span = link.span(span, || self.clock.now(), label);
         match (&mut self.transport, call) {
             #[cfg(feature = "cuda")]
             (Transport::Nccl(nccl), call) => nccl.run(call, signature),
@@ -128,11 +144,7 @@ impl Channel {
 
     /// When the channel's calls so far have ended.
     pub fn stamp(&self) -> Result<Stamp> {
-        match &self.transport {
-            #[cfg(feature = "cuda")]
-            Transport::Nccl(nccl) => nccl.stamp(),
-            _ => Stamp::now(&Device::CPU),
-        }
+        self.clock.now()
     }
 
     /// Adds `term` to `sum`, in order with the channel's calls.

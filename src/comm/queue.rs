@@ -51,13 +51,13 @@ impl Queue {
             last.result.wait();
         }
         let mut channel = self.channel.lock();
+        channel.caller = Caller::Blocked;
         #[cfg(feature = "cuda")]
         if self.on_gpu {
             let outcome = Outcome::default();
             channel.launch(&[], &outcome, |channel| channel.run(call));
             return outcome.wait();
         }
-        channel.caller = Caller::Blocked;
         channel.run(call)
     }
 
@@ -71,6 +71,7 @@ impl Queue {
     ) {
         let link = Arc::clone(&self.link);
         let work = move |channel: &mut Channel| {
+            channel.caller = Caller::Background;
             // A container's `as_view` is the user's code. If it panics, waiters must still wake.
             let panicked = |_| Err(link.fail_by_itself("panicked in a started collective"));
             catch_unwind(AssertUnwindSafe(|| work(channel))).unwrap_or_else(panicked)
@@ -94,7 +95,6 @@ impl Queue {
         };
         let (errand, end) = (self.link.errand(), Arc::clone(&outcome));
         let job = move |channel: &mut Channel| {
-            channel.caller = Caller::Background;
             let _ = end.result.set(all_ended().and_then(|()| work(channel)));
             drop(errand);
         };

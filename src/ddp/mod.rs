@@ -80,6 +80,7 @@ impl Ddp {
     /// start with the values of its first rank.
     pub fn new(mesh: &DeviceMesh, mut units: Units, config: DdpConfig) -> Result<Self> {
         units.check()?;
+        units.expect_unsplit("DDP, unlike HSDP,")?;
         units.put_trainable_first();
         let plan = config.plan(&units)?;
         mesh.groups()?;
@@ -328,6 +329,7 @@ impl DataParallel for Ddp {
         state.buffers.expect_none_lent()?;
         self.reduce(state, false)?;
         waits.count(|| state.buffers.broadcast([group]))?;
+        let _span = model::spans::step(self.mesh());
         let (gradient_scale, mut pieces) = (state.phase.begin_update(), Vec::new());
         state.updates += 1;
         for (unit, place) in places.iter().enumerate() {

@@ -33,7 +33,7 @@ impl Replica {
             }
         }
         Self {
-            waits: Waits::new(mesh.rank()),
+            waits: Waits::new(mesh),
             mesh: mesh.clone(),
             group,
             units: Arc::new(units),

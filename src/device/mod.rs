@@ -30,7 +30,7 @@ pub use self::dtype::{DType, Element};
 pub(crate) use self::pieces::PIECE;
 pub(crate) use self::pool::Pool;
 pub(crate) use self::scratch::Scratch;
-pub(crate) use self::stamp::Stamp;
+pub(crate) use self::stamp::{Clock, Stamp};
 pub use self::view::{View, ViewMut};
 use crate::error::{Error, Result, error};
 

@@ -23,6 +23,19 @@ impl Stamp {
         Ok(Self::Host(Instant::now()))
     }
 
+    pub fn is_on_gpu(&self) -> bool {
+        !matches!(self, Self::Host(_))
+    }
+
+    /// Whether reading it would not wait.
+    pub fn is_reached(&self) -> bool {
+        match self {
+            Self::Host(_) => true,
+            #[cfg(feature = "cuda")]
+            Self::Gpu(moment) => moment.is_reached(),
+        }
+    }
+
     /// The time since an earlier stamp of the same device. It waits until a GPU has reached both.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         match (self, earlier) {
@@ -31,6 +44,24 @@ impl Stamp {
             (Self::Gpu(later), Self::Gpu(earlier)) => later.since(earlier),
             #[cfg(feature = "cuda")]
             _ => unreachable!("the stamps are of one device"),
+        }
+    }
+}
+
+/// Where work is timed that is not on a device's main stream.
+pub(crate) enum Clock {
+    Host,
+    #[cfg(feature = "cuda")]
+    Stream(&'static super::cuda::Gpu, std::sync::Arc<cudarc::driver::CudaStream>),
+}
+
+impl Clock {
+    /// When all that it has been given so far has ended.
+    pub fn now(&self) -> Result<Stamp> {
+        match self {
+            Self::Host => Stamp::now(&Device::CPU),
+            #[cfg(feature = "cuda")]
+            Self::Stream(gpu, stream) => super::cuda::Lane { gpu, stream }.moment().map(Stamp::Gpu),
         }
     }
 }

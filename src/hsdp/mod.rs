@@ -106,7 +106,7 @@ impl Hsdp {
     /// Completes the reduction, unless that has been done.
     fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
         let State { schedule, gradients, tally, phase, .. } = state;
-        let Sharding { mesh, shard, replicate, updaters, waits, .. } = &*self.sharding;
+        let Sharding { mesh, units, shard, replicate, updaters, waits, .. } = &*self.sharding;
         // First over the ranks that have the same part of the gradient, then over the parts.
         let (alike, unlike) =
             if updaters.is_some() { (&None, updaters) } else { (replicate, shard) };
@@ -115,10 +115,21 @@ impl Hsdp {
             schedule.end_pass();
             tally.begin(|param| gradients.used_here(param))?;
             alike.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
-            for (_, part) in gradients.reduced().filter(|_| measure) {
-                tally.add_squares(part.view())?;
+            let tensor_group = units.tensor_group.as_ref().filter(|_| measure);
+            for (unit, part) in gradients.reduced().filter(|_| measure) {
+                // What all of a tensor-parallel group have, only its first member counts.
+                if tensor_group.is_none_or(|group| group.rank() == 0) {
+                    tally.add_squares(part.view())?;
+                    continue;
+                }
+                for param in units.params_of(unit).filter(|param| param.is_split) {
+                    tally.add_squares(
+                        part.view().slice(param.within(&self.sharding.updated(unit)))?,
+                    )?;
+                }
             }
             unlike.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
+            tensor_group.iter().try_for_each(|group| tally.sum_squares_over(group, waits))?;
             tally.end(measure, mesh, waits)
         })
     }
@@ -245,6 +256,7 @@ impl DataParallel for Hsdp {
         self.reduce(state, false)?;
         let Sharding { units, shard, replicate, updaters, waits, .. } = &*self.sharding;
         waits.count(|| state.buffers.broadcast(shard.iter().chain(replicate)))?;
+        let _span = model::spans::step(self.mesh());
         let gradient_scale = state.phase.begin_update();
         state.updates += 1;
         let mut pieces = Vec::new();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::HsdpConfig;
 use crate::comm::{Group, Pending};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::mesh::DeviceMesh;
 use crate::model::{self, Settings, Units, Waits};
 
@@ -49,6 +49,13 @@ impl Sharding {
                  on the slower links; `DeviceMesh::over_hosts` arranges it the other way round"
             );
         }
+        if let Some(group) = &units.tensor_group {
+            let shared = group.ranks().iter().filter(|&&rank| mesh.layout().contains(rank)).count();
+            ensure!(
+                shared == 1,
+                "parameters are split over {group:?}, so HSDP needs the other dimensions alone, not {mesh:?}"
+            );
+        }
         // Ranks must have agreed on the config before it decides whether they make a group.
         let seed = model::agree(mesh, &units, config.describe(), config.shared.seed)?;
         let shard_major = if reversed { [0, 1] } else { [1, 0] };
@@ -61,7 +68,7 @@ impl Sharding {
             shard,
             replicate,
             updaters: updaters.transpose()?,
-            waits: Waits::new(mesh.rank()),
+            waits: Waits::new(mesh),
         })
     }
 

@@ -1,9 +1,9 @@
 //! Starting this host's ranks, with the variables that torchrun would set.
 
-use std::env;
 use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::mpsc::Sender;
+use std::{env, path};
 
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +15,7 @@ use crate::Result;
 use crate::device::SHARE_GPU;
 use crate::net::{self, Reach, TOKEN, Token};
 use crate::world::store::Server;
-use crate::world::{self, SUPERVISED};
+use crate::world::{self, SUPERVISED, TRACE};
 
 /// Set unless the user has.
 const DEFAULTS: [(&str, &str); 3] = [
@@ -120,6 +120,7 @@ impl Attempt {
             ("TORCHELASTIC_USE_AGENT_STORE", "True"),
             (SUPERVISED, &reports.to_string()),
         ]);
+        command.envs(job.trace.iter().flat_map(path::absolute).map(|file| (TRACE, file)));
         command.envs(self.token.iter().map(|token| (TOKEN, token)));
         command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         if job.share_gpu {

@@ -35,6 +35,7 @@ pub struct Job {
     pub(super) log_dir: Option<PathBuf>,
     pub(super) shown: Option<Vec<usize>>,
     pub(super) share_gpu: bool,
+    pub(super) trace: Option<PathBuf>,
 }
 
 type RestartHook = Box<dyn Fn(&Error, usize) + Send>;
@@ -59,6 +60,7 @@ impl Job {
             log_dir: None,
             shown: None,
             share_gpu: false,
+            trace: None,
         }
     }
 
@@ -119,6 +121,11 @@ impl Job {
     /// on it, so this says nothing about speed.
     pub fn share_gpu(self) -> Self {
         Self { share_gpu: true, ..self }
+    }
+
+    /// Has the ranks write one trace of the last attempt, which Perfetto opens, to `file` on node 0.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
     }
 
     /// Starts the ranks, and returns when none of them is left.

@@ -34,7 +34,8 @@ fn describe(units: &Units) -> impl Iterator<Item = String> {
         let (name, shape, init) = (param.name(), param.shape(), param.init);
         let unit = &units.units()[param.unit_index()].name;
         let frozen = if param.is_trainable() { "" } else { "frozen " };
-        format!("{frozen}parameter {name:?} of shape {shape:?} ({init:?}) in unit {unit:?}")
+        let split = if param.is_split { "split " } else { "" };
+        format!("{frozen}{split}parameter {name:?} of shape {shape:?} ({init:?}) in unit {unit:?}")
     });
     let buffers = units
         .buffers()

@@ -198,7 +198,6 @@ fn lend<T>(
     compute: impl FnOnce(&Params) -> Result<T>,
 ) -> Result<T> {
     let params = model.unshard(units, pass)?;
-    let _span = tracing::debug_span!("compute", rank = model.mesh().rank(), ?pass, units = ?params)
-        .entered();
+    let _span = super::spans::compute(model.mesh(), pass, &params);
     compute(&params)
 }

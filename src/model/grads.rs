@@ -12,6 +12,7 @@ use crate::error::{Result, ensure};
 
 /// What the writer of a gradient must do with the memory that it is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(clippy::exhaustive_enums, reason = "a caller must handle both")]
 pub enum Write {
     /// Set every element. The memory holds leftovers.
     Fill,

@@ -17,6 +17,7 @@ mod phase;
 mod replicas;
 mod sealed;
 mod settings;
+pub(crate) mod spans;
 mod tally;
 mod units;
 mod waits;

@@ -15,6 +15,8 @@ pub struct Param {
     pub(super) shape: Vec<usize>,
     pub(crate) init: Init,
     pub(super) trainable: bool,
+    /// Whether the other ranks of the tensor-parallel group have other parts of it.
+    pub(crate) is_split: bool,
     /// If a step without a gradient for it is an error, the likely cause of that.
     pub(super) if_unused: Option<&'static str>,
     /// Where it lies in its unit's flat buffer.

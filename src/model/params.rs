@@ -23,6 +23,10 @@ impl Params {
         Self { units: Arc::clone(units), lent }
     }
 
+    pub(super) fn unit_names(&self) -> impl Iterator<Item = &str> {
+        self.lent.iter().map(|(unit, _)| &*self.units.units()[*unit].name)
+    }
+
     /// A parameter's elements, row-major, on the mesh's device, in the config's `param_dtype`.
     pub fn get(&self, param: ParamId) -> Result<View<'_>> {
         let param = self.units.param(param)?;
@@ -49,8 +53,6 @@ impl Params {
 /// Lists the lent units.
 impl fmt::Debug for Params {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list()
-            .entries(self.lent.iter().map(|(unit, _)| &self.units.units()[*unit].name))
-            .finish()
+        f.debug_list().entries(self.unit_names()).finish()
     }
 }

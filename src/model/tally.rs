@@ -60,6 +60,12 @@ impl Tally {
         waits.count(|| group.run(call.of_unit(label)))
     }
 
+    /// Completes the sum of squares over a tensor-parallel group, whose members agree on all else.
+    pub fn sum_squares_over(&mut self, group: &Group, waits: &Waits) -> Result<()> {
+        let squares = self.buffer.view_mut().slice(SQUARES..SQUARES + 1)?;
+        waits.count(|| group.run(Call::in_place(Kind::AllReduce(ReduceOp::Sum), squares)))
+    }
+
     /// Where replicas hold equal gradients, this comes after the sum over them, to be counted once.
     pub fn add_squares(&mut self, gradient: View<'_>) -> Result<()> {
         kernels::add_squares(self.buffer.view_mut(), gradient)

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use smallvec::SmallVec;
 
 use super::{Init, Param};
+use crate::comm::Group;
 use crate::device::{Buffer, DType, Device};
 use crate::error::{Error, Result, ensure, error};
 
@@ -39,6 +40,8 @@ pub struct Units {
     units: Vec<Unit>,
     params: Vec<Param>,
     buffers: Vec<NamedBuffer>,
+    /// The ranks over which some parameters are split.
+    pub(crate) tensor_group: Option<Group>,
     mistake: Option<Error>,
 }
 
@@ -88,7 +91,14 @@ impl Units {
     pub fn new() -> Self {
         static MODELS: AtomicU64 = AtomicU64::new(0);
         let model = MODELS.fetch_add(1, Ordering::Relaxed);
-        Self { model, units: Vec::new(), params: Vec::new(), buffers: Vec::new(), mistake: None }
+        Self {
+            model,
+            units: Vec::new(),
+            params: Vec::new(),
+            buffers: Vec::new(),
+            tensor_group: None,
+            mistake: None,
+        }
     }
 
     /// Adds an empty unit.
@@ -118,6 +128,7 @@ impl Units {
             shape,
             init,
             trainable: true,
+            is_split: false,
             if_unused: None,
             range,
         });
@@ -137,6 +148,37 @@ impl Units {
             }
             Err(mistake) => _ = self.mistake.get_or_insert(mistake),
         }
+    }
+
+    /// Says that a parameter is one part of a tensor, whose other parts the other members of `group` have,
+    /// as in tensor parallelism. All other parameters must have the same gradients on all members.
+    ///
+    /// The gradient norm is then that of the whole model, and the parts start with different values. It needs
+    /// [`Hsdp`](crate::Hsdp) on the mesh's other dimensions. Checkpoints refuse such a model.
+    pub fn split(&mut self, param: ParamId, group: &Group) {
+        let split = self.param_index(param).and_then(|index| {
+            let (param, first) =
+                (&mut self.params[index], self.tensor_group.get_or_insert(group.clone()));
+            ensure!(
+                first == group,
+                "{:?} is split over {group:?}, but others are over {first:?}",
+                param.name
+            );
+            param.is_split = group.size() > 1;
+            Ok(())
+        });
+        self.mistake = self.mistake.take().or(split.err());
+    }
+
+    /// Fails if a parameter is split. `what` completes "... cannot take".
+    pub(crate) fn expect_unsplit(&self, what: &str) -> Result<()> {
+        let split = self.params.iter().find(|param| param.is_split).zip(self.tensor_group.as_ref());
+        split.map_or(Ok(()), |(Param { name, .. }, group)| {
+            Err(error!(
+                Invalid,
+                "{what} cannot take {name:?}, which tensor parallelism splits over {group:?}"
+            ))
+        })
     }
 
     /// Adds `f32` values that the model changes by itself, such as running statistics. Every rank has
@@ -261,6 +303,8 @@ impl Units {
         let mut values = Buffer::zeros(device, DType::F32, slice.len())?;
         for param in self.params_of(unit) {
             let first = slice.start.saturating_sub(param.range.start);
+            let part = self.tensor_group.as_ref().filter(|_| param.is_split).map(Group::rank);
+            let seed = part.map_or(seed, |part| crate::hash::random(seed, part as u64));
             param.init.fill(
                 values.view_mut().slice(param.within(&slice))?,
                 seed,

@@ -5,22 +5,23 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{Result, error};
+use crate::mesh::DeviceMesh;
 use crate::world::World;
 
 /// The time for which communication has held a rank up.
 pub(crate) struct Waits {
-    rank: usize,
+    mesh: DeviceMesh,
     total: Mutex<Duration>,
 }
 
 impl Waits {
-    pub fn new(rank: usize) -> Self {
-        Self { rank, total: Mutex::default() }
+    pub fn new(mesh: &DeviceMesh) -> Self {
+        Self { mesh: mesh.clone(), total: Mutex::default() }
     }
 
     /// Runs a call that blocks on communication, and counts its time.
     pub fn count<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _span = tracing::debug_span!("wait", rank = self.rank).entered();
+        let _span = super::spans::wait(&self.mesh);
         let start = Instant::now();
         let result = call();
         *self.total.lock() += start.elapsed();

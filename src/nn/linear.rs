@@ -18,11 +18,23 @@ pub struct Linear {
 impl Linear {
     /// Declares `{name}.weight`, of shape `[outputs, inputs]`, and `{name}.bias`.
     pub fn new(units: &mut Units, unit: UnitId, name: &str, inputs: usize, outputs: usize) -> Self {
-        let init = Init::Uniform { bound: (inputs.max(1) as f32).sqrt().recip() };
+        let layer = Self::no_bias(units, unit, name, inputs, outputs);
+        Self {
+            bias: Some(units.add_param(unit, format!("{name}.bias"), [outputs], init(inputs))),
+            ..layer
+        }
+    }
+
+    /// Declares `{name}.weight` alone.
+    pub fn no_bias(
+        units: &mut Units,
+        unit: UnitId,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+    ) -> Self {
         let shape = [outputs, inputs];
-        let weight = units.add_param(unit, format!("{name}.weight"), shape, init);
-        let bias = units.add_param(unit, format!("{name}.bias"), [outputs], init);
-        Self { weight, bias: Some(bias), shape }
+        Self::tied(units.add_param(unit, format!("{name}.weight"), shape, init(inputs)), shape)
     }
 
     pub(super) fn tied(weight: ParamId, shape: [usize; 2]) -> Self {
@@ -34,7 +46,7 @@ impl Linear {
         self.weight
     }
 
-    /// The bias's id. The [head](super::Embedding::head) of an embedding has none.
+    /// The bias's id, if it has one.
     pub fn bias(&self) -> Option<ParamId> {
         self.bias
     }
@@ -88,4 +100,8 @@ impl Linear {
         let [rows, _] = x.shape();
         x.expect([rows, self.shape[1]], "the input of a linear layer").map(|()| rows)
     }
+}
+
+fn init(inputs: usize) -> Init {
+    Init::Uniform { bound: (inputs.max(1) as f32).sqrt().recip() }
 }

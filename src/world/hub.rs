@@ -13,6 +13,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::host::Whereabouts;
 use super::roster::{Inquiry, Roster};
+use super::timeline::TraceFile;
 use super::wire::{Hello, Invitation};
 use crate::error::{Error, Ranks, Result, error};
 use crate::net::{self, Door, Token, frame};
@@ -52,6 +53,10 @@ impl Hub {
     pub fn invitation(&self) -> Invitation {
         let first_rank = Whereabouts::here();
         Invitation { address: self.door.address(), token: None, job: self.job, first_rank }
+    }
+
+    pub fn keep_trace(&self, file: TraceFile) {
+        self.shared.roster.lock().trace = Some(file);
     }
 
     /// The error for ranks that have not arrived in time.

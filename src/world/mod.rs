@@ -17,6 +17,7 @@ mod link;
 mod mpi;
 mod roster;
 pub(crate) mod store;
+mod timeline;
 mod wire;
 
 use std::any::Any;
@@ -43,6 +44,8 @@ pub(crate) use self::link::Link;
 #[cfg(feature = "cuda")]
 pub(crate) use self::link::{Errand, Mark};
 use self::roster::Roster;
+use self::timeline::Timeline;
+pub(crate) use self::timeline::{Label, Span, TRACE};
 use self::wire::Meeting;
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
@@ -133,6 +136,21 @@ impl Membership {
         Ok(())
     }
 
+    /// Rank 0 makes the file before the meeting, so the others find it afterwards.
+    fn introduce(&mut self) -> Result<()> {
+        let Placement { rank, size, .. } = self.place;
+        if rank == 0 {
+            let file = Timeline::create(&self.link, size)?;
+            self.hub.iter().zip(file).for_each(|(hub, file)| hub.keep_trace(file));
+        }
+        self.learn_hosts()?;
+        if rank == 0 {
+            Ok(())
+        } else {
+            Timeline::open(&self.link, rank, size, self.hosts.of_rank[rank] == 0).map(drop)
+        }
+    }
+
     fn meet<T>(
         &self,
         members: &[usize],
@@ -159,7 +177,7 @@ impl World {
             return Ok(Self::of(membership));
         }
         let mut membership = join::from_env(env::timeout()?)?;
-        membership.learn_hosts()?;
+        membership.introduce().map_err(|cause| membership.link.fail(cause))?;
         let world = Self::of(Arc::new(membership));
         *global = Arc::downgrade(&world.membership);
         Ok(world)
@@ -328,6 +346,7 @@ impl Drop for Membership {
         if thread::panicking() {
             self.link.fail_by_itself("panicked");
         }
+        self.link.timeline.get().inspect(|timeline| timeline.flush(&self.link));
         self.link.say_goodbye();
         self.tenants.lock().clear();
         #[cfg(feature = "mpi")]

@@ -55,6 +55,8 @@ pub(super) enum ToHub {
     /// Answers a roll call.
     Present(Position),
     Ping,
+    /// Text for the trace.
+    Trace(String),
 }
 
 #[derive(Serialize, Deserialize)]

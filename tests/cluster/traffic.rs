@@ -11,12 +11,14 @@ use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::{Layer, Registry};
 
 use crate::BINARY;
+use crate::common::command::run;
 use crate::common::rerun;
 use crate::hosts::{Hosts, command, succeed};
 
+const STEPS: usize = 5;
+
 /// How many copies of the gradient each host sends in a step, from eth0 and from eth1.
 fn copies_sent(hosts: &Hosts, flags: &str, variables: &[(&str, &str)]) -> [[f64; 2]; 2] {
-    const STEPS: usize = 5;
     let counters =
         || [0, 1].map(|host| ["eth0", "eth1"].map(|interface| hosts.sent(host, interface)));
     let flags =
@@ -113,4 +115,31 @@ fn sockets_follow_the_groups_and_store_requests_the_world() {
         println!("\nrequests {}", STORE_REQUESTS.load(SeqCst));
         Ok(())
     });
+}
+
+#[test]
+fn the_planner_s_bytes_are_those_of_the_counters() {
+    let Some(hosts) = Hosts::new(2) else { return };
+    let gradient = f64::from(2 * 1024 * 1025 * 4);
+    let flags = format!(
+        "plan --json --params {} --layers 2 --hosts 2 --devices-per-host 4 --memory 1GB",
+        gradient / 4.0
+    );
+    let planned = run(command([BINARY]).args(flags.split(' ')));
+    assert_eq!(planned.lines().len(), 4);
+    for mesh in planned
+        .lines()
+        .into_iter()
+        .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap())
+    {
+        // Over TCP, what stays inside a host is counted too.
+        let (flags, before) =
+            (format!("--mesh {}x{}", mesh["replicas"], mesh["shards"]), hosts.sent(0, "lo"));
+        let [[between, _], _] = copies_sent(&hosts, &flags, &[("DEVICEMESH_TRANSPORT", "tcp")]);
+        let inside = (hosts.sent(0, "lo") - before) / STEPS as f64;
+        let ratios = [(inside, "bytes_inside"), (between * gradient, "bytes_between")]
+            .map(|(counted, name)| counted / mesh[name].as_f64().unwrap());
+        println!("{flags}: {ratios:.4?}");
+        assert!(ratios.iter().all(|ratio| (1.0..1.02).contains(ratio)), "{mesh}: {ratios:?}");
+    }
 }

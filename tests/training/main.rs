@@ -13,5 +13,6 @@ mod recorder;
 mod reference;
 mod sampler;
 mod schedule;
+mod split;
 mod support;
 mod toy;

@@ -1,13 +1,17 @@
 //! The command line.
 
 mod bench;
+mod plan;
 mod run;
+mod trace;
 
 use std::io::{self, Write};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use devicemesh::doctor;
 use devicemesh::launch::Exit;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -20,6 +24,10 @@ struct Cli {
 enum Command {
     /// Start a program as the ranks of one job, with torchrun's flags
     Run(run::Args),
+    /// Estimate memory and traffic on each possible mesh, and recommend one
+    Plan(plan::Args),
+    /// Sum up a trace, and draw one of its steps
+    Trace(trace::Args),
     /// Time a collective or a training step, on ranks that it starts itself
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -29,17 +37,35 @@ enum Command {
         #[arg(long, value_name = "PID", num_args = 0..=1)]
         job: Option<Option<u32>>,
     },
+    /// Print a script with which a shell completes these commands
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> Exit {
-    match Cli::parse().command {
-        Command::Run(args) => args.run(),
-        Command::Bench(benchmark) => benchmark.run(),
+    let done = match Cli::parse().command {
+        Command::Run(args) => return args.run(),
+        Command::Bench(benchmark) => return benchmark.run(),
+        Command::Plan(args) => args.run().and_then(print),
+        Command::Trace(args) => args.run().and_then(print),
         Command::Doctor { job } => {
             let (report, verdict) = job.map_or_else(doctor::examine, doctor::examine_jobs);
-            // A reader that has gone away is no fault of the machine's.
-            let _ = io::stdout().write_all(report.as_bytes());
-            verdict.map_or_else(Exit::from, |()| Exit::SUCCESS)
+            print(report).and_then(|()| Ok(verdict?))
         }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "devicemesh", &mut script);
+            print(script)
+        }
+    };
+    done.map_or_else(Exit::from, |()| Exit::SUCCESS)
+}
+
+/// A reader that has gone away is no failure.
+fn print(report: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(report.as_ref()) {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write to stdout: {cause}").into())
+        }
+        _ => Ok(()),
     }
 }

@@ -71,6 +71,10 @@ pub struct Args {
     #[arg(long, alias = "share_gpu")]
     share_gpu: bool,
 
+    /// Write a timeline of all ranks to FILE on node 0, for Perfetto or `devicemesh trace`
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+
     /// The program and its own arguments
     #[arg(required = true, trailing_var_arg = true, value_names = ["PROGRAM", "ARGS"])]
     #[arg(num_args = 1..)]
@@ -121,6 +125,9 @@ impl Args {
         }
         if let Some(ranks) = self.local_ranks_filter {
             job = job.show_only(ranks);
+        }
+        if let Some(file) = self.trace {
+            job = job.trace(file);
         }
         if self.share_gpu {
             job = job.share_gpu();

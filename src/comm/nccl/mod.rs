@@ -34,7 +34,7 @@ use super::call::{Call, Kind, Signature};
 use super::channel::Members;
 use super::{Origin, ReduceOp};
 use crate::device::cuda::{Gpu, Lane};
-use crate::device::{DType, Stamp, View, ViewMut};
+use crate::device::{Clock, DType, View, ViewMut};
 use crate::error::Result;
 use crate::world::ledger::{self, Entry, Half, LedgerId};
 use crate::world::{LineId, Mark, World};
@@ -101,8 +101,8 @@ impl Nccl {
         Ok(Fence { gpu: lane.gpu, event: lane.mark()?, link, claims, joined: OnceCell::new() })
     }
 
-    pub fn stamp(&self) -> Result<Stamp> {
-        self.route.lane().moment().map(Stamp::Gpu)
+    pub fn clock(&self) -> Clock {
+        Clock::Stream(self.route.lane().gpu, Arc::clone(&self.route.stream))
     }
 
     pub fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {

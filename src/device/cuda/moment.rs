@@ -26,6 +26,10 @@ impl Lane<'_> {
 }
 
 impl Moment {
+    pub fn is_reached(&self) -> bool {
+        self.1.try_is_complete().unwrap_or(true)
+    }
+
     pub fn since(&self, Self(_, earlier): &Self) -> Result<Duration> {
         let (Self(gpu, later), mut milliseconds) = (self, 0.0);
         gpu.bind()?;

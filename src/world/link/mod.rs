@@ -23,6 +23,7 @@ use super::env::Placement;
 use super::host::Whereabouts;
 use super::journal::Journal;
 use super::store::{self, FIRST_CAUSE, SAVES_ON_SIGTERM};
+use super::timeline::Timeline;
 use super::wire::{self, FromHub, Hello, Invitation, Meeting, ToHub};
 use crate::error::{Error, Result, error};
 use crate::net::{self, Label, Token, frame};
@@ -41,6 +42,8 @@ pub(crate) struct Link {
     /// Empty in a job on one host.
     whereabouts: OnceCell<Whereabouts>,
     pub journal: Journal,
+    /// Empty unless the job is traced.
+    pub(super) timeline: OnceCell<Timeline>,
     /// The store of our own launcher, which prints the first cause.
     launcher: Option<Mutex<store::Client>>,
     failure: OnceCell<Failure>,
@@ -79,6 +82,7 @@ impl Link {
             first_rank: OnceCell::new(),
             whereabouts: OnceCell::new(),
             journal: Journal::default(),
+            timeline: OnceCell::new(),
             launcher: launcher.map(Mutex::new),
             failure: OnceCell::new(),
             news: Mutex::default(),
@@ -210,6 +214,10 @@ impl Link {
             self.wait(REPLY, |news| news.left.contains(&self.rank) || news.hub_closed);
             self.update(|news| news.left.insert(self.rank));
         }
+    }
+
+    pub(super) fn send_trace(&self, text: String) {
+        self.tell(&ToHub::Trace(text));
     }
 
     pub(super) fn hang_up(&self) {

@@ -11,6 +11,7 @@ pub(super) use self::inquiry::Inquiry;
 use super::host::Whereabouts;
 use super::journal::Position;
 use super::ledger::{Entry, Ledger, LedgerId};
+use super::timeline::TraceFile;
 use super::wire::{FromHub, Hello, Meeting, ToHub};
 use crate::error::{Error, Ranks, error, who_did_what};
 use crate::net::{self, frame};
@@ -21,6 +22,7 @@ pub(super) struct Roster {
     ledgers: HashMap<LedgerId, Ledger>,
     /// Whether a rank has passed a deadline.
     stuck: bool,
+    pub trace: Option<TraceFile>,
 }
 
 #[derive(Default)]
@@ -47,6 +49,7 @@ impl Roster {
             cause: None,
             ledgers: HashMap::new(),
             stuck: false,
+            trace: None,
         }
     }
 
@@ -121,6 +124,7 @@ impl Roster {
                     member.position = Some(position);
                 }
             }
+            ToHub::Trace(text) => self.trace.iter().for_each(|file| file.append(&text)),
             ToHub::Ping => self.tell(rank, &FromHub::Pong),
             ToHub::Inquire => return Some(Inquiry::Report),
             // Many ranks give up at once, and one verdict serves them all.

@@ -6,14 +6,11 @@ mod kernels;
 mod mlp;
 mod step;
 
-use std::error::Error;
-
 use devicemesh::launch::Exit;
 use devicemesh::{Buffer, DeviceKind, Group, ReduceOp};
 
 use self::collective::Collective;
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use crate::Result;
 
 /// The most calls or steps that are timed; each one's time is kept.
 const MAX_REPEATS: i64 = 10_000_000;

@@ -1,0 +1,78 @@
+"""The crate as users get it."""
+
+import json
+import os
+import re
+import tarfile
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from . import output, require
+
+MAIN = """
+use devicemesh::{{DeviceMesh, launch}};
+
+fn main() -> launch::Exit {{
+    launch::run(8, |_| {{
+        let mesh = DeviceMesh::new("cpu", [2, 4], ["replicate", "shard"])?;
+        Ok(println!("{{}}", recipe::train(&mesh)?))
+    }})
+}}
+
+mod recipe {{
+{}
+}}
+"""
+
+
+def as_a_user(_sample: bool) -> None:
+    """The git source is the last commit."""
+    root = Path.cwd()
+    recipe = re.findall(r"```rust\n(.*?)\n// In a launched program", Path("docs/hsdp.md").read_text(), re.S)[
+        0
+    ]
+    output("cargo", "package", "--quiet", "--locked", "--allow-dirty", "--no-verify")
+    version = json.loads(output("cargo", "metadata", "--no-deps", "--format-version=1"))["packages"][0][
+        "version"
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(f"target/package/devicemesh-{version}.crate") as archive:
+            archive.extractall(folder, filter="data")
+        unpacked = f"{folder}/devicemesh-{version}"
+        os.chdir(folder)
+        for name, source in ("archive", ["--path", unpacked]), ("git", ["--git", root.as_uri()]):
+
+            def cargo(*words: str) -> str:
+                return output("cargo", "--quiet", *words, CARGO_TARGET_DIR=f"{folder}/target")
+
+            cargo("install", "--debug", "--locked", "--root", f"{name}-root", *source)
+            cargo("new", name)
+            manifest = f"--manifest-path={name}/Cargo.toml"
+            cargo("add", manifest, "devicemesh", *source)
+            Path(name, "src/main.rs").write_text(MAIN.format(recipe.replace("fn train", "pub fn train")))
+            cargo("build", manifest)
+            printed = output(
+                f"{name}-root/bin/devicemesh", "run", "--nproc-per-node=8", f"target/debug/{name}"
+            )
+            errors = [float(line) for line in printed.splitlines()]
+            require(len(errors) == 8 and max(errors) < 0.01, f"from the {name}, the recipe trains on 8 ranks")
+        os.chdir(root)
+
+
+def lean_library(_sample: bool) -> None:
+    def crates(*flags: str) -> set[str]:
+        tree = output("cargo", "tree", "--edges=normal", "--prefix=none", *flags)
+        return {line.split()[0] for line in tree.splitlines()}
+
+    extras, bare = (
+        {"clap", "clap_complete", "parse-size", "tempfile", "cudarc"},
+        crates("--no-default-features"),
+    )
+    require(
+        extras <= crates() and not extras & bare, f"with no features, it has {len(bare)} crates and no CLI"
+    )
+
+
+SAMPLED: list[Callable[[bool], None]] = [lean_library]
+REST = [as_a_user]

@@ -1,0 +1,95 @@
+//! What a step costs on one mesh, with AdamW. It is pure.
+
+use devicemesh::Result;
+use devicemesh::mesh::Layout;
+use serde::Serialize;
+
+/// A weight, its gradient and two moments, in `f32`.
+const STATE: f64 = 16.0;
+
+pub struct Job {
+    /// The elements of each unit.
+    pub units: Vec<u64>,
+    pub devices_per_host: usize,
+    pub activations: f64,
+    pub bf16: bool,
+    /// In bytes a second: of each device inside its host, and of each host to the others.
+    pub speeds: [f64; 2],
+}
+
+/// Bytes are those that the busiest host sends in a step.
+#[derive(Serialize)]
+pub struct Estimate {
+    pub replicas: usize,
+    pub shards: usize,
+    pub memory: f64,
+    pub bytes_inside: f64,
+    pub bytes_between: f64,
+    pub seconds: f64,
+}
+
+impl Job {
+    /// A unit is padded to a multiple of the shards.
+    fn padded(&self, shards: usize) -> impl Iterator<Item = f64> + Clone {
+        self.units.iter().map(move |len| len.next_multiple_of(shards as u64) as f64)
+    }
+
+    /// Of one rank.
+    pub fn memory(&self, shards: usize) -> f64 {
+        let (all, largest) =
+            (self.padded(shards).sum::<f64>(), self.padded(shards).fold(0.0, f64::max));
+        let whole = match (shards, self.bf16) {
+            (1, false) => 0.0,
+            // DDP keeps a narrow copy of the weights.
+            (1, true) => 2.0 * all,
+            // Two whole units, and two whole gradients.
+            _ => 4.0 * largest * 2.0 * self.units.len().min(2) as f64,
+        };
+        STATE * all / shards as f64 + whole + self.activations
+    }
+
+    pub fn estimate(&self, replicas: usize, shards: usize) -> Result<Estimate> {
+        let (layout, width) = (Layout::new([replicas, shards])?, if self.bf16 { 2.0 } else { 4.0 });
+        let model = width * self.padded(shards).sum::<f64>();
+        // The last unit of forward stays whole for backward. Which that is, the sizes do not tell.
+        let gathered = 2.0 * model - width * self.padded(shards).fold(f64::MAX, f64::min);
+        let slice = model / shards as f64;
+
+        let mut hosts = vec![[0.0; 2]; layout.size() / self.devices_per_host];
+        for replica in 0..replicas {
+            self.charge(&mut hosts, &layout.group(1, replica * shards)?, gathered, model);
+        }
+        // An all-reduce is a reduce-scatter and an all-gather.
+        for shard in 0..shards {
+            self.charge(&mut hosts, &layout.group(0, shard)?, slice, slice);
+        }
+        let [bytes_inside, bytes_between] =
+            [0, 1].map(|at| hosts.iter().map(|host| host[at]).fold(0.0, f64::max));
+        let seconds = bytes_inside / self.devices_per_host as f64 / self.speeds[0]
+            + bytes_between / self.speeds[1];
+        Ok(Estimate {
+            replicas,
+            shards,
+            memory: self.memory(shards),
+            bytes_inside,
+            bytes_between,
+            seconds,
+        })
+    }
+
+    /// Adds what each host sends, inside and out, while a group gathers and scatters so many bytes. A piece
+    /// crosses to each other host once, and a host adds up its terms before it sends them.
+    fn charge(&self, hosts: &mut [[f64; 2]], group: &[usize], gathered: f64, scattered: f64) {
+        let residents =
+            group.chunk_by(|a, b| a / self.devices_per_host == b / self.devices_per_host);
+        let other_hosts = (residents.clone().count() - 1) as f64;
+        for here in residents {
+            let ([inside, between], share) = (
+                &mut hosts[here[0] / self.devices_per_host],
+                here.len() as f64 / group.len() as f64,
+            );
+            *inside += (here.len() - 1) as f64 * (gathered + scattered);
+            *between += gathered * share * other_hosts + scattered * (1.0 - share);
+        }
+    }
+}

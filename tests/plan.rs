@@ -1,0 +1,68 @@
+//! `devicemesh plan`. Its bytes are checked in `cluster/traffic.rs`.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use std::process::Command;
+
+use common::command::{Ended, run};
+use serde_json::Value;
+
+fn devicemesh(words: &str) -> Ended {
+    run(Command::new(env!("CARGO_BIN_EXE_devicemesh")).args(words.split(' ')))
+}
+
+#[track_caller]
+fn assert_says(flags: &str, words: &str) {
+    let said = devicemesh(&format!("plan {flags}")).lines().join("\n");
+    assert!(said.contains(words), "{said}");
+}
+
+#[test]
+fn it_recommends_the_fewest_shards_that_fit() {
+    assert_says(
+        "--params 7e9 --hosts 4 --devices-per-host 8 --memory 80GiB",
+        r#"DeviceMesh::new("cuda", [16, 2], ["#,
+    );
+    assert_says("--params 1B --hosts 4 --memory 80GB", "Take 32x1 with Ddp");
+    assert_says("--params 70B --hosts 12500 --memory 80GiB", "Take ");
+}
+
+#[test]
+fn a_model_that_fits_nowhere_gets_the_smallest_cluster() {
+    let flags = "--params 70B --layers 80 --memory 80GiB";
+    assert_says(flags, "The smallest cluster that would do has 3 such hosts, as 1x24");
+    assert_says(&format!("{flags} --hosts 2"), "No mesh fits");
+    assert_says(&format!("{flags} --hosts 3"), "Take 1x24");
+    assert_says("--params 70B --layers 2 --memory 80GiB", "No cluster would do");
+}
+
+#[test]
+fn a_model_s_folder_gives_its_units() {
+    assert_says("--model tests/reference/llama/tied --memory 80GiB", " in 4 units");
+    devicemesh("plan --model tests --memory 80GiB").assert_error("has neither model.safetensors");
+    devicemesh("plan --params 7B --hosts 4000000000 --memory 1GB")
+        .assert_error("a mesh holds at most");
+}
+
+#[test]
+fn its_memory_is_within_a_tenth_of_the_measured() {
+    let json = |line: &str| serde_json::from_str::<Value>(line).unwrap();
+    let flags =
+        format!("--params {} --layers 8 --devices-per-host 4 --activations 0", 8 * 1024 * 1025);
+    let planned = devicemesh(&format!("plan --json --memory 1GB {flags}"));
+    assert_eq!(planned.lines().len(), 3);
+    for mesh in planned.lines().into_iter().map(json) {
+        let flags = format!(
+            "--width 1024 --rows 1 --steps 1 --mesh {}x{}",
+            mesh["replicas"], mesh["shards"]
+        );
+        let measured = json(devicemesh(&format!("bench step --json {flags}")).lines()[0]);
+        let [peak, idle, planned] = [&measured["peak_mib"], &measured["idle_mib"], &mesh["memory"]]
+            .map(|it| it.as_f64().unwrap());
+        let ratio = planned / f64::from(1 << 20) / (peak - idle);
+        println!("{flags}: {ratio:.3}");
+        assert!((0.9..1.1).contains(&ratio), "{mesh} {measured}");
+    }
+}
