@@ -36,11 +36,7 @@ fn train(meanwhile: fn(usize)) -> Outcome {
     let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
     let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
     for step in 1..=3 {
-        model.forward(unit, |_| {
-            Ok(if mesh.rank() == 2 {
-                meanwhile(step)
-            })
-        })?;
+        model.forward(unit, |_| Ok((mesh.rank() == 2).then(|| meanwhile(step))))?;
         model.backward(unit, |_, grads| grads.add_to(param).map(drop))?;
         model.clip_grad_norm(1.0)?;
         optimizer.step(&model)?;

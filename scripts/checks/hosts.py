@@ -44,6 +44,10 @@ class Hosts:
                 raise subprocess.CalledProcessError(process.returncode, process.args)
         return printed
 
+    def slow_down(self, mbit: float) -> None:
+        # With a smaller burst, tbf cuts up the kernel's large packets, and takes the cores that compute.
+        self.run(*f"tc qdisc add dev eth0 root tbf rate {mbit:.0f}mbit burst 128kb latency 100ms".split())
+
     def launch(self, ranks: int, *program: str) -> str:
         flags = f"--nnodes {len(self.pids)} --node-rank NODE --master-addr a --nproc-per-node {ranks}"
         return self.run(BINARY, "run", *flags.split(), *program)

@@ -79,8 +79,10 @@ pub fn listen(host: &str, port: u16, reach: Reach) -> Result<TcpListener> {
 
 /// Keeps trying for `timeout`, since the other host may start later, and get its name only then.
 pub fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
+    let (start, mut backoff) = (Instant::now(), Duration::from_millis(1));
     let once = |address: SocketAddr| {
-        let stream = TcpStream::connect_timeout(&address, timeout.clamp(MAX_BACKOFF, ACCEPT))?;
+        let left = timeout.saturating_sub(start.elapsed());
+        let stream = TcpStream::connect_timeout(&address, left.clamp(MAX_BACKOFF, ACCEPT))?;
         // Redialling a local port where nobody listens yet can pick that very port as the source,
         // and TCP then connects the socket to itself.
         if stream.local_addr()? == address {
@@ -88,7 +90,6 @@ pub fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
         }
         Ok(stream)
     };
-    let (start, mut backoff) = (Instant::now(), Duration::from_millis(1));
     loop {
         let dialled = resolve(host, port).and_then(|addresses| {
             let none = Err(io::ErrorKind::AddrNotAvailable.into());
