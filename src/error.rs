@@ -38,6 +38,12 @@ pub enum ErrorKind {
 ///
 /// It is cheap to clone and travels between ranks, so every survivor of a failed job reports the
 /// same first cause. `Debug` prints the sentence too, which is what `main` shows for an `Err`.
+///
+/// ```
+/// let error = devicemesh::DeviceMesh::new("cpu", [2, 4], ["replicate", "shard"]).unwrap_err();
+/// assert_eq!(error.kind(), devicemesh::ErrorKind::Invalid);
+/// assert!(error.to_string().starts_with("mesh [2, 4] needs 8 ranks, but this job has 1"));
+/// ```
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,

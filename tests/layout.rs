@@ -1,6 +1,7 @@
 //! Rank arithmetic, checked against PyTorch's results and against plain array indexing.
 
-use std::collections::BTreeMap;
+mod common;
+
 use std::fmt::Debug;
 
 use devicemesh::mesh::{Layout, Shape};
@@ -9,7 +10,6 @@ use ndarray::{Array1, ArrayD, Axis, Dimension, arr0, array};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
-use serde::Deserialize;
 
 fn named(shape: &[usize], names: &[&str]) -> Layout {
     Layout::new(shape).unwrap().named(names).unwrap()
@@ -17,27 +17,7 @@ fn named(shape: &[usize], names: &[&str]) -> Layout {
 
 #[test]
 fn every_rank_sees_what_it_sees_in_pytorch() -> Result<()> {
-    #[derive(Deserialize)]
-    struct Reference {
-        cases: Vec<Case>,
-    }
-    #[derive(Deserialize)]
-    struct Case {
-        shape: Vec<usize>,
-        names: Vec<String>,
-        ranks: Vec<View>,
-    }
-    #[derive(Deserialize)]
-    struct View {
-        coordinate: Vec<usize>,
-        groups: BTreeMap<String, Vec<usize>>,
-        slices: BTreeMap<String, Vec<Vec<usize>>>,
-        flattened: BTreeMap<String, Vec<usize>>,
-    }
-
-    let reference: Reference = serde_json::from_str(include_str!("reference/mesh.json")).unwrap();
-    assert!(!reference.cases.is_empty());
-    for case in reference.cases {
+    for case in common::meshes::recorded() {
         let layout = Layout::new(&case.shape)?.named(&case.names)?;
         assert_eq!((layout.size(), layout.names()), (case.ranks.len(), Some(&case.names[..])));
         for (rank, view) in case.ranks.into_iter().enumerate() {

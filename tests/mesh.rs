@@ -2,7 +2,6 @@
 
 mod common;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use common::{Outcome, assert_error, device, on_processes, on_threads};
@@ -10,7 +9,6 @@ use devicemesh::ErrorKind::{Invalid, Mismatch, Timeout};
 use devicemesh::mesh::Layout;
 use devicemesh::{Buffer, DType, DeviceMesh, Group, ReduceOp, Result, World};
 use ndarray::{ArrayD, array};
-use serde::Deserialize;
 
 /// Asserts that these world ranks answer on `group`, in this order, and that it says so itself.
 #[track_caller]
@@ -49,26 +47,7 @@ fn on_a_cube(main: impl Fn(DeviceMesh, usize) -> Outcome + Sync) {
 
 #[test]
 fn every_rank_sees_what_it_sees_in_pytorch() -> Result<()> {
-    #[derive(Deserialize)]
-    struct Reference {
-        cases: [Case; 3],
-    }
-    #[derive(Deserialize)]
-    struct Case {
-        shape: Vec<usize>,
-        names: Vec<String>,
-        ranks: Vec<View>,
-    }
-    #[derive(Deserialize)]
-    struct View {
-        coordinate: Vec<usize>,
-        groups: BTreeMap<String, Vec<usize>>,
-        slices: BTreeMap<String, Vec<Vec<usize>>>,
-        flattened: BTreeMap<String, Vec<usize>>,
-    }
-
-    let reference: Reference = serde_json::from_str(include_str!("reference/mesh.json")).unwrap();
-    reference.cases.iter().try_for_each(|case| {
+    common::meshes::recorded().iter().try_for_each(|case| {
         on_processes(case.ranks.len(), |world| {
             let mesh = DeviceMesh::new(device(), &case.shape, &case.names)?;
             let view = &case.ranks[world.rank()];

@@ -123,7 +123,7 @@ fn the_figures_of_a_trace_that_is_written_by_hand() {
     for words in [
         "4.0 ms on average, and 25% of that",
         "rank 1: it waited 2.0 ms, and the others a median of 4.0",
-        "g all_reduce 1 7.6 4.00",
+        "g all_reduce 1 7.6 MiB 3.7 GiB/s",
     ] {
         assert!(said.contains(words), "{said}");
     }
@@ -143,5 +143,7 @@ fn the_launcher_s_flag_names_the_file() {
         events(&folder.path().join("t.json")).iter().filter(|it| it["cat"] == "step").count(),
         2 * 3
     );
+    run(Command::new(BINARY).args(["run", "--trace", "t.json", "false"]).current_dir(&folder));
+    summary(&folder.path().join("t.json"), "").assert_error("has no spans");
     traced("absent/t.json").assert_error("cannot write the trace");
 }

@@ -21,6 +21,10 @@ static void reduce_scatter_by_counts(void) {
     MPI_Reduce_scatter(data, output, counts, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
 }
 
+static void reduce_scatter_in_place(void) {
+    MPI_Reduce_scatter_block(MPI_IN_PLACE, data, slice, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}
+
 static void all_gather(void) { MPI_Allgather(MPI_IN_PLACE, 0, MPI_FLOAT, data, slice, MPI_FLOAT, MPI_COMM_WORLD); }
 
 static void fill(void) {
@@ -32,10 +36,11 @@ static double measure(void (*call)(void), int calls) {
     double median = median_us(call, calls);
     fill();
     call();
+    float *result = call == reduce_scatter_in_place ? data : output;
     int scatters = call != all_reduce && call != all_gather, first = scatters ? rank * slice : 0;
     for (int at = first; at < first + (scatters ? slice : count); at++) {
         int right = call == all_gather ? at % 5 + at / slice : size * (at % 5) + size * (size - 1) / 2;
-        if ((scatters ? output[at - first] : data[at]) != right) MPI_Abort(MPI_COMM_WORLD, 1);
+        if ((scatters ? result[at - first] : data[at]) != right) MPI_Abort(MPI_COMM_WORLD, 1);
     }
     MPI_Allreduce(MPI_IN_PLACE, &median, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return median;
@@ -51,8 +56,8 @@ int main(int argc, char **argv) {
 
     int calls = atoi(argv[3]);
     double best = measure(strcmp(argv[1], "all-gather") ? all_reduce : all_gather, calls);
-    if (!strcmp(argv[1], "reduce-scatter"))
-        best = fmin(best, fmin(measure(reduce_scatter, calls), measure(reduce_scatter_by_counts, calls)));
+    void (*scatters[])(void) = {reduce_scatter, reduce_scatter_in_place, reduce_scatter_by_counts};
+    for (int at = 0; at < 3 && !strcmp(argv[1], "reduce-scatter"); at++) best = fmin(best, measure(scatters[at], calls));
     if (rank == 0) printf("%.3f\n", best);
     return MPI_Finalize();
 }

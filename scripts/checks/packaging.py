@@ -66,7 +66,7 @@ def lean_library(_sample: bool) -> None:
         return {line.split()[0] for line in tree.splitlines()}
 
     extras, bare = (
-        {"clap", "clap_complete", "parse-size", "tempfile", "cudarc"},
+        {"clap", "clap_complete", "parse-size", "cudarc"},
         crates("--no-default-features"),
     )
     require(

@@ -19,6 +19,20 @@ const PURPOSE: &str = "export weights";
 /// A model's weights and buffers alone, for Hugging Face's loaders and [`Pretrained`](super::Pretrained).
 ///
 /// The folder must be new or empty, and appears whole or not at all.
+///
+/// ```
+/// use devicemesh::checkpoint::{Export, Pretrained};
+/// use devicemesh::model::{Init, Units};
+/// use devicemesh::{DType, DeviceMesh, Hsdp, HsdpConfig};
+///
+/// let (mut units, folder) = (Units::new(), tempfile::tempdir()?);
+/// let unit = units.add_unit("head");
+/// units.add_param(unit, "head.weight", [5, 10], Init::Constant(1.0));
+/// let model = Hsdp::new(&DeviceMesh::new("cpu", [1], ["shard"])?, units, HsdpConfig::default())?;
+/// Export::new(folder.path().join("out"), DType::BF16).save(&model)?;
+/// assert_eq!(Pretrained::new(folder.path().join("out")).shapes()?["head.weight"], [5, 10]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Export {
     folder: PathBuf,

@@ -15,6 +15,7 @@ mod header;
 mod mpi;
 #[cfg(feature = "cuda")]
 pub(crate) mod nccl;
+mod op;
 mod pending;
 mod queue;
 mod reduce;
@@ -24,8 +25,8 @@ mod started;
 mod tcp;
 mod turn;
 
-pub use self::call::ReduceOp;
 pub(crate) use self::call::{Call, Kind};
 pub(crate) use self::channel::Origin;
 pub use self::group::Group;
+pub use self::op::ReduceOp;
 pub use self::pending::Pending;

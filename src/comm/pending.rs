@@ -19,6 +19,7 @@ pub(super) struct Outcome {
 /// An operation under way, which owns its operands until [`wait`](Self::wait) returns them.
 ///
 /// Dropping it does not cancel the operation, since the other members count on this one.
+/// [`Group::start_all_reduce`](super::Group::start_all_reduce) has an example.
 #[must_use = "the operands come back, and errors show, only through `wait`"]
 pub struct Pending<T> {
     /// `Some` until `self` is consumed.

@@ -58,6 +58,12 @@ impl Sharding {
         }
         // Ranks must have agreed on the config before it decides whether they make a group.
         let seed = model::agree(mesh, &units, config.describe(), config.shared.seed)?;
+        // What is not split must start alike on all members.
+        let alike = |group: &Group| {
+            mesh.world().meet(group.ranks(), format_args!("build {}", config.describe()), &seed)
+        };
+        let seed =
+            units.tensor_group.as_ref().map(alike).transpose()?.map_or(seed, |seeds| seeds[0]);
         let shard_major = if reversed { [0, 1] } else { [1, 0] };
         let updaters = (config.shard_optimizer_over_replicas && replicate.is_some())
             .then(|| mesh.flatten(shard_major)?.group(0).cloned());

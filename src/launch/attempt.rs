@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::mpsc::Sender;
-use std::{env, path};
+use std::{env, fs, path};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,8 +11,8 @@ use super::event::Event;
 use super::output::{Relay, RelayHandle};
 use super::process::RankProcess;
 use super::{Job, TERMINAL, cause};
-use crate::Result;
 use crate::device::SHARE_GPU;
+use crate::error::{Error, Result};
 use crate::net::{self, Reach, TOKEN, Token};
 use crate::world::store::Server;
 use crate::world::{self, SUPERVISED, TRACE};
@@ -86,6 +86,11 @@ impl Attempt {
             None => Server::bind(host, job.port, Reach::ThisHost, token)?,
         };
         cause::watch(&store, token, events.clone())?;
+        // A job that fails before it has joined must not leave an older trace as its own.
+        if let Some(file) = job.trace.as_ref().filter(|_| self.node == 0) {
+            fs::write(file, "")
+                .map_err(|cause| Error::system(format_args!("write the trace {file:?}"), cause))?;
+        }
         let logs = job.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{}", self.restarts)));
         let (mut relay, mut ranks) = (Relay::new(logs), Vec::new());
         for (local, rank) in (0..job.ranks).zip(self.first_rank..) {

@@ -48,7 +48,7 @@ pub enum GradientSync {
 /// [`unshard`](Self::unshard) on, which serve code that cannot be put in a closure.
 ///
 /// Under HSDP, every rank of the mesh must enter the same units in the same order. Inside a unit, ranks
-/// may use different parameters.
+/// may use different parameters. [`Hsdp`](crate::Hsdp) and [`nn`](crate::nn) have examples.
 pub trait DataParallel: Sealed + Send + Sync {
     /// Lends the whole weights of one unit, or several, to `compute`. A unit's gradient is reduced
     /// once it has had as many backwards as forwards, so a tied weight's leaves only once.

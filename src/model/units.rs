@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::{Init, Param};
+use super::{BufferId, Init, Param, ParamId, UnitId};
 use crate::comm::Group;
 use crate::device::{Buffer, DType, Device};
 use crate::error::{Error, Result, ensure, error};
@@ -43,27 +42,6 @@ pub struct Units {
     /// The ranks over which some parameters are split.
     pub(crate) tensor_group: Option<Group>,
     mistake: Option<Error>,
-}
-
-/// Names one unit of one model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct UnitId {
-    model: u64,
-    index: usize,
-}
-
-/// Names one parameter of one model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ParamId {
-    model: u64,
-    index: usize,
-}
-
-/// Names one buffer of one model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BufferId {
-    model: u64,
-    index: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -394,24 +372,5 @@ fn end_of(start: usize, shape: &[usize]) -> Option<usize> {
 impl Default for Units {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-impl ParamId {
-    pub(crate) fn index(self) -> usize {
-        self.index
-    }
-}
-
-impl UnitId {
-    pub(crate) fn index(self) -> usize {
-        self.index
-    }
-}
-
-/// Lets one unit stand where several may.
-impl AsRef<[UnitId]> for UnitId {
-    fn as_ref(&self) -> &[UnitId] {
-        slice::from_ref(self)
     }
 }

@@ -36,6 +36,7 @@ pub struct Fused<O> {
 /// The settings of an optimizer, which may differ between parameters.
 pub trait Options: Rule {}
 
+#[doc(hidden)]
 pub trait Rule: Copy + PartialEq {
     /// Checkpoints have these names, which are PyTorch's, so they never change.
     const NAME: &str;

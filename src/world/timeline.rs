@@ -41,7 +41,7 @@ pub(super) struct TraceFile(Arc<File>);
 struct State {
     room: usize,
     /// The number of each track. The caller's is 0.
-    tracks: HashMap<usize, usize>,
+    tracks: HashMap<(usize, String), usize>,
     /// For the host and for the GPU: a stamp, and its microseconds since 1970.
     anchors: [Option<(Stamp, f64)>; 2],
     /// Spans whose end a GPU has yet to reach.
@@ -156,14 +156,19 @@ impl Timeline {
     ) {
         let mut state = self.state.lock();
         let next = state.tracks.len() + 1;
-        let track = track.map_or(0, |(key, group)| {
-            *state.tracks.entry(key).or_insert_with(|| {
-                self.name_track(link, next, &group);
+        let track = track.map_or(0, |key| {
+            *state.tracks.entry(key).or_insert_with_key(|(_, group)| {
+                self.name_track(link, next, group);
                 next
             })
         });
         let event = json!({"ph": "X", "pid": self.rank, "tid": track, "cat": category, "name": name, "args": args});
-        state.unread.push_back((stamps, event));
+        state.unread.push_back((stamps.clone(), event));
+        if state.room == 0 {
+            let last =
+                json!({"ph": "X", "pid": self.rank, "cat": "full", "name": "the trace is full"});
+            state.unread.push_back(([stamps[1].clone(), stamps[1].clone()], last));
+        }
         self.write_out(link, &mut state, Stamp::is_reached);
     }
 

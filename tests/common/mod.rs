@@ -7,6 +7,7 @@
 #![allow(dead_code, reason = "no test binary uses all of it")]
 
 pub mod command;
+pub mod meshes;
 pub mod process;
 
 use std::cell::RefCell;

@@ -3,7 +3,7 @@
 use devicemesh::ErrorKind::Invalid;
 use devicemesh::checkpoint::{Checkpoints, Export, State};
 use devicemesh::model::{Init, Units};
-use devicemesh::{Buffer, DType, DataParallel, Ddp, DdpConfig};
+use devicemesh::{Buffer, DType, DataParallel, Ddp, DdpConfig, Hsdp, HsdpConfig};
 
 use crate::common::assert_error;
 use crate::support::{hsdp, on_mesh};
@@ -17,7 +17,8 @@ fn parts_start_apart_and_what_cannot_take_them_says_so() {
         let [whole, part] = ["whole", "part"]
             .map(|name| units.add_param(unit, name, [1], Init::Normal { std: 1.0 }));
         units.split(part, tp);
-        let model = hsdp(&data, units.clone())?;
+        let model =
+            Hsdp::new(&data, units.clone(), HsdpConfig::default().seed(mesh.rank() as u64))?;
         for (param, alike) in [(whole, true), (part, false)] {
             let mut both = Buffer::zeros(mesh.device(), DType::F32, 2)?;
             tp.all_gather(&model.read(param)?, &mut both)?;

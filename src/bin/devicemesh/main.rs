@@ -1,5 +1,6 @@
 //! The command line.
 
+mod amounts;
 mod bench;
 mod plan;
 mod run;

@@ -10,7 +10,8 @@ use mpi::raw::AsRaw;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator as _, Equivalence, Group};
 
-use crate::comm::call::{Kind, ReduceOp};
+use crate::comm::ReduceOp;
+use crate::comm::call::Kind;
 use crate::device::{Buffer, DType};
 use crate::error::{Result, error};
 

@@ -9,12 +9,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use self::calls::{Communicator, Operands, Request};
-use super::call::{Call, Kind, ReduceOp};
+use super::call::{Call, Kind};
 use super::channel::Members;
 use super::header::{Encoded, Header};
 use super::reduce::reduce;
 use super::region::Target;
 use super::turn::Turn;
+use crate::comm::ReduceOp;
 use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
 use crate::world::World;

@@ -12,6 +12,8 @@ mod step;
 mod transfer;
 mod wait;
 
+use std::panic::{self, AssertUnwindSafe};
+
 use serde::{Deserialize, Serialize};
 
 use self::block::Block;
@@ -83,22 +85,27 @@ impl Shm {
 
     pub fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
         let waiter = Waiter { turn, block: &self.block, roomy: self.roomy };
-        let result = match call.kind {
-            Kind::Transfer { to, from } => {
-                transfer::run(&waiter, &mut self.arenas, self.step, &mut call, to, from)
-            }
-            _ => collective::run(&waiter, &mut self.arenas, &mut self.step, &mut call),
-        };
-        result.map_err(|cause| {
+        // A `tracing` subscriber is the user's code, and may panic.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            let result = match call.kind {
+                Kind::Transfer { to, from } => {
+                    transfer::run(&waiter, &mut self.arenas, self.step, &mut call, to, from)
+                }
+                _ => collective::run(&waiter, &mut self.arenas, &mut self.step, &mut call),
+            };
+            // Peers that see the mark wait only briefly for its reason, and retiring can take long.
+            result
+                .inspect_err(|_| self.block.mark_failed(self.step))
+                .map_err(|cause| turn.members.link.fail(cause))
+        }));
+        if !matches!(outcome, Ok(Ok(()))) {
             // The mark comes before the operands are given back, for peers that are still reading.
             self.block.mark_failed(self.step);
-            // Peers that see the mark wait only briefly for its reason, and retiring can take long.
-            let cause = turn.members.link.fail(cause);
             // Only an all-reduce lets peers write, and a stalled one may yet wake and do so.
             if let (Kind::AllReduce(_), Some(data)) = (call.kind, &mut call.output) {
                 data.retire();
             }
-            cause
-        })
+        }
+        outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 }

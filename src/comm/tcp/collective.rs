@@ -8,7 +8,8 @@ use std::slice::ChunksExactMut;
 
 use super::routes::{Routes, collector};
 use super::wires::Wires;
-use crate::comm::call::{Call, Kind, ReduceOp};
+use crate::comm::ReduceOp;
+use crate::comm::call::{Call, Kind};
 use crate::comm::reduce::reduce;
 use crate::comm::region::{Source, Target};
 use crate::comm::turn::Turn;

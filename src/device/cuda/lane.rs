@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::{Attempt, Gpu, Program, Span, poll};
 use crate::device::{Element, View};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 /// Threads in a block, as the kernels' `BLOCK` has it.
 pub(super) const BLOCK: usize = 256;
@@ -76,7 +76,13 @@ impl Lane<'_> {
     /// The address of an operand, which must be on this GPU and of type `T`.
     pub fn address<T: Element>(self, view: View<'_>) -> Result<u64> {
         view.expect::<T>()?;
-        Ok(self.span(view)?.address)
+        let span = self.span(view)?;
+        // Its own stream could free it under the kernel.
+        ensure!(
+            span.guest().is_none(),
+            "{view} belong to another stream, so no kernel of the library takes them"
+        );
+        Ok(span.address)
     }
 
     /// # Safety

@@ -11,6 +11,8 @@ pub struct Job {
     /// The elements of each unit.
     pub units: Vec<u64>,
     pub devices_per_host: usize,
+    /// Of one device, in bytes.
+    pub capacity: f64,
     pub activations: f64,
     pub bf16: bool,
     /// In bytes a second: of each device inside its host, and of each host to the others.
@@ -23,6 +25,7 @@ pub struct Estimate {
     pub replicas: usize,
     pub shards: usize,
     pub memory: f64,
+    pub fits: bool,
     pub bytes_inside: f64,
     pub bytes_between: f64,
     pub seconds: f64,
@@ -48,6 +51,10 @@ impl Job {
         STATE * all / shards as f64 + whole + self.activations
     }
 
+    pub fn fits(&self, shards: usize) -> bool {
+        self.memory(shards) <= self.capacity
+    }
+
     pub fn estimate(&self, replicas: usize, shards: usize) -> Result<Estimate> {
         let (layout, width) = (Layout::new([replicas, shards])?, if self.bf16 { 2.0 } else { 4.0 });
         let model = width * self.padded(shards).sum::<f64>();
@@ -56,13 +63,9 @@ impl Job {
         let slice = model / shards as f64;
 
         let mut hosts = vec![[0.0; 2]; layout.size() / self.devices_per_host];
-        for replica in 0..replicas {
-            self.charge(&mut hosts, &layout.group(1, replica * shards)?, gathered, model);
-        }
+        layout.groups(1)?.iter().for_each(|group| self.charge(&mut hosts, group, gathered, model));
         // An all-reduce is a reduce-scatter and an all-gather.
-        for shard in 0..shards {
-            self.charge(&mut hosts, &layout.group(0, shard)?, slice, slice);
-        }
+        layout.groups(0)?.iter().for_each(|group| self.charge(&mut hosts, group, slice, slice));
         let [bytes_inside, bytes_between] =
             [0, 1].map(|at| hosts.iter().map(|host| host[at]).fold(0.0, f64::max));
         let seconds = bytes_inside / self.devices_per_host as f64 / self.speeds[0]
@@ -71,6 +74,7 @@ impl Job {
             replicas,
             shards,
             memory: self.memory(shards),
+            fits: self.fits(shards),
             bytes_inside,
             bytes_between,
             seconds,

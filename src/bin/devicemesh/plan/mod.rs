@@ -1,6 +1,5 @@
 //! `devicemesh plan`: which mesh to take for a model and a cluster.
 
-mod amounts;
 mod estimate;
 
 use std::collections::BTreeMap;
@@ -10,9 +9,9 @@ use clap::value_parser;
 use devicemesh::checkpoint::Pretrained;
 use devicemesh::mesh::Layout;
 
-use self::amounts::{count, show, size, speed};
 use self::estimate::{Estimate, Job};
 use crate::Result;
+use crate::amounts::{count, show, size, speed};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +25,7 @@ pub struct Args {
     #[arg(long, value_name = "FOLDER", conflicts_with_all = ["params", "layers"])]
     model: Option<PathBuf>,
     /// Hosts in the job
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, alias = "nnodes", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     hosts: u32,
     /// Ranks on each
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = value_parser!(u16).range(1..))]
@@ -63,7 +62,14 @@ impl Args {
         };
         let (activations, speeds) =
             (self.activations as f64, [self.speed_inside, self.speed_between]);
-        let job = Job { units, devices_per_host, activations, bf16: self.bf16, speeds };
+        let job = Job {
+            units,
+            devices_per_host,
+            capacity: self.memory as f64,
+            activations,
+            bf16: self.bf16,
+            speeds,
+        };
         let meshes = (1..=ranks)
             .filter(|shards| ranks % shards == 0)
             .map(|shards| job.estimate(ranks / shards, shards));
@@ -71,16 +77,13 @@ impl Args {
         if self.json {
             return meshes.iter().map(|mesh| Ok(serde_json::to_string(mesh)? + "\n")).collect();
         }
-        let fitting = meshes.iter().filter(|mesh| self.fits(mesh.memory));
+        let fitting = meshes.iter().filter(|mesh| mesh.fits);
         let best = fitting.min_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        Ok(self.table(&job, &meshes) + &best.map_or_else(|| self.smallest_cluster(&job), recommend))
+        Ok(Self::table(&job, &meshes)
+            + &best.map_or_else(|| self.smallest_cluster(&job), recommend))
     }
 
-    fn fits(&self, memory: f64) -> bool {
-        memory <= self.memory as f64
-    }
-
-    fn table(&self, job: &Job, meshes: &[Estimate]) -> String {
+    fn table(job: &Job, meshes: &[Estimate]) -> String {
         let row = |[mesh, memory, inside, between, time, note]: [&str; 6]| {
             format!("{mesh:>13} {memory:>13} {inside:>14} {between:>14} {time:>11}  {note}")
                 .trim_end()
@@ -98,7 +101,7 @@ impl Args {
                 &inside,
                 &between,
                 &time,
-                if self.fits(mesh.memory) { "" } else { "does not fit" },
+                if mesh.fits { "" } else { "does not fit" },
             ])
         });
         let [inside, between] = job.speeds.map(|speed| speed / 1e9);
@@ -117,14 +120,14 @@ impl Args {
     fn smallest_cluster(&self, job: &Job) -> String {
         let (devices, memory) = (job.devices_per_host, show(self.memory as f64));
         let hosts = Vec::from_iter(1..=Layout::MAX_RANKS / devices);
-        match hosts.get(hosts.partition_point(|hosts| !self.fits(job.memory(hosts * devices)))) {
+        match hosts.get(hosts.partition_point(|hosts| !job.fits(hosts * devices))) {
             Some(hosts) => format!(
                 "No mesh fits in {memory}. The smallest cluster that would do has {hosts} such hosts, as 1x{}.\n",
                 hosts * devices
             ),
             None => format!(
-                "No cluster would do: a rank needs {} for activations and whole units, however many there are.\n\
-                 Use smaller units, or fewer activations.\n",
+                "No cluster would do: a rank has {memory}, and needs {} for activations and whole units alone.\n\
+                 Check --layers, which sets the size of a unit, and --activations.\n",
                 show(job.memory(Layout::MAX_RANKS))
             ),
         }

@@ -40,6 +40,8 @@ pub enum Category {
     Step,
     Wait,
     Collective,
+    /// The last that a rank had room for.
+    Full,
     #[default]
     #[serde(other)]
     Other,

@@ -5,6 +5,7 @@ mod picture;
 mod summary;
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use crate::Result;
@@ -16,7 +17,7 @@ pub struct Args {
     /// Where the picture of one step goes [default: FILE with .svg added]
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
-    /// The step to draw, from 1 [default: the last that all those ranks have finished]
+    /// The step to draw, where the first in the trace is 1 [default: the last that all those ranks have finished]
     #[arg(long, value_name = "N")]
     step: Option<usize>,
     /// The ranks to draw, such as 0,4 [default: rank 0 and the slowest]
@@ -34,9 +35,8 @@ impl Args {
         }
         let (what, picture) = picture::draw(&trace, &self.ranks, self.step)?;
         let path = self.svg.unwrap_or_else(|| self.file.with_added_extension("svg"));
-        if fs::canonicalize(&path)
-            .is_ok_and(|path| fs::canonicalize(&self.file).is_ok_and(|it| it == path))
-        {
+        let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+        if identity(&path).is_some_and(|file| Some(file) == identity(&self.file)) {
             Err("--svg names the trace itself, which it would replace")?;
         }
         fs::write(&path, picture).map_err(|cause| format!("cannot write {path:?}: {cause}"))?;

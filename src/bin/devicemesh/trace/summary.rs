@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::file::{Category, Span, Trace};
+use crate::amounts::show;
 
 /// Times are in microseconds.
 #[derive(Default)]
@@ -11,6 +12,7 @@ pub struct Summary<'a> {
     /// Summed over the ranks.
     communicating: f64,
     hidden: f64,
+    is_cut_short: bool,
     /// How long each rank was held up, least first.
     waits: Vec<(u64, usize)>,
     /// By the group's name and the kind of call.
@@ -27,10 +29,17 @@ struct Traffic {
 impl<'a> Summary<'a> {
     pub fn of(trace: &'a Trace) -> Self {
         let (mut summary, mut calls) = (Self::default(), BTreeMap::<_, &Span>::new());
+        // A rank that died early has had less time to wait in.
+        let lasted =
+            |spans: &Vec<Span>| spans.iter().map(Span::end).max().unwrap_or(0) - spans[0].start;
+        let shortest = trace.values().map(lasted).min().unwrap_or(0);
         for (&rank, spans) in trace {
+            let early =
+                &spans[..spans.partition_point(|span| span.start - spans[0].start <= shortest)];
+            summary.is_cut_short |= spans.iter().any(|span| span.category == Category::Full);
             summary.communicating += time_when(spans, |[_, _, communicates]| communicates) as f64;
             summary.hidden += time_when(spans, |now| now == [true, false, true]) as f64;
-            summary.waits.push((time_when(spans, |[_, waits, _]| waits), rank));
+            summary.waits.push((time_when(early, |[_, waits, _]| waits), rank));
             // The member who comes last waits for nobody, so its time is that of the call itself.
             for span in spans.iter().filter(|span| span.category == Category::Collective) {
                 let call = &span.args;
@@ -85,8 +94,11 @@ impl fmt::Display for Summary<'_> {
         );
         writeln!(
             f,
-            "a rank communicated for {each:.1} ms on average, and {share:.0}% of that was hidden behind compute"
+            "each of {ranks} ranks communicated for {each:.1} ms on average, and {share:.0}% of that was hidden behind compute"
         )?;
+        if self.is_cut_short {
+            writeln!(f, "the job ran on after the trace was full")?;
+        }
         if let [(least, slowest), others @ ..] = &self.waits[..]
             && let Some(&(usual, _)) = others.get(others.len() / 2)
         {
@@ -98,13 +110,13 @@ impl fmt::Display for Summary<'_> {
         }
         writeln!(
             f,
-            "\n{:20} {:15} {:>7} {:>11} {:>8}",
-            "group", "collective", "calls", "MiB", "GB/s"
+            "\n{:20} {:15} {:>7} {:>11} {:>13}",
+            "group", "collective", "calls", "size", "bandwidth"
         )?;
         for (names, Traffic { calls, bytes, time }) in &self.traffic {
             let [group, kind] = names.map(|name| name.escape_debug().to_string());
-            let (mib, speed) = (bytes / f64::from(1 << 20), bytes / time.max(1.0) / 1e3);
-            writeln!(f, "{group:20} {kind:15} {calls:7} {mib:11.1} {speed:8.2}")?;
+            let (size, speed) = (show(*bytes), show(bytes / time.max(1.0) * 1e6) + "/s");
+            writeln!(f, "{group:20} {kind:15} {calls:7} {size:>11} {speed:>13}")?;
         }
         writeln!(f)
     }

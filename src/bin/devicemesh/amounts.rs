@@ -17,9 +17,7 @@ pub fn count(text: &str) -> Result<u64, String> {
 /// `80GB` and `80G` are powers of 1000, and `80 GiB` of 1024.
 pub fn size(text: &str) -> Result<u64, String> {
     match parse_size(text.trim()) {
-        Ok(1..1024) if !text.trim().ends_with(['b', 'B']) => {
-            Err("it needs a unit, as in 80GiB".into())
-        }
+        Ok(1..) if text.trim().parse::<f64>().is_ok() => Err("it needs a unit, as in 80GiB".into()),
         size => size.map_err(|_| "expected a size, such as 80GiB or 80GB".into()),
     }
 }
@@ -27,13 +25,12 @@ pub fn size(text: &str) -> Result<u64, String> {
 /// Bytes a second, from `25GB/s`, `200Gbit/s`, `200Gb/s` or `200Gbps`.
 pub fn speed(text: &str) -> Result<f64, String> {
     let amount = text.trim().trim_end_matches("/s").trim_end_matches("ps");
-    let bits = amount.strip_suffix("bit").or(amount.strip_suffix('b'));
-    let bytes =
-        bits.map_or(size(amount).map(|it| it as f64), |bits| size(bits).map(|it| it as f64 / 8.0));
-    bytes
-        .ok()
-        .filter(|&bytes| bytes > 0.0)
-        .ok_or("expected a speed, such as 25GB/s or 200Gbit/s".into())
+    // A bare `100G` is bits to some, and bytes to others.
+    let bits = amount.strip_suffix("bit").or(amount.strip_suffix('b')).map(|bits| (bits, 8.0));
+    let bytes = bits
+        .or(amount.ends_with('B').then_some((amount, 1.0)))
+        .and_then(|(text, per_byte)| Some(parse_size(text.trim()).ok()? as f64 / per_byte));
+    bytes.filter(|&bytes| bytes > 0.0).ok_or("expected a speed, such as 25GB/s or 200Gbit/s".into())
 }
 
 /// With three digits or so, in powers of 1024.
@@ -58,7 +55,12 @@ fn amounts_are_read_as_they_are_meant_or_refused() {
         ["80GB", "80 gb", "80 GiB", "0"].map(size),
         [80_000_000_000, 80_000_000_000, 80 << 30, 0].map(Ok)
     );
-    assert!(size("80").is_err() && speed("0").is_err() && speed("25").is_err());
+    assert!(
+        size("81920").is_err()
+            && speed("100G").is_err()
+            && speed("0").is_err()
+            && speed("25").is_err()
+    );
     assert_eq!(
         ["25GB/s", "25 GBps", "200Gbit/s", "200 Gb/s", "200Gbps"].map(speed),
         [25e9; 5].map(Ok)
