@@ -309,6 +309,7 @@ fn every_fault_ends_the_job_and_is_named() {
             scope.spawn(|| {
                 while let Some(trial) = next() {
                     let delay = trial.run(&test).unwrap_or_default();
+                    println!("{trial:?}: {delay:.2?}");
                     let longest =
                         &mut delays.lock().unwrap()[usize::from(trial.is_a_connected_death())];
                     *longest = delay.max(*longest);
