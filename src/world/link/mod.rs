@@ -63,6 +63,8 @@ struct News {
     notes: Option<Vec<Vec<u8>>>,
     left: HashSet<usize>,
     hub_closed: bool,
+    /// Whether it left the last ping unanswered.
+    hub_silent: bool,
     pongs: u64,
     report: Option<String>,
     errands: usize,
@@ -211,7 +213,9 @@ impl Link {
         if self.hub.get().is_some() {
             self.tell(&ToHub::Goodbye);
             // Once the hub has answered, it has passed on all that this rank told it.
-            self.wait(REPLY, |news| news.left.contains(&self.rank) || news.hub_closed);
+            self.wait(REPLY, |news| {
+                news.left.contains(&self.rank) || news.hub_closed || news.hub_silent
+            });
             self.update(|news| news.left.insert(self.rank));
         }
     }

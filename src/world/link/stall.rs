@@ -88,7 +88,10 @@ impl Link {
         self.wait(SIGN_OF_LIFE, |news| {
             news.pongs > before || news.hub_closed || self.check().is_err()
         });
-        self.news.lock().pongs > before
+        self.update(|news| {
+            news.hub_silent = news.pongs == before && self.check().is_ok();
+            news.pongs > before
+        })
     }
 
     pub(super) fn no_hub(&self) -> String {

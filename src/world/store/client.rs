@@ -13,6 +13,9 @@ use crate::{Error, Result};
 /// How long a listener may take to show that it is a store.
 const HANDSHAKE: Duration = Duration::from_secs(4);
 
+/// How long it may take to end a wait that has used up its time already.
+const CANCEL: Duration = Duration::from_secs(2);
+
 pub(crate) struct Client {
     stream: TcpStream,
     store: SocketAddr,
@@ -147,7 +150,11 @@ impl Client {
     fn explain(&self, cause: io::Error) -> Error {
         let Self { store, patience, .. } = self;
         if timed_out(&cause) {
-            error!(Timeout, "the store at {store} did not answer within {patience:?}")
+            error!(
+                Timeout,
+                "the store at {store}, on the host of rank 0, did not answer within {patience:?}"
+            )
+            .blaming(0)
         } else {
             error!(
                 System,
@@ -169,7 +176,10 @@ impl Client {
             }
         }
         self.send(&[Request::CancelWait])?;
-        match self.receive()? {
+        self.stream.set_read_timeout(Some(CANCEL))?;
+        let reply = self.receive();
+        self.stream.set_read_timeout(Some(self.patience))?;
+        match reply? {
             [WAIT_CANCELLED] => Ok(false),
             [KEY_EXISTS] => self.expect([WAIT_CANCELLED]).map(|()| true),
             _ => Err(unexpected_reply()),
