@@ -32,7 +32,6 @@ pub mod comm;
 pub mod data;
 pub mod ddp;
 pub mod device;
-#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod doctor;
 mod error;

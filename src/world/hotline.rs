@@ -44,7 +44,6 @@ impl Drop for Hotline {
 }
 
 /// For each of this user's jobs on this host, the processes of its ranks here, and their hotlines.
-#[cfg(feature = "cli")]
 pub(crate) fn running_jobs() -> io::Result<Vec<Vec<(u32, String)>>> {
     use std::collections::{BTreeMap, BTreeSet};
 
@@ -62,7 +61,6 @@ pub(crate) fn running_jobs() -> io::Result<Vec<Vec<(u32, String)>>> {
     Ok(jobs.into_values().map(Vec::from_iter).collect())
 }
 
-#[cfg(feature = "cli")]
 pub(crate) fn call(name: &str) -> io::Result<String> {
     use std::io::Read;
 

@@ -31,7 +31,6 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-#[cfg(feature = "cli")]
 pub(crate) use self::env::describe_launcher;
 pub(crate) use self::env::{Carrier, MAX_RANKS, SUPERVISED, launched, timeout, token};
 use self::env::{MAX_TIMEOUT, Placement};

@@ -27,6 +27,9 @@ const MAX_SPANS: usize = 2_000_000;
 /// A GPU tells the time between two events as an `f32`, so they must not lie far apart.
 const ANCHOR_LIFE: f64 = 10e6;
 
+/// The track of the caller's thread. To Perfetto, thread 0 is the kernel's.
+const CALLER: usize = 1;
+
 pub(super) struct Timeline {
     rank: usize,
     /// `None` on other hosts than the first.
@@ -40,7 +43,7 @@ pub(super) struct TraceFile(Arc<File>);
 #[derive(Default)]
 struct State {
     room: usize,
-    /// The number of each track. The caller's is 0.
+    /// The number of each group's track.
     tracks: HashMap<(usize, String), usize>,
     /// For the host and for the GPU: a stamp, and its microseconds since 1970.
     anchors: [Option<(Stamp, f64)>; 2],
@@ -132,7 +135,7 @@ impl Timeline {
             link,
             &json!({"ph": "M", "pid": rank, "name": "process_name", "args": {"name": name}}),
         );
-        timeline.name_track(link, 0, "compute");
+        timeline.name_track(link, CALLER, "compute");
         Ok(link.timeline.get_or_init(|| timeline).file.clone())
     }
 
@@ -155,8 +158,8 @@ impl Timeline {
         Label { category, name, track, args }: Label,
     ) {
         let mut state = self.state.lock();
-        let next = state.tracks.len() + 1;
-        let track = track.map_or(0, |key| {
+        let next = CALLER + 1 + state.tracks.len();
+        let track = track.map_or(CALLER, |key| {
             *state.tracks.entry(key).or_insert_with_key(|(_, group)| {
                 self.name_track(link, next, group);
                 next

@@ -59,7 +59,6 @@ pub(crate) fn launched() -> bool {
 }
 
 /// The launcher that started this process and the place that it gave it, in words.
-#[cfg(feature = "cli")]
 pub(crate) fn describe_launcher() -> Result<String> {
     let timeout = timeout()?;
     let Some(launcher) = Launcher::find() else {

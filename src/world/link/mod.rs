@@ -17,7 +17,6 @@ use parking_lot::{Condvar, Mutex};
 use self::accounts::Accounts;
 #[cfg(feature = "cuda")]
 pub(crate) use self::accounts::Mark;
-#[cfg(feature = "cli")]
 pub(super) use self::stall::INQUIRY;
 use super::env::Placement;
 use super::host::Whereabouts;

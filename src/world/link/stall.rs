@@ -11,7 +11,6 @@ const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
 /// How long a hub that runs may take to call the roll, perhaps after another's roll call.
 const VERDICT: Duration = Duration::from_secs(4);
 /// How long a rank may take over a report.
-#[cfg(feature = "cli")]
 pub(in crate::world) const INQUIRY: Duration = Duration::from_secs(3);
 
 impl Link {

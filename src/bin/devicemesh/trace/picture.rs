@@ -53,8 +53,11 @@ pub fn draw(
             tracks.entry(span.track).or_default().push(span);
         }
         for spans in tracks.into_values() {
-            let name =
-                if spans[0].track == 0 { &format!("rank {rank}") } else { &spans[0].args.group };
+            let name = if spans[0].category != Category::Collective {
+                &format!("rank {rank}")
+            } else {
+                &spans[0].args.group
+            };
             body += &text(LEFT - 8.0, y + 15.0, "end", &clipped(name, LEFT - 8.0));
             for span in spans {
                 let colour = COLOURS
