@@ -115,8 +115,12 @@ impl Args {
         if self.mesh.as_ref().len() > 2 {
             Err(format!("--mesh takes 1 or 2 dimensions, such as 2x4, not {}", self.mesh))?;
         }
-        let layout = Layout::new(&self.mesh)?
-            .named(&["replicate", "shard"][2 - self.mesh.as_ref().len()..])?;
+        let names: &[_] = match (self.mesh.as_ref(), self.strategy) {
+            ([_], Strategy::Ddp) => &["replicate"],
+            ([_], _) => &["shard"],
+            _ => &["replicate", "shard"],
+        };
+        let layout = Layout::new(&self.mesh)?.named(names)?;
         let mesh = DeviceMesh::from_layout(world, self.common.device, layout)?;
         let everyone = mesh.flatten(0..mesh.ndim())?.group(0)?.clone();
         let idle_mib = mib(&everyone)?;
