@@ -17,9 +17,8 @@ use crate::device::{DType, View, ViewMut};
 use crate::error::Result;
 
 /// About so many bytes are handled in one go, which bounds the scratch memory and keeps it in cache.
+/// Smaller windows are faster on loopback, but each drains the link, which then idles behind backward.
 const WINDOW: usize = 2 << 20;
-/// Smaller pieces stay in a nearer cache, and each costs a trip through the network.
-const PIECE: usize = 256 << 10;
 /// In an all-reduce, fewer members take part in a sum than would have less than this each.
 const LEAST_PIECE: usize = 4 << 10;
 /// Pieces are whole cache lines, and so whole elements.
@@ -53,7 +52,7 @@ impl Collective<'_> {
         let output = call.output.map(ViewMut::into_host_bytes).transpose()?.unwrap_or_default();
         let windows =
             |width: usize| (0..bytes).step_by(width).map(move |at| at..bytes.min(at + width));
-        let width = (WINDOW / size).next_multiple_of(LINE).clamp(32 << 10, PIECE);
+        let width = (WINDOW / size).next_multiple_of(LINE).max(32 << 10);
         let each = |of: &Range<usize>| {
             Pieces::from_iter((0..size).map(|it| of.start + it * bytes..of.end + it * bytes))
         };
