@@ -8,7 +8,7 @@ use devicemesh::candle::candle_core::{DType, Device, Module, ModuleT, Result, Te
 use devicemesh::candle::candle_nn::{self, BatchNorm, Conv2d, Linear, VarBuilder, loss};
 use devicemesh::candle::{Blueprint, Trainer};
 use devicemesh::data::{Sampler, SamplerConfig};
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{Ddp, DdpConfig, DeviceMesh, Optimizer, launch};
 
 const RANKS: usize = 2;
@@ -64,7 +64,7 @@ fn main() -> launch::Exit {
         let net = blueprint.whole(Net::new)?;
         let model = Ddp::new(&mesh, blueprint.units(), DdpConfig::default())?;
         let trainer = Trainer::new(&model)?;
-        let mut optimizer = AdamW::new(&model, 0.02, AdamWOptions::default())?;
+        let mut optimizer = AdamW::new(&model, 0.02, AdamWConfig::default())?;
 
         for batch in Sampler::new(&mesh, PICTURES, 64, SamplerConfig::default())?.take(60) {
             let (x, classes) = pictures(&batch.indices, trainer.device())?;

@@ -8,7 +8,7 @@ use clap::Parser;
 use devicemesh::mesh::Shape;
 use devicemesh::model::Units;
 use devicemesh::nn::{Activation::Relu, Linear, Loss, Matrix};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer, ReduceOp, Result, launch};
 
 const WIDTH: usize = 16;
@@ -59,7 +59,7 @@ fn train(mesh: &DeviceMesh, steps: u32) -> Result<()> {
     model.write(up.weight(), wave(1, mine.clone(), 0..WIDTH).as_slice().into())?;
     model.write(model.units().find("up.bias")?, wave(2, mine.clone(), 0..1).as_slice().into())?;
     model.write(down.weight(), wave(3, 0..WIDTH, mine).as_slice().into())?;
-    let mut optimizer = Sgd::new(&model, 2.0, SgdOptions::default())?;
+    let mut optimizer = Sgd::new(&model, 2.0, SgdConfig::default())?;
 
     // The ranks of a tp group have the same samples.
     let everyone = data.flatten([0, 1])?.group(0)?.clone();

@@ -115,16 +115,22 @@ pub(crate) struct Ranks<'a>(pub &'a [usize]);
 
 impl fmt::Display for Ranks<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs: Vec<_> = (self.0.chunk_by(|a, b| a.checked_add(1) == Some(*b)))
-            .map(|run| match run {
-                [only] => format!("{only}"),
-                [first, second] => format!("{first}, {second}"),
-                _ => format!("{}-{}", run[0], run[run.len() - 1]),
-            })
-            .collect();
-        let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
-        write!(f, "{noun} {}", runs.join(", "))
+        f.write_str(&numbered("rank", self.0))
     }
+}
+
+/// A noun with ascending numbers, in which runs are shortened.
+pub(crate) fn numbered(noun: &str, numbers: &[usize]) -> String {
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [only] => format!("{only}"),
+        [first, second] => format!("{first}, {second}"),
+        _ => format!("{}-{}", run[0], run[run.len() - 1]),
+    });
+    format!(
+        "{noun}{} {}",
+        if numbers.len() == 1 { "" } else { "s" },
+        Vec::from_iter(runs).join(", ")
+    )
 }
 
 /// Says who did what, joining ranks that did the same: `ranks 0, 1 passed A, rank 2 passed B`.

@@ -11,7 +11,7 @@
 //!
 //! [`data`] deals out samples, and [`checkpoint`] saves and resumes a run.
 //!
-//! ```no_run
+//! ```standalone_crate
 //! use devicemesh::{DeviceMesh, ReduceOp, launch};
 //!
 //! fn main() -> launch::Exit {

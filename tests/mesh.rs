@@ -33,7 +33,7 @@ fn assert_is(mesh: &DeviceMesh, ranks: ArrayD<usize>) {
         let along = |index| ranks[&[&at[..dim], &[index], &at[dim + 1..]].concat()[..]];
         let line = Vec::from_iter((0..ranks.shape()[dim]).map(along));
         assert_joins(mesh.group(dim).unwrap(), &line);
-        assert_eq!((mesh.local_rank(dim), mesh.dim_size(dim)), (Ok(at[dim]), Ok(line.len())));
+        assert_eq!((mesh.dim_rank(dim), mesh.dim_size(dim)), (Ok(at[dim]), Ok(line.len())));
     }
 }
 
@@ -172,7 +172,7 @@ fn ranks_outside_a_mesh_can_ask_but_have_no_groups() {
         assert_eq!((mesh.coordinate(), mesh.ranks()), (None, ranks));
         for refusal in [
             mesh.group(0).map(drop),
-            mesh.local_rank(0).map(drop),
+            mesh.dim_rank(0).map(drop),
             mesh.slice([0]).map(drop),
             mesh.flatten([0, 1]).map(drop),
             mesh.unflatten(0, [1, 2], ["x", "y"]).map(drop),

@@ -26,6 +26,13 @@ fn it_recommends_the_fewest_shards_that_fit() {
         r#"DeviceMesh::new("cuda", [16, 2], ["#,
     );
     assert_says("--params 1B --hosts 4 --memory 80GB", "Take 32x1 with Ddp");
+    assert_says(
+        "--params 1.005B --units 9 --memory 80GB",
+        "for 1,005,000,000 parameters in 9 units",
+    );
+    let json = devicemesh("plan --params 7e9 --hosts 4 --memory 80GiB --json");
+    let taken = json.lines().into_iter().map(|line| line.contains(r#""recommended":true"#));
+    assert_eq!(Vec::from_iter(taken), [false, true, false, false, false, false]);
     assert_says("--params 70B --hosts 12500 --memory 80GiB", "Take ");
 }
 
@@ -41,6 +48,18 @@ fn a_model_that_fits_nowhere_gets_the_smallest_cluster() {
 #[test]
 fn a_model_s_folder_gives_its_units() {
     assert_says("--model tests/reference/llama/tied --memory 80GiB", " in 4 units");
+    let series = tempfile::tempdir().unwrap();
+    let saved = std::path::absolute("tests/reference/checkpoint-v1").unwrap();
+    std::os::unix::fs::symlink(saved, series.path().join("step-00000003")).unwrap();
+    assert_says(&format!("--model {} --memory 80GiB", series.path().display()), "Take 8x1");
+    for (model, words) in [
+        ("tied/config.json", "give its folder"),
+        ("untied/model-00001-of-00002.safetensors", "give its folder"),
+        ("an/id", "fetches none"),
+    ] {
+        let flags = format!("plan --model tests/reference/llama/{model} --memory 80GiB");
+        devicemesh(&flags).assert_error(words);
+    }
     devicemesh("plan --model tests --memory 80GiB").assert_error("has neither model.safetensors");
     devicemesh("plan --params 7B --hosts 4000000000 --memory 1GB")
         .assert_error("a mesh holds at most");

@@ -12,7 +12,7 @@ use std::{fs, thread};
 use common::command::{Ended, run};
 use common::{Outcome, device, job_with};
 use devicemesh::model::{Init, Units};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer};
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ fn train(meanwhile: fn(usize)) -> Outcome {
     let unit = units.add_unit(ODD);
     let param = units.add_param(unit, "w", [1000], Init::Constant(1.0));
     let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
-    let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
+    let mut optimizer = Sgd::new(&model, 1.0, SgdConfig::default())?;
     for step in 1..=3 {
         model.forward(unit, |_| Ok((mesh.rank() == 2).then(|| meanwhile(step))))?;
         model.backward(unit, |_, grads| grads.add_to(param).map(drop))?;
@@ -88,6 +88,7 @@ fn a_trace_survives_a_killed_rank_and_being_cut_anywhere() {
         .unwrap_err();
     assert!(summary(&file, "--ranks 2 --step 1").lines().concat().contains("drew step 1"));
     summary(&file, "--ranks 2 --step 3").assert_error("there is no step 3");
+    summary(&file, "--ranks 0,3-4").assert_error("the trace has no rank 4");
     summary(&file, "--ranks 9").assert_error("the trace has no rank 9");
     summary(&file, &format!("--svg {}", file.display())).assert_error("names the trace itself");
 

@@ -8,7 +8,7 @@ use devicemesh::candle::{Activations, Trainer};
 use devicemesh::checkpoint::{Checkpoints, Export, Preemption, State};
 use devicemesh::data::{Batch, Sampler, SamplerConfig};
 use devicemesh::model::GradientSync;
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DType, DataParallel, DeviceMesh, Optimizer};
 
 use crate::folder::Folder;
@@ -41,7 +41,6 @@ impl<'a> Training<'a> {
                 Err("--checkpoint lies in --out, which must stay empty until the end")?;
             }
             let (files, bare) = (folder.companions(args.dtype())?, Export::new(out, args.dtype()));
-            bare.check(mesh)?;
             export = Some(files.into_iter().fold(bare, |all, (name, bytes)| all.file(name, bytes)));
         }
         let windows = Windows::new(mesh, &args.text, folder, args.seq_len)?;
@@ -50,13 +49,14 @@ impl<'a> Training<'a> {
 
     pub fn run(&self, llama: &Llama, model: &(impl DataParallel + Clone + 'static)) -> Outcome {
         let (args, mesh) = (self.args, model.mesh());
+        self.export.iter().try_for_each(|export| export.check(model))?;
         let activations = if args.recompute { Activations::Recompute } else { Activations::Auto };
         let trainer = Trainer::new(model)?.with_activations(activations);
         let positions = llama.positions(&trainer, args.seq_len - 1)?;
         let order = SamplerConfig::default();
         let order = if args.no_shuffle { order.in_order() } else { order };
         let mut sampler = Sampler::new(mesh, self.windows.count(), args.batch, order)?;
-        let mut optimizer = AdamW::new(model, args.lr, AdamWOptions::default())?;
+        let mut optimizer = AdamW::new(model, args.lr, AdamWConfig::default())?;
         let mut report = Report::new(mesh)?;
 
         let checkpoints = args.checkpoint.as_ref().map(|path| Checkpoints::new(path).keep(KEPT));
@@ -130,7 +130,7 @@ impl<'a> Training<'a> {
             // A tensor, because candle skips the backward of what is multiplied by the number zero.
             let weight = Tensor::new(share.len() as f32, trainer.device())?;
             let loss = (llama.loss(trainer, positions, &tokens, &next)? * weight)?;
-            model.count(share.len())?;
+            model.count_samples(share.len())?;
             trainer.backward(&loss)?;
             sum += f64::from(loss.to_scalar::<f32>()?);
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use devicemesh::checkpoint::{Checkpoints, Preemption, State};
 use devicemesh::mesh::Shape;
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DType, DataParallel, Optimizer, launch};
 
 use super::Network;
@@ -52,7 +52,7 @@ impl Training {
     pub fn run(&self, network: &Network, model: &impl DataParallel) -> Result<(), Box<dyn Error>> {
         let (mesh, text) = (model.mesh(), Text::load(self.text.as_deref())?);
         let mut sampler = text.sampler(self.batch, mesh)?;
-        let mut optimizer = AdamW::new(model, 0.0, AdamWOptions::default())?;
+        let mut optimizer = AdamW::new(model, 0.0, AdamWConfig::default())?;
         let mut report = Report::new(mesh)?;
         let shows_bar = mesh.rank() == 0 && launch::stderr_is_terminal();
 

@@ -26,7 +26,7 @@ pub(super) fn gradients(
     model.zero_grad()?;
     trainer.backward(&loss(trainer)?)?;
     // A config that divides by a count needs one. The sums are taken as they are.
-    let _ = model.count(1);
+    let _ = model.count_samples(1);
     let mut gradients = HashMap::new();
     model.update(&mut |shard| {
         for piece in &*shard.pieces {

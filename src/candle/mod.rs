@@ -8,13 +8,13 @@
 //! ```
 //! use devicemesh::candle::candle_core::Tensor;
 //! use devicemesh::candle::{Blueprint, Trainer, candle_nn};
-//! use devicemesh::optim::{Sgd, SgdOptions};
+//! use devicemesh::optim::{Sgd, SgdConfig};
 //! use devicemesh::{Ddp, DdpConfig, DeviceMesh, Optimizer};
 //!
 //! let mut blueprint = Blueprint::new();
 //! let line = blueprint.whole(|vb| candle_nn::linear(1, 1, vb))?;
 //! let model = Ddp::new(&DeviceMesh::new("cpu", [1], ["dp"])?, blueprint.units(), DdpConfig::default())?;
-//! let (trainer, mut optimizer) = (Trainer::new(&model)?, Sgd::new(&model, 0.5, SgdOptions::default())?);
+//! let (trainer, mut optimizer) = (Trainer::new(&model)?, Sgd::new(&model, 0.5, SgdConfig::default())?);
 //!
 //! let x = Tensor::new(&[[-1.0_f32], [1.0]], trainer.device())?;
 //! let error = |trainer: &Trainer| candle_nn::loss::mse(&trainer.forward(&line, &x)?, &(&x * 3.0)?);

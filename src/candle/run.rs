@@ -75,11 +75,12 @@ pub(super) fn forward(
     };
     let (storage, shape) = (storage_of(&output)?, output.shape().clone());
     let tapped = Vec::from_iter((0..inputs.len()).filter(|&at| inputs[at].is_variable()));
+    let updates = model.common()?.updates;
     let run = Arc::new(Run {
         trainer: trainer.clone(),
         plan: Arc::clone(plan),
         compute,
-        updates: model.updates()?,
+        updates,
         gradients: Mutex::default(),
         saved: Mutex::new(Some(Saved {
             inputs,
@@ -142,7 +143,7 @@ impl Run {
                 plan.name
             )
         };
-        if trainer.model().updates()? != self.updates {
+        if trainer.model().common()?.updates != self.updates {
             bail!(
                 "a step has changed the weights since block {:?} ran; call backward before the step",
                 plan.name

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::device::{View, ViewMut};
 use crate::error::Result;
-use crate::model::{DataParallel, OptimizerState, Param, Part, within};
+use crate::model::{DataParallel, LentBuffer, OptimizerState, Param, Part, within};
 
 pub(super) struct Block {
     pub home: Home,
@@ -88,15 +88,20 @@ impl Memory<'_> {
         optimizer.names.iter().enumerate().flat_map(blocks).collect()
     }
 
+    /// All of the model's, one after the other.
+    pub fn buffers(&self) -> Result<LentBuffer> {
+        self.model.common()?.buffers.lend_all()
+    }
+
     /// Fails unless every block can be changed.
     pub fn expect_none_lent(&self) -> Result<()> {
-        self.model.all_buffers().and(self.model.change_master(0, &mut |_| Ok(())))
+        self.buffers().and(self.model.change_master(0, &mut |_| Ok(())))
     }
 
     pub fn read<T>(&self, home: Home, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
         match home {
             Home::Weights { unit } => read(self.model.master(unit)?.view()),
-            Home::Buffers => read(self.model.all_buffers()?.view()),
+            Home::Buffers => read(self.buffers()?.view()),
             Home::Slot { unit, slot } => {
                 read(self.optimizer.as_ref().expect("it has this slot").slots[unit][slot].view())
             }
@@ -110,7 +115,7 @@ impl Memory<'_> {
     ) -> Result<()> {
         match home {
             Home::Weights { unit } => self.model.change_master(unit, &mut change),
-            Home::Buffers => change(self.model.all_buffers()?.view_mut()),
+            Home::Buffers => change(self.buffers()?.view_mut()),
             Home::Slot { unit, slot } => change(
                 self.optimizer.as_mut().expect("it has this slot").slots[unit][slot].view_mut(),
             ),

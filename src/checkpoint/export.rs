@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
 use super::files::attempt;
-use super::save::{Form, save};
+use super::save::{Form, file_names, save};
 use super::staging::{self, PARTIAL, Staging, with_suffix};
 use super::{State, all_succeed, is_first};
 use crate::device::DType;
@@ -53,21 +53,27 @@ impl Export {
         self
     }
 
-    /// Finds out whether the folder can be made, so that a run need not find out at its end.
-    pub fn check(&self, mesh: &DeviceMesh) -> Result<()> {
+    /// Finds out whether [`save`](Self::save) would refuse the model, the files or the folder, so that a run
+    /// need not find out at its end. All ranks call it.
+    pub fn check(&self, model: &dyn DataParallel) -> Result<()> {
+        let (mesh, state) = (model.mesh(), self.state(model));
         let target = self.target(mesh)?;
-        let tried = if is_first(mesh) { self.begin(&target, &[]).map(drop) } else { Ok(()) };
+        let blocks = state.memory.weights();
+        let tried = file_names(&state, &blocks, self.dtype).and_then(|names| {
+            if is_first(mesh) { self.begin(&target, &names).map(drop) } else { Ok(()) }
+        });
         all_succeed(mesh, PURPOSE, tried)
     }
 
     /// Writes the folder.
     pub fn save(&self, model: &dyn DataParallel) -> Result<()> {
-        let target = self.target(model.mesh())?;
-        let files = self.attached.iter();
-        let state = files.fold(State::of(model), |state, (name, bytes)| state.file(name, bytes));
+        let (target, form) = (self.target(model.mesh())?, Form::Export(self.dtype));
         let parent = target.parent().unwrap_or(&target);
-        save(&state, Form::Export(self.dtype), parent, |names| self.begin(&target, names), || ())?;
-        Ok(())
+        save(&self.state(model), form, parent, |names| self.begin(&target, names), || ()).map(drop)
+    }
+
+    fn state<'a>(&'a self, model: &'a dyn DataParallel) -> State<'a> {
+        self.attached.iter().fold(State::of(model), |state, (name, bytes)| state.file(name, bytes))
     }
 
     fn target(&self, mesh: &DeviceMesh) -> Result<PathBuf> {

@@ -44,6 +44,22 @@ impl Loaded {
 
 /// Restores `state` from one checkpoint's folder, and discards any gradients. The checkpoint may be of any
 /// mesh, strategy and grouping into units. If it is damaged or does not fit, all stays as it was.
+///
+/// ```
+/// use devicemesh::checkpoint::{self, Checkpoints, State};
+/// # use devicemesh::model::{Init, Units};
+/// # use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig};
+/// # let (mesh, mut units) = (DeviceMesh::new("cpu", [1], ["shard"])?, Units::new());
+/// # let unit = units.add_unit("point");
+/// let point = units.add_param(unit, "point", [2], Init::Constant(3.0));
+/// let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
+/// # let series = tempfile::tempdir().unwrap();
+/// let folder = Checkpoints::new(&series).save(7, State::of(&model))?;
+/// model.write(point, [0.0_f32; 2].as_slice().into())?;
+/// assert_eq!(checkpoint::load(folder, State::of(&model))?.step(), 7);
+/// assert_eq!(model.read(point)?.sum(), 6.0);
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
 pub fn load(folder: impl AsRef<Path>, mut state: State<'_>) -> Result<Loaded> {
     let (folder, model) = (folder.as_ref(), state.memory.model);
     let (mesh, purpose) = (model.mesh(), format!("load {}", state.describe()));

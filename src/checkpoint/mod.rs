@@ -73,5 +73,5 @@ fn expect_same_files(mesh: &DeviceMesh, purpose: &str, identity: u32) -> Result<
 
 /// The first rank looks after folders, and the small files.
 fn is_first(mesh: &DeviceMesh) -> bool {
-    mesh.members()[0] == mesh.rank()
+    mesh.place() == 0
 }

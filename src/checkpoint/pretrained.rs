@@ -18,16 +18,21 @@ const SINGLE: &str = "model.safetensors";
 ///
 /// Such files have no checksums. For a checkpoint, [`load`](super::load) checks the manifest's.
 ///
-/// ```no_run
+/// ```
 /// use devicemesh::checkpoint::Pretrained;
+/// # use devicemesh::model::{Init, Units};
+/// # use devicemesh::{DeviceMesh, Hsdp, HsdpConfig};
+/// # let (mesh, mut units) = (DeviceMesh::new("cpu", [1], ["shard"])?, Units::new());
+/// # let (unit, folder) = (units.add_unit("all"), "tests/reference/llama/tied");
+/// # let width = Pretrained::new(folder).shapes()?["model.norm.weight"][0];
 ///
-/// # fn load(model: &devicemesh::Hsdp) -> devicemesh::Result<()> {
-/// Pretrained::new("SmolLM2-135M")
-///     .rename(|name| Some(name.trim_start_matches("model.").into()))
-///     .tie("lm_head.weight", "embed_tokens.weight")
-///     .load(model)?;
-/// # Ok(())
-/// # }
+/// units.add_param(unit, "norm.weight", [width], Init::Constant(0.0));
+/// units.add_param(unit, "new_head.weight", [2, width], Init::Constant(0.0));
+/// let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
+/// let weights = Pretrained::new(folder).rename(|name| name.strip_prefix("model.").map(String::from));
+/// let unmatched = weights.allow_missing().allow_extra().load(&model)?;
+/// assert_eq!(unmatched.missing, ["new_head.weight"]);
+/// # Ok::<(), devicemesh::Error>(())
 /// ```
 pub struct Pretrained<'a> {
     path: PathBuf,

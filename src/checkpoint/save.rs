@@ -7,10 +7,11 @@ use super::blocks::{Block, Home};
 use super::files;
 use super::manifest::{self, Files, Manifest};
 use super::staging::{self, Staging};
-use super::write::Writer;
+use super::write::{self, Writer};
 use super::{State, all_succeed, index, is_first, together};
 use crate::device::DType;
 use crate::error::{Error, Result, ensure, error};
+use crate::model::Phase;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
@@ -36,16 +37,16 @@ pub(super) fn save(
         Form::Export(dtype) => (dtype, format!("export weights as {dtype}")),
     };
     let prepare = || {
-        state.check()?;
+        let names = file_names(state, &blocks, dtype)?;
         ensure!(
-            !memory.model.is_spoiled(),
+            !matches!(memory.model.common()?.phase, Phase::Spoiled),
             "a step or a backward failed halfway, so the weights may be half updated; call zero_grad to save them as they are"
         );
-        Writer::new(memory, &blocks, dtype)
+        Ok((names, Writer::new(memory, &blocks, dtype)?))
     };
-    let writer = all_succeed(mesh, &purpose, prepare())?;
+    let (names, writer) = all_succeed(mesh, &purpose, prepare())?;
 
-    let staging = is_first(mesh).then(|| begin(&names(state, &blocks)?)).transpose();
+    let staging = is_first(mesh).then(|| begin(&names)).transpose();
     let name = staging.as_ref().map(|staging| {
         staging.as_ref().and_then(|staging| staging.folder().file_name()).map(ToOwned::to_owned)
     });
@@ -89,7 +90,14 @@ fn unshared(cause: &Error) -> Error {
     error!(System, "{cause}; all ranks must save to one folder, on a file system that they share")
 }
 
-fn names<'a>(state: &'a State<'_>, blocks: &'a [Block]) -> Result<Vec<&'a str>> {
+/// All files of the folder, if the state can be saved.
+pub(super) fn file_names<'a>(
+    state: &'a State<'_>,
+    blocks: &'a [Block],
+    dtype: DType,
+) -> Result<Vec<&'a str>> {
+    state.check()?;
+    blocks.iter().try_for_each(|block| write::header(block, dtype).map(drop))?;
     let mut names = BTreeSet::from_iter(
         blocks.iter().map(|block| &*block.file).chain([index::NAME, manifest::NAME]),
     );

@@ -13,6 +13,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::model::{DataParallel, Optimizer};
 
 /// What to save, or to restore. Make one for each call; a mistake in it is reported by that call.
+/// [`Checkpoints`](super::Checkpoints) has an example.
 pub struct State<'a> {
     pub(super) memory: Memory<'a>,
     pub(super) sampler: Option<&'a mut Sampler>,
@@ -34,7 +35,7 @@ impl<'a> State<'a> {
         }
     }
 
-    /// Also an optimizer's state, step counts and learning rate. Its options stay the program's.
+    /// Also an optimizer's state, step counts and learning rate. Its config stays the program's.
     #[must_use]
     pub fn optimizer(mut self, optimizer: &'a mut dyn Optimizer) -> Self {
         let second = self.memory.optimizer.is_some();

@@ -40,18 +40,16 @@ impl<'a> Writer<'a> {
         let mesh = memory.model.mesh();
         // On a GPU, this is where a collective that did not match shows.
         mesh.device().synchronize()?;
-        memory.model.all_buffers()?;
-        blocks.iter().try_for_each(|block| header(block, dtype).map(drop))?;
+        memory.buffers()?;
 
         // Buffers are the first rank's. The rest are sorted, so that those of a round take equally long.
         let (buffers, mut rest): (Vec<_>, Vec<_>) =
             blocks.iter().partition(|block| block.home == Home::Buffers);
         rest.sort_by_key(|block| Reverse(block.len()));
         let rounds = Vec::from_iter(rest.chunks(mesh.size()).map(<[_]>::to_vec).chain([buffers]));
-        let place = mesh.members().iter().take_while(|&&rank| rank != mesh.rank()).count();
         let gathered = rounds
             .iter()
-            .filter_map(|round| round.get(place))
+            .filter_map(|round| round.get(mesh.place()))
             .filter(|block| block.part.group.is_some());
         let len = gathered.map(|block| block.part.whole_len()).max().unwrap_or(0);
         Ok(Self { memory, dtype, rounds, whole: Buffer::zeros(mesh.device(), DType::F32, len)? })
@@ -78,11 +76,7 @@ impl<'a> Writer<'a> {
                     group.run(Call::new(Kind::Gather { root }, part, whole).of_unit(&block.file))
                 })?;
             }
-            let Some((block, _)) =
-                round.iter().zip(&members).find(|&(_, &writer)| writer == mesh.rank())
-            else {
-                continue;
-            };
+            let Some(block) = round.get(mesh.place()) else { continue };
             files = files.and_then(|mut files| {
                 let path = folder.join(&block.file);
                 let write = |whole: View<'_>| write_file(&path, block, whole, self.dtype);
@@ -99,7 +93,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn header(block: &Block, dtype: DType) -> Result<Vec<u8>> {
+pub(super) fn header(block: &Block, dtype: DType) -> Result<Vec<u8>> {
     let stored = TYPES.iter().find(|known| known.0 == dtype);
     let stored = stored
         .ok_or_else(|| error!(Invalid, "weights are stored as f32, bf16 or f16, not as {dtype}"))?

@@ -40,9 +40,6 @@ pub(super) enum Caller {
     Background,
 }
 
-/// How long a blocked caller keeps offering its core to others before it pays for a sleep.
-pub(super) const YIELDING: Duration = Duration::from_micros(500);
-
 /// Runs a group's calls, one at a time.
 pub(crate) struct Channel {
     members: Arc<Members>,

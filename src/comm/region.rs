@@ -12,6 +12,9 @@ use std::ptr;
 use bytemuck::Pod;
 use memmap2::MmapRaw;
 
+/// Data is cut into whole cache lines of so many bytes, and so into whole elements.
+pub(super) const LINE: usize = 64;
+
 /// Bytes that can be read for `'a`.
 #[derive(Clone, Copy)]
 pub(super) struct Source<'a> {

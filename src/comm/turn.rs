@@ -1,12 +1,18 @@
 //! One call on a CPU group while it is under way: how long it may wait, and the words for its failure.
 
 use std::fmt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::call::Signature;
 use super::channel::{Caller, Members};
-use crate::error::{Error, Ranks, Result, error, who_did_what};
-use crate::world::{LineId, ledger};
+use crate::error::{Error, Ranks, Result, error};
+use crate::world::LineId;
+use crate::world::faults::{self, Direction};
+
+/// How long a blocked caller keeps offering its core to others before it pays for a sleep.
+pub(super) const YIELDING: Duration = Duration::from_micros(500);
+/// How often a sleeper asks whether to [keep waiting](Turn::keep_waiting). Progress wakes it sooner.
+pub(super) const NAP: Duration = Duration::from_millis(50);
 
 pub(super) struct Turn<'a> {
     pub members: &'a Members,
@@ -60,14 +66,7 @@ impl<'a> Turn<'a> {
     pub fn expect_present(&self, awaited: &[usize]) -> Result<()> {
         let gone =
             self.world_ranks(awaited).into_iter().find(|&peer| self.members.link.has_left(peer));
-        gone.map_or(Ok(()), |gone| {
-            let rank = self.rank();
-            Err(error!(
-                RankFailed,
-                "rank {gone} left the job while rank {rank} waited for it in {self}"
-            )
-            .blaming(gone))
-        })
+        gone.map_or(Ok(()), |gone| Err(faults::left_behind([self.rank(), gone], self)))
     }
 
     /// The symptom of a failure that another member knows more about.
@@ -89,11 +88,7 @@ impl<'a> Turn<'a> {
 
     /// `calls` describes that of each member.
     pub fn mismatch(&self, calls: impl Iterator<Item = String>) -> Error {
-        let Self { members: Members { name, ranks, .. }, number, .. } = self;
-        let deeds = who_did_what(
-            ranks.iter().zip(calls).map(|(&rank, call)| (rank, format!("called {call}"))),
-        );
-        error!(Mismatch, "collective #{number} on group {name:?} differs: {deeds}")
+        faults::calls_differ(self.number, &self.members.name, &self.members.ranks, calls)
     }
 
     /// Fails unless what one member sends is what another expects.
@@ -107,35 +102,23 @@ impl<'a> Turn<'a> {
             return Ok(());
         }
         let Members { name, ranks, .. } = self.members;
-        let (from, to, sent, wanted) = (ranks[from], ranks[to], amount(sent), amount(wanted));
-        Err(error!(
-            Mismatch,
-            "on group {name:?}, rank {from} sent {sent}, but rank {to} expected {wanted}"
+        Err(faults::amounts_differ(
+            name,
+            [ranks[from], ranks[to]],
+            [&amount(sent), &amount(wanted)],
         ))
     }
 
     /// The error for a transfer whose `peer` waits in turn, in a collective or in this `half` of a transfer.
     pub fn deadlock(&self, peer: usize, half: Option<Direction>) -> Error {
-        let theirs = match half {
-            None => "is in a collective",
-            Some(Direction::Send) => "is sending to it too; use send_recv to swap",
-            Some(Direction::Receive) => "is receiving from it too; use send_recv to swap",
-        };
-        let (rank, peer) = (self.rank(), self.members.ranks[peer]);
-        error!(Mismatch, "rank {rank} waits for rank {peer} in {self}, but rank {peer} {theirs}")
+        faults::deadlock([self.rank(), self.members.ranks[peer]], self, half)
     }
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Direction {
-    Send,
-    Receive,
 }
 
 impl fmt::Display for Turn<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let number = self.signature.kind.is_collective().then_some(self.number);
-        f.write_str(&ledger::describe(
+        f.write_str(&faults::describe(
             &self.signature.describe(self.unit),
             number,
             &self.members.name,

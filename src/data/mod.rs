@@ -129,18 +129,16 @@ impl Sampler {
             tail != Tail::Drop || batch <= samples,
             "all {samples} samples would be dropped, as they fill no batch of {batch}"
         );
-        let members = mesh.members();
         mesh.world().meet(
-            &members,
+            &mesh.members(),
             format_args!("deal {samples} samples in batches of {batch} with {config:?}"),
             &(),
         )?;
-        let before = members.iter().take_while(|&&rank| rank != mesh.rank()).count();
         Ok(Self {
             place: Place { samples: samples as u64, seed, epoch: 0, dealt: 0 },
             batch: batch as u64,
             tail,
-            share: [before as u64, members.len() as u64],
+            share: [mesh.place() as u64, mesh.size() as u64],
         })
     }
 

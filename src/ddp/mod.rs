@@ -7,6 +7,7 @@
 mod buckets;
 mod config;
 mod hook;
+mod join;
 mod plan;
 mod progress;
 mod reducer;
@@ -19,23 +20,22 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 pub use self::config::DdpConfig;
 pub use self::hook::{CommHook, Compress, Reduction};
 pub use self::plan::{Bucket, BucketPlan, Segment};
 use self::reducer::Reducer;
 use self::replica::Replica;
-use self::roll::Next;
 pub use self::times::BucketTimes;
 use self::weights::Weights;
 use crate::comm::{Call, Group, Kind};
 use crate::device::{Buffer, DType, View, ViewMut, kernels};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::mesh::DeviceMesh;
 use crate::model::{
-    self, BufferId, Buffers, DataParallel, Gradient, GradientSync, LentBuffer, ParamId, Params,
-    Part, Pass, Phase, Piece, Sealed, Shard, Tally, UnitId, Units,
+    self, Common, DataParallel, Gradient, GradientSync, ParamId, Params, Part, Pass, Phase, Piece,
+    Sealed, Settings, Shard, UnitId, Units,
 };
 
 /// A model that is replicated over all ranks of a mesh. Clones are handles to the same model.
@@ -68,11 +68,8 @@ pub struct Ddp {
 
 struct State {
     weights: Weights,
-    buffers: Buffers,
+    common: Common,
     reducer: Reducer,
-    tally: Tally,
-    phase: Phase,
-    updates: u64,
 }
 
 impl Ddp {
@@ -97,11 +94,8 @@ impl Ddp {
         }
         let state = State {
             weights: Weights::new(device, units, config.shared.param_dtype, seed)?,
-            buffers: Buffers::new(device, units, seed)?,
+            common: Common::new(device, units, Settings { seed, ..config.shared })?,
             reducer,
-            tally: Tally::new(device, units, config.shared.divisor)?,
-            phase: Phase::Clear,
-            updates: 0,
         };
         Ok(Self { replica, config, state: Arc::new(Mutex::new(state)) })
     }
@@ -135,58 +129,13 @@ impl Ddp {
         Ok(())
     }
 
-    /// Says that this rank has run out of data, and returns once all have. All ranks call it.
-    ///
-    /// Until then this rank adds zeros to the others' gradients, which are still divided by the
-    /// number of all ranks. For each of their steps it calls `step`, which must do what they do after
-    /// backward: clip, set the learning rate, and step the optimizer. So all end with equal weights,
-    /// and with equal optimizer state.
-    pub fn join<E: From<crate::Error>>(
-        &self,
-        mut step: impl FnMut() -> Result<(), E>,
-    ) -> Result<(), E> {
-        {
-            let mut state = self.state()?;
-            state.expect_stepped("join")?;
-            state.reducer.joined = true;
-        }
-        let mut follow = || {
-            while self.follow_to_step()? {
-                step()?;
-                // The others are waiting for this rank in their step.
-                self.state()?.expect_stepped("go on after the closure of join")?;
-            }
-            Ok(())
-        };
-        let result = follow();
-        self.state.lock().reducer.joined = false;
-        result
-    }
-
-    /// Takes part in the others' reductions. Returns true when they step, and false when all have joined.
-    fn follow_to_step(&self) -> Result<bool> {
-        let state = &mut *self.state()?;
-        loop {
-            // The others do this before they vote, and a hook may communicate in it.
-            state.reducer.buckets.collect()?;
-            match self.replica.waits.count(|| state.reducer.roll.listen())? {
-                Some(Next::Step) => return state.phase.accumulate().map(|()| true),
-                Some(Next::Accumulate) => state.reducer.reduce_all()?,
-                Some(Next::Reduce) => {
-                    state.reducer.clear().and_then(|()| state.reducer.reduce_all())?
-                }
-                None => return state.reducer.clear().map(|()| false),
-            }
-        }
-    }
-
     fn state(&self) -> Result<MutexGuard<'_, State>> {
         model::lock(&self.state, self.mesh().world())
     }
 
     /// Completes the reduction, unless that has been done.
     fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
-        let State { reducer, tally, phase, .. } = state;
+        let State { reducer, common: Common { tally, phase, .. }, .. } = state;
         let Replica { mesh, group, plan, waits, .. } = &*self.replica;
         phase.reduce(|| {
             reducer.progress.expect_finished()?;
@@ -204,37 +153,16 @@ impl Ddp {
 }
 
 impl State {
-    /// `action` completes "cannot ...".
-    fn expect_stepped(&self, action: &str) -> Result<()> {
-        ensure!(
-            matches!(self.phase, Phase::Clear),
-            "cannot {action} with gradients that have not been applied; step the optimizer first. Ranks \
-             may have different numbers of microbatches in a step if all are under no_sync"
-        );
-        Ok(())
-    }
-
     fn clear_gradients(&mut self) -> Result<()> {
         self.reducer.clear()?;
-        self.tally.clear();
-        self.phase = Phase::Clear;
+        self.common.clear_gradients();
         Ok(())
     }
 }
 
 impl Sealed for Ddp {
-    fn spoil_gradients(&self) {
-        if let Ok(mut state) = self.state() {
-            state.phase = Phase::Spoiled;
-        }
-    }
-
-    fn is_spoiled(&self) -> bool {
-        self.state().is_ok_and(|state| matches!(state.phase, Phase::Spoiled))
-    }
-
-    fn updates(&self) -> Result<u64> {
-        Ok(self.state()?.updates)
+    fn common(&self) -> Result<MappedMutexGuard<'_, Common>> {
+        Ok(MutexGuard::map(self.state()?, |state| &mut state.common))
     }
 
     fn takes_any_order(&self) -> bool {
@@ -270,17 +198,13 @@ impl Sealed for Ddp {
         weights.expect_none_lent()?;
         change(weights.master_mut(unit)?)
     }
-
-    fn all_buffers(&self) -> Result<LentBuffer> {
-        self.state()?.buffers.lend_all()
-    }
 }
 
 impl DataParallel for Ddp {
     fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params> {
         let (entered, state) = (self.units().indices(units)?, &mut *self.state()?);
         if pass == Pass::Backward {
-            state.phase.accumulate()?;
+            state.common.phase.accumulate()?;
         }
         for &unit in entered.iter().filter(|&&unit| self.replica.places[unit].is_some()) {
             match pass {
@@ -298,19 +222,19 @@ impl DataParallel for Ddp {
 
     fn gradient(&self, param: ParamId) -> Result<Gradient> {
         let (param, mut state) = (self.units().trainable(param)?, self.state()?);
-        state.phase.accumulate()?;
+        state.common.phase.accumulate()?;
         state.reducer.lend(param)
     }
 
     fn gradient_ready(&self, param: ParamId) -> Result<()> {
         let (param, mut state) = (self.units().trainable(param)?, self.state()?);
-        state.phase.accumulate()?;
+        state.common.phase.accumulate()?;
         state.reducer.mark_ready(param)
     }
 
     fn finish_backward(&self) -> Result<()> {
         let mut state = self.state()?;
-        state.phase.accumulate()?;
+        state.common.phase.accumulate()?;
         state.reducer.finish()
     }
 
@@ -318,7 +242,7 @@ impl DataParallel for Ddp {
         Phase::check_max_norm(max_norm)?;
         let state = &mut *self.state()?;
         self.reduce(state, true)?;
-        Ok(state.phase.clip(max_norm))
+        Ok(state.common.phase.clip(max_norm))
     }
 
     fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()> {
@@ -326,16 +250,15 @@ impl DataParallel for Ddp {
             (&mut *self.state()?, &*self.replica);
         state.reducer.progress.expect_finished()?;
         state.weights.expect_none_lent()?;
-        state.buffers.expect_none_lent()?;
+        state.common.buffers.expect_none_lent()?;
         self.reduce(state, false)?;
-        waits.count(|| state.buffers.broadcast([group]))?;
+        waits.count(|| state.common.buffers.broadcast([group]))?;
         let _span = model::spans::step(self.mesh());
-        let (gradient_scale, mut pieces) = (state.phase.begin_update(), Vec::new());
-        state.updates += 1;
+        let (gradient_scale, mut pieces) = (state.common.begin_update(), Vec::new());
         for (unit, place) in places.iter().enumerate() {
             let Some((bucket, range)) = place.clone() else { continue };
             let weights = state.weights.master_mut(unit)?.slice(0..range.len())?;
-            let used = units.trainable_of(unit).filter(|param| state.tally.was_used(param));
+            let used = units.trainable_of(unit).filter(|param| state.common.tally.was_used(param));
             pieces.clear();
             pieces
                 .extend(used.map(|param| Piece { param: param.id(), range: param.range.clone() }));
@@ -350,11 +273,6 @@ impl DataParallel for Ddp {
             })?;
         }
         state.clear_gradients()
-    }
-
-    fn count(&self, samples: usize) -> Result<()> {
-        let state = &mut *self.state()?;
-        state.tally.count(samples, &state.phase)
     }
 
     fn zero_grad(&self) -> Result<()> {
@@ -375,10 +293,6 @@ impl DataParallel for Ddp {
         self.replica
             .group
             .run(Call::in_place(Kind::Broadcast { root: 0 }, part).of_unit(param.name()))
-    }
-
-    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer> {
-        self.state()?.buffers.lend(buffer)
     }
 
     fn mesh(&self) -> &DeviceMesh {

@@ -110,6 +110,14 @@ impl fmt::Display for DeviceKind {
 }
 
 /// The place where one rank keeps its buffers and computes. A mesh picks one for each rank.
+///
+/// ```
+/// use devicemesh::{Device, DeviceKind, DeviceMesh};
+///
+/// let mesh = DeviceMesh::new("cpu", [1], ["shard"])?;
+/// assert_eq!((mesh.device(), mesh.device().kind()), (&Device::CPU, DeviceKind::Cpu));
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device(Backend);
 

@@ -10,6 +10,15 @@ use super::{AsView, DType, Device, Element, kernels};
 use crate::error::{Result, ensure};
 
 /// Elements that are borrowed for reading.
+///
+/// ```
+/// use devicemesh::{DType, device::View};
+///
+/// let view = View::from([1, 2, 3_i64].as_slice()).slice(1..3)?;
+/// assert_eq!((view.dtype(), view.to_vec::<i64>()?), (DType::I64, vec![2, 3]));
+/// assert!(view.as_slice::<f32>().is_err());
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     dtype: DType,

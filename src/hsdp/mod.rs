@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 pub use self::config::{AfterForward, HsdpConfig};
 use self::gradients::Gradients;
@@ -29,8 +29,8 @@ use crate::device::{Buffer, DType, View, ViewMut};
 use crate::error::Result;
 use crate::mesh::DeviceMesh;
 use crate::model::{
-    self, BufferId, Buffers, DataParallel, Gradient, GradientSync, LentBuffer, ParamId, Params,
-    Part, Pass, Phase, Piece, Sealed, Settings, Shard, Tally, UnitId, Units,
+    self, Common, DataParallel, Gradient, GradientSync, ParamId, Params, Part, Pass, Phase, Piece,
+    Sealed, Shard, UnitId, Units,
 };
 
 /// A model whose parameters, gradients and optimizer state are sharded over one dimension of a mesh
@@ -38,7 +38,7 @@ use crate::model::{
 ///
 /// ```
 /// use devicemesh::model::{Init, Units};
-/// use devicemesh::optim::{Sgd, SgdOptions};
+/// use devicemesh::optim::{Sgd, SgdConfig};
 /// use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer};
 ///
 /// let mut units = Units::new();
@@ -47,7 +47,7 @@ use crate::model::{
 ///
 /// let mesh = DeviceMesh::new("cpu", [1, 1], ["replicate", "shard"])?;
 /// let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
-/// let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
+/// let mut optimizer = Sgd::new(&model, 1.0, SgdConfig::default())?;
 /// model.backward(unit, |_, grads| {
 ///     let mut gradient = grads.add_to_array::<ndarray::Ix1>(point)?;
 ///     gradient += &ndarray::array![3.0, 4.0];
@@ -68,12 +68,9 @@ pub struct Hsdp {
 struct State {
     schedule: Schedule,
     weights: Weights,
-    buffers: Buffers,
+    common: Common,
     gradients: Gradients,
-    tally: Tally,
     sync: GradientSync,
-    phase: Phase,
-    updates: u64,
 }
 
 impl Hsdp {
@@ -85,16 +82,12 @@ impl Hsdp {
         units.check()?;
         config.shared.check()?;
         let sharding = Arc::new(Sharding::new(mesh, units, &config)?);
-        let Settings { seed, divisor, .. } = sharding.settings;
         let state = State {
             schedule: Schedule::new(sharding.units.units().len()),
             weights: Weights::new(&sharding)?,
             gradients: Gradients::new(&sharding),
-            buffers: Buffers::new(mesh.device(), &sharding.units, seed)?,
-            tally: Tally::new(mesh.device(), &sharding.units, divisor)?,
+            common: Common::new(mesh.device(), &sharding.units, sharding.settings)?,
             sync: GradientSync::Full,
-            phase: Phase::Clear,
-            updates: 0,
         };
         Ok(Self { sharding, config, state: Arc::new(Mutex::new(state)) })
     }
@@ -105,7 +98,7 @@ impl Hsdp {
 
     /// Completes the reduction, unless that has been done.
     fn reduce(&self, state: &mut State, measure: bool) -> Result<()> {
-        let State { schedule, gradients, tally, phase, .. } = state;
+        let State { schedule, gradients, common: Common { tally, phase, .. }, .. } = state;
         let Sharding { mesh, units, shard, replicate, updaters, waits, .. } = &*self.sharding;
         // First over the ranks that have the same part of the gradient, then over the parts.
         let (alike, unlike) =
@@ -139,25 +132,14 @@ impl State {
     fn clear_gradients(&mut self) -> Result<()> {
         self.gradients.clear()?;
         self.schedule.end_pass();
-        self.tally.clear();
-        self.phase = Phase::Clear;
+        self.common.clear_gradients();
         Ok(())
     }
 }
 
 impl Sealed for Hsdp {
-    fn spoil_gradients(&self) {
-        if let Ok(mut state) = self.state() {
-            state.phase = Phase::Spoiled;
-        }
-    }
-
-    fn is_spoiled(&self) -> bool {
-        self.state().is_ok_and(|state| matches!(state.phase, Phase::Spoiled))
-    }
-
-    fn updates(&self) -> Result<u64> {
-        Ok(self.state()?.updates)
+    fn common(&self) -> Result<MappedMutexGuard<'_, Common>> {
+        Ok(MutexGuard::map(self.state()?, |state| &mut state.common))
     }
 
     fn takes_any_order(&self) -> bool {
@@ -194,10 +176,6 @@ impl Sealed for Hsdp {
         weights.reshard_all()?;
         change(weights.shard_mut(unit)?)
     }
-
-    fn all_buffers(&self) -> Result<LentBuffer> {
-        self.state()?.buffers.lend_all()
-    }
 }
 
 impl DataParallel for Hsdp {
@@ -206,7 +184,7 @@ impl DataParallel for Hsdp {
         let entered = described.indices(units)?;
         let state = &mut *self.state()?;
         if pass == Pass::Backward {
-            state.phase.accumulate()?;
+            state.common.phase.accumulate()?;
             entered.iter().try_for_each(|&unit| state.gradients.enter(unit))?;
         }
         let State { schedule, weights, .. } = state;
@@ -222,13 +200,13 @@ impl DataParallel for Hsdp {
 
     fn gradient(&self, param: ParamId) -> Result<Gradient> {
         let (param, mut state) = (self.units().trainable(param)?, self.state()?);
-        state.phase.accumulate()?;
+        state.common.phase.accumulate()?;
         state.gradients.lend(param)
     }
 
     fn gradient_ready(&self, param: ParamId) -> Result<()> {
         let (param, state) = (self.units().trainable(param)?, &mut *self.state()?);
-        state.phase.accumulate()?;
+        state.common.phase.accumulate()?;
         let unit = param.unit_index();
         if state.gradients.mark_ready(param)? && !state.schedule.awaits_backward(unit) {
             state.gradients.start_reduction(unit, state.sync)?;
@@ -246,23 +224,22 @@ impl DataParallel for Hsdp {
         Phase::check_max_norm(max_norm)?;
         let state = &mut *self.state()?;
         self.reduce(state, true)?;
-        Ok(state.phase.clip(max_norm))
+        Ok(state.common.phase.clip(max_norm))
     }
 
     fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()> {
         let state = &mut *self.state()?;
         state.weights.reshard_all()?;
-        state.buffers.expect_none_lent()?;
+        state.common.buffers.expect_none_lent()?;
         self.reduce(state, false)?;
         let Sharding { units, shard, replicate, updaters, waits, .. } = &*self.sharding;
-        waits.count(|| state.buffers.broadcast(shard.iter().chain(replicate)))?;
+        waits.count(|| state.common.buffers.broadcast(shard.iter().chain(replicate)))?;
         let _span = model::spans::step(self.mesh());
-        let gradient_scale = state.phase.begin_update();
-        state.updates += 1;
+        let gradient_scale = state.common.begin_update();
         let mut pieces = Vec::new();
         for (unit, gradient) in state.gradients.reduced() {
             let slice = self.sharding.updated(unit);
-            let used = units.trainable_of(unit).filter(|param| state.tally.was_used(param));
+            let used = units.trainable_of(unit).filter(|param| state.common.tally.was_used(param));
             pieces.clear();
             pieces
                 .extend(used.map(|param| Piece { param: param.id(), range: param.within(&slice) }));
@@ -280,11 +257,6 @@ impl DataParallel for Hsdp {
         state.clear_gradients()
     }
 
-    fn count(&self, samples: usize) -> Result<()> {
-        let state = &mut *self.state()?;
-        state.tally.count(samples, &state.phase)
-    }
-
     fn zero_grad(&self) -> Result<()> {
         self.state()?.clear_gradients()
     }
@@ -296,10 +268,6 @@ impl DataParallel for Hsdp {
 
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
         self.state()?.weights.write(self.sharding.units.param(param)?, values)
-    }
-
-    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer> {
-        self.state()?.buffers.lend(buffer)
     }
 
     fn mesh(&self) -> &DeviceMesh {

@@ -41,8 +41,7 @@ impl Sharding {
             [replicate, Some(shard)].map(|group| group.filter(|group| group.size() > 1).cloned());
         let crosses =
             |group: &Option<Group>| group.as_ref().map(|it| mesh.world().spans_hosts(it.ranks()));
-        if (crosses(&shard), crosses(&replicate)) == (Some(true), Some(false))
-            && mesh.members()[0] == mesh.rank()
+        if (crosses(&shard), crosses(&replicate)) == (Some(true), Some(false)) && mesh.place() == 0
         {
             tracing::warn!(
                 "this mesh shards across hosts and replicates inside them, which puts the heavier traffic \

@@ -131,7 +131,7 @@ impl Weights {
         param.check_values(values)?;
         let (name, unit) = (param.name(), param.unit_index());
         self.reshard_all()?;
-        let mut whole = self.pool.take(DType::F32, param.size())?;
+        let mut whole = self.pool.take(DType::F32, param.len())?;
         kernels::copy(whole.view_mut(), values)?;
         for group in self.sharding.shard.iter().chain(&self.sharding.replicate) {
             group
@@ -139,7 +139,7 @@ impl Weights {
         }
         let slice = self.sharding.slice(unit);
         let (mine, first) =
-            (param.within(&slice), slice.start.saturating_sub(param.range.start).min(param.size()));
+            (param.within(&slice), slice.start.saturating_sub(param.range.start).min(param.len()));
         let part = whole.view().slice(first..first + mine.len())?;
         kernels::copy(self.shard_mut(unit)?.slice(mine)?, part)?;
         self.pool.give_back(whole);

@@ -51,8 +51,22 @@ pub(super) struct Attempt {
     pub first_host: String,
     /// That of the store on node 0. On one host there is none but the launcher's own.
     pub port: Option<u16>,
-    /// Unless the user has set one.
-    pub token: Option<String>,
+    pub token: Drawn,
+}
+
+/// The text of the ranks' token, unless the user has given every host one. That one never travels.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Drawn(pub Option<String>);
+
+impl Drawn {
+    pub fn new() -> Result<Self> {
+        world::token().is_none().then(Token::draw).transpose().map(Self)
+    }
+
+    /// The token that ranks will have, whoever has chosen it.
+    pub fn in_effect(&self) -> Option<Token> {
+        self.0.clone().or_else(world::token).as_deref().map(Token::of)
+    }
 }
 
 /// The ranks that an attempt has started.
@@ -65,7 +79,7 @@ pub(super) struct Crew {
 
 impl Attempt {
     pub fn on_one_host(job: &Job, restarts: usize) -> Result<Self> {
-        let token = world::token().is_none().then(Token::draw).transpose()?;
+        let token = Drawn::new()?;
         let first_host = world::host_name();
         Ok(Self {
             restarts,
@@ -79,7 +93,7 @@ impl Attempt {
     }
 
     pub fn start(&self, job: &Job, events: &Sender<Event>) -> Result<Crew> {
-        let token = self.token.clone().or_else(world::token).as_deref().map(Token::of);
+        let token = self.token.in_effect();
         let host = if self.port.is_some() { &job.host } else { net::on_loopback(&job.host) };
         let store = match self.port {
             Some(_) => Server::bind("127.0.0.1", 0, Reach::ThisHost, token)?,
@@ -126,7 +140,7 @@ impl Attempt {
             (SUPERVISED, &reports.to_string()),
         ]);
         command.envs(job.trace.iter().flat_map(path::absolute).map(|file| (TRACE, file)));
-        command.envs(self.token.iter().map(|token| (TOKEN, token)));
+        command.envs(self.token.0.iter().map(|token| (TOKEN, token)));
         command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         if job.share_gpu {
             // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.

@@ -35,12 +35,12 @@ const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
 /// [`Job`], so whatever precedes the call happens again in each rank. Under any launcher, `ranks`
 /// is ignored and this process joins the job. An error from `main` fails the whole job.
 ///
-/// ```no_run
+/// ```standalone_crate
 /// use devicemesh::launch;
 ///
 /// fn main() -> launch::Exit {
 ///     launch::run(4, |world| {
-///         println!("rank {} of {}", world.rank(), world.size());
+///         assert_eq!(world.size(), 4);
 ///         Ok(())
 ///     })
 /// }
@@ -67,7 +67,7 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
                 Err(error) => (error, world.cause_reached_launcher()),
             },
             // While `world` lives, so that peers hear the cause before they hear the goodbye.
-            Err(error) => (world.abort(error), world.cause_reached_launcher()),
+            Err(error) => (fail(&world, error), world.cause_reached_launcher()),
         },
         Err(error) => {
             let told = cause::tell_launcher(&error).is_some();
@@ -76,6 +76,14 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
     };
     let exit = Exit::from(error);
     if launcher_knows { exit.quietly() } else { exit }
+}
+
+/// An error that blames a rank already, as that of a checkpoint may, is not put down to this one.
+fn fail(world: &World, error: Box<dyn std::error::Error>) -> Error {
+    match error.downcast_ref::<Error>().filter(|ours| ours.rank().is_some()) {
+        Some(ours) => world.link().fail(ours.clone()),
+        None => world.abort(error),
+    }
 }
 
 /// Whether this process's stderr ends up on a terminal, directly or through our launcher.

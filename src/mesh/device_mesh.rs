@@ -146,6 +146,11 @@ impl DeviceMesh {
         self.layout.ranks().into_iter().collect()
     }
 
+    /// This rank's place among the [members](Self::members).
+    pub(crate) fn place(&self) -> usize {
+        self.groups.iter().fold(0, |place, group| place * group.size() + group.rank())
+    }
+
     /// Which rank sits where.
     pub fn layout(&self) -> &Layout {
         &self.layout
@@ -197,7 +202,7 @@ impl DeviceMesh {
     }
 
     /// This rank's position along one dimension, which is also its place in that dimension's group.
-    pub fn local_rank(&self, dim: impl Dim) -> Result<usize> {
+    pub fn dim_rank(&self, dim: impl Dim) -> Result<usize> {
         self.group(dim).map(Group::rank)
     }
 

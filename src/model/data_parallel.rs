@@ -5,7 +5,8 @@ use std::time::Duration;
 use ndarray::ArrayD;
 
 use super::{
-    BufferId, Gradient, Grads, LentBuffer, ParamId, Params, Sealed, Shard, UnitId, Units, replicas,
+    BufferId, Common, Gradient, Grads, LentBuffer, ParamId, Params, Sealed, Shard, UnitId, Units,
+    replicas,
 };
 use crate::comm::{Call, Kind};
 use crate::device::{Buffer, DType, View};
@@ -48,7 +49,26 @@ pub enum GradientSync {
 /// [`unshard`](Self::unshard) on, which serve code that cannot be put in a closure.
 ///
 /// Under HSDP, every rank of the mesh must enter the same units in the same order. Inside a unit, ranks
-/// may use different parameters. [`Hsdp`](crate::Hsdp) and [`nn`](crate::nn) have examples.
+/// may use different parameters.
+///
+/// ```
+/// # use devicemesh::model::{Init, Units};
+/// # use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig};
+/// # let (mesh, mut units) = (DeviceMesh::new("cpu", [1], ["shard"])?, Units::new());
+/// # let unit = units.add_unit("point");
+/// let point = units.add_param(unit, "point", [2], Init::Constant(3.0));
+/// let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
+///
+/// // The loss is half the sum of the squares, so its gradient is the point itself.
+/// let loss = model.forward(unit, |params| Ok(params.array::<ndarray::Ix1>(point)?.pow2().sum() / 2.0))?;
+/// model.backward(unit, |params, grads| {
+///     let mut gradient = grads.add_to_array::<ndarray::Ix1>(point)?;
+///     gradient += &params.array::<ndarray::Ix1>(point)?;
+///     Ok(())
+/// })?;
+/// assert_eq!((loss, model.clip_grad_norm(1.0)?), (9.0, 18.0_f32.sqrt()));
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
 pub trait DataParallel: Sealed + Send + Sync {
     /// Lends the whole weights of one unit, or several, to `compute`. A unit's gradient is reduced
     /// once it has had as many backwards as forwards, so a tied weight's leaves only once.
@@ -114,7 +134,10 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// Adds this rank's samples or tokens to the step's divisor, if the config has `divide_by_count`.
     /// Its gradients must be those of the *sum* of their losses. The step then follows the mean over
     /// all ranks and microbatches, however many each had.
-    fn count(&self, samples: usize) -> Result<()>;
+    fn count_samples(&self, samples: usize) -> Result<()> {
+        let Common { tally, phase, .. } = &mut *self.common()?;
+        tally.count(samples, phase)
+    }
 
     /// Discards the gradients, to skip a step. All ranks call it, or none. A step clears them by itself.
     fn zero_grad(&self) -> Result<()>;
@@ -155,14 +178,17 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// Sets a whole parameter to the `values` that the mesh's first rank passes. All ranks call it.
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()>;
 
-    /// Compares a hash of each parameter between the replicas. A difference is an error on every rank
-    /// that names the parameter and who strays; the job can go on. All ranks call it.
+    /// Compares a hash of each parameter between the replicas, and between tensor-parallel ranks unless it
+    /// is [split](Units::split). A difference is an error on every rank that names the parameter and who
+    /// strays; the job can go on. All ranks call it.
     fn check_replicas(&self) -> Result<()> {
         replicas::check(self)
     }
 
     /// Lends this rank's copy of one of the model's [buffers](Units::add_buffer).
-    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer>;
+    fn buffer(&self, buffer: BufferId) -> Result<LentBuffer> {
+        self.common()?.buffers.lend(buffer)
+    }
 
     /// The mesh that the model lives on.
     fn mesh(&self) -> &DeviceMesh;

@@ -69,7 +69,7 @@ impl fmt::Debug for Gradient {
 /// The gradients of the units that [`backward`](DataParallel::backward) has entered.
 ///
 /// A gradient that is not taken counts as zeros, and one that no rank takes is left alone by the
-/// optimizer.
+/// optimizer. [`DataParallel`] has an example.
 pub struct Grads<'a> {
     model: &'a dyn DataParallel,
     entered: &'a [UnitId],

@@ -6,6 +6,7 @@
 
 mod agree;
 mod buffers;
+mod common;
 mod data_parallel;
 mod grads;
 mod ids;
@@ -26,6 +27,7 @@ mod waits;
 pub(crate) use self::agree::agree;
 pub(crate) use self::buffers::Buffers;
 pub use self::buffers::LentBuffer;
+pub(crate) use self::common::Common;
 pub use self::data_parallel::{DataParallel, GradientSync, Pass};
 pub use self::grads::{Gradient, Grads, Write};
 pub use self::ids::{BufferId, ParamId, UnitId};

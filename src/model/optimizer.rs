@@ -34,6 +34,35 @@ pub struct Piece {
 }
 
 /// A rule that updates weights from their gradients.
+///
+/// ```
+/// use devicemesh::model::Shard;
+/// use devicemesh::{Optimizer, Result};
+///
+/// /// Moves each weight by one, against its gradient.
+/// struct Sign;
+///
+/// impl Optimizer for Sign {
+///     fn update(&mut self, shard: Shard<'_>) -> Result<()> {
+///         let (weights, gradient) = (shard.weights.into_slice::<f32>()?, shard.gradient.as_slice::<f32>()?);
+///         for at in shard.pieces.iter().flat_map(|piece| piece.range.clone()) {
+///             weights[at] -= gradient[at].signum();
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// # use devicemesh::model::{Init, Units};
+/// # use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig};
+/// # let (mesh, mut units) = (DeviceMesh::new("cpu", [1], ["shard"])?, Units::new());
+/// # let unit = units.add_unit("point");
+/// let point = units.add_param(unit, "point", [2], Init::Constant(3.0));
+/// let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
+/// model.backward(unit, |_, grads| grads.add_to(point)?.copy_from(&[0.1_f32, -7.0]))?;
+/// Sign.step(&model)?;
+/// assert_eq!(model.read(point)?, ndarray::array![2.0, 4.0].into_dyn());
+/// # Ok::<(), devicemesh::Error>(())
+/// ```
 pub trait Optimizer {
     /// Updates one shard.
     fn update(&mut self, shard: Shard<'_>) -> Result<()>;

@@ -45,8 +45,13 @@ impl Param {
     }
 
     /// Its number of elements.
-    pub fn size(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.range.len()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.range.is_empty()
     }
 
     /// Whether it has a gradient.
@@ -70,10 +75,10 @@ impl Param {
     }
 
     pub(crate) fn check_values(&self, values: View<'_>) -> Result<()> {
-        let (Self { name, shape, .. }, size) = (self, self.size());
+        let (Self { name, shape, .. }, len) = (self, self.len());
         ensure!(
-            values.dtype() == DType::F32 && values.len() == size,
-            "parameter {name:?} of shape {shape:?} needs {size} x f32, but got {values}"
+            values.dtype() == DType::F32 && values.len() == len,
+            "parameter {name:?} of shape {shape:?} needs {len} x f32, but got {values}"
         );
         Ok(())
     }

@@ -11,6 +11,7 @@ use crate::device::{Buffer, View};
 use crate::error::{Result, error};
 
 /// The whole weights of one or several units. Dropping it lets the strategy reshard them.
+/// [`DataParallel`](super::DataParallel) has an example.
 #[derive(Clone)]
 pub struct Params {
     units: Arc<Units>,

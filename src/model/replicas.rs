@@ -2,34 +2,53 @@
 
 use super::{DataParallel, Param};
 use crate::comm::Group;
-use crate::error::{Ranks, Result, error};
+use crate::error::{Error, Ranks, Result, error};
 
 pub(super) fn check(model: &(impl DataParallel + ?Sized)) -> Result<()> {
-    let (mesh, params) = (model.mesh(), model.units().params());
-    let Some(twins) = model.twins() else { return Ok(()) };
-    let hash = |param: &Param| {
+    let (mesh, units) = (model.mesh(), model.units());
+    let of_my_part = |param: &Param| {
         let (unit, mut crc) = (param.unit_index(), crc32fast::Hasher::new());
         let (weights, mine) = (model.master(unit)?, param.within(&model.held(unit).range));
         weights.view().slice(mine)?.read_in_pieces(|piece| {
             crc.update(bytemuck::cast_slice(piece));
             Ok(())
         })?;
-        Ok(crc.finalize().cast_signed())
+        Ok(crc.finalize())
     };
-    let mine = params.iter().map(hash).collect::<Result<Vec<_>>>()?;
+    // Ranks that hold other parts have seen nothing, so all hear of a difference.
+    let earliest = |ranks: &[usize], finding: Option<Error>| -> Result<_> {
+        Ok(mesh.world().meet(ranks, "compare replicas", &finding)?.into_iter().flatten().next())
+    };
+    let found = model.twins().map(|twins| compare(twins, units.params().iter(), of_my_part));
+    let mut finding = earliest(&mesh.members(), found.transpose()?.flatten())?;
+
+    if let Some(group) = &units.tensor_group {
+        // Members whose split parameters differ in size cut the others in different places.
+        let of_all = |param: &Param| {
+            Ok(crc32fast::hash(bytemuck::cast_slice(&Vec::from_iter(model.read(param.id())?))))
+        };
+        let found = compare(group, units.params().iter().filter(|param| !param.is_split), of_all)?;
+        finding = earliest(group.ranks(), finding.or(found))?;
+    }
+    finding.map_or(Ok(()), Err)
+}
+
+/// The first parameter whose `hash` is not the same on all `twins`.
+fn compare<'a>(
+    twins: &Group,
+    params: impl Iterator<Item = &'a Param> + Clone,
+    hash: impl Fn(&Param) -> Result<u32>,
+) -> Result<Option<Error>> {
+    let mine = params.clone().map(|param| hash(param).map(u32::cast_signed));
+    let mine = mine.collect::<Result<Vec<_>>>()?;
     let mut all = vec![0; mine.len() * twins.size()];
     twins.all_gather(&mine, &mut all)?;
-
-    let of =
-        |param: &Param| Vec::from_iter(all.iter().copied().skip(param.index()).step_by(mine.len()));
-    let finding = params.iter().find_map(|param| difference(param, twins, &of(param)));
-    // Ranks that hold other shards have seen nothing.
-    let findings = mesh.world().meet(&mesh.members(), "compare replicas", &finding)?;
-    findings.into_iter().flatten().next().map_or(Ok(()), Err)
+    let column = |at| Vec::from_iter(all.iter().copied().skip(at).step_by(mine.len()));
+    Ok(params.enumerate().find_map(|(at, param)| difference(param, twins, &column(at))))
 }
 
 /// Blames those that are not in the majority, or in a tie, not with the earliest rank.
-fn difference(param: &Param, twins: &Group, hashes: &[i32]) -> Option<crate::Error> {
+fn difference(param: &Param, twins: &Group, hashes: &[i32]) -> Option<Error> {
     hashes.iter().find(|&&hash| hash != hashes[0])?;
     let votes = |hash: &&i32| hashes.iter().filter(|other| other == hash).count();
     let usual = hashes.iter().rev().max_by_key(votes)?;

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::LentBuffer;
+use parking_lot::MappedMutexGuard;
+
+use super::{Common, Phase};
 use crate::comm::Group;
 use crate::device::{Buffer, DType, ViewMut};
 use crate::error::Result;
@@ -25,17 +27,17 @@ impl Part {
 
 /// Units are given by their index.
 pub trait Sealed {
+    /// Locks the strategy's state.
+    #[doc(hidden)]
+    fn common(&self) -> Result<MappedMutexGuard<'_, Common>>;
+
     /// Notes that a gradient was left half written.
     #[doc(hidden)]
-    fn spoil_gradients(&self);
-
-    /// Whether a backward or a step has failed halfway since the gradients were cleared.
-    #[doc(hidden)]
-    fn is_spoiled(&self) -> bool;
-
-    /// How many steps have changed the weights.
-    #[doc(hidden)]
-    fn updates(&self) -> Result<u64>;
+    fn spoil_gradients(&self) {
+        if let Ok(mut common) = self.common() {
+            common.phase = Phase::Spoiled;
+        }
+    }
 
     /// Whether ranks may report their gradients ready in different orders.
     #[doc(hidden)]
@@ -68,8 +70,4 @@ pub trait Sealed {
         unit: usize,
         change: &mut dyn FnMut(ViewMut<'_>) -> Result<()>,
     ) -> Result<()>;
-
-    /// All of the model's buffers, one after the other.
-    #[doc(hidden)]
-    fn all_buffers(&self) -> Result<LentBuffer>;
 }

@@ -82,7 +82,7 @@ macro_rules! shared_setters {
             self
         }
 
-        /// Divides the sum of the ranks' gradients by what they [count](crate::DataParallel::count)
+        /// Divides the sum of the ranks' gradients by what they [count](crate::DataParallel::count_samples)
         /// in each step, in place of a fixed divisor.
         #[must_use]
         pub fn divide_by_count(mut self) -> Self {

@@ -8,15 +8,15 @@ pub(crate) fn compute<'a>(mesh: &'a DeviceMesh, pass: Pass, params: &Params) -> 
     let span = tracing::debug_span!("compute", rank = mesh.rank(), ?pass, units = ?params);
     let verb = if pass == Pass::Backward { "backward" } else { "forward" };
     let name = || format!("{verb} {}", Vec::from_iter(params.unit_names()).join(", "));
-    mesh.world().link().caller_s_span(span, mesh.device(), "compute", name)
+    mesh.world().link().compute_track_span(span, mesh.device(), "compute", name)
 }
 
 pub(crate) fn step(mesh: &DeviceMesh) -> Span<'_> {
     let span = tracing::debug_span!("step", rank = mesh.rank());
-    mesh.world().link().caller_s_span(span, mesh.device(), "step", || "optimizer".into())
+    mesh.world().link().compute_track_span(span, mesh.device(), "step", || "optimizer".into())
 }
 
 pub(super) fn wait(mesh: &DeviceMesh) -> Span<'_> {
     let span = tracing::debug_span!("wait", rank = mesh.rank());
-    mesh.world().link().caller_s_span(span, mesh.device(), "wait", || "wait".into())
+    mesh.world().link().compute_track_span(span, mesh.device(), "wait", || "wait".into())
 }

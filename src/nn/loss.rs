@@ -28,7 +28,8 @@ impl Loss {
 
     /// Copies the loss to the host.
     pub fn value(&self) -> Result<f64> {
-        Ok(self.shares.to_array()?.iter().copied().map(f64::from).sum())
+        // Not `sum`, which gives -0 for a batch with no rows.
+        Ok(self.shares.to_array()?.fold(0.0, |sum, &share| sum + f64::from(share)))
     }
 
     /// The gradient of the loss with respect to its first argument.

@@ -8,7 +8,7 @@
 //! ```
 //! use devicemesh::model::Units;
 //! use devicemesh::nn::{Linear, Loss, Matrix};
-//! use devicemesh::optim::{Sgd, SgdOptions};
+//! use devicemesh::optim::{Sgd, SgdConfig};
 //! use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer};
 //!
 //! let mut units = Units::new();
@@ -16,7 +16,7 @@
 //! let line = Linear::new(&mut units, unit, "line", 1, 1);
 //! let mesh = DeviceMesh::new("cpu", [1], ["shard"])?;
 //! let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
-//! let mut optimizer = Sgd::new(&model, 0.5, SgdOptions::default())?;
+//! let mut optimizer = Sgd::new(&model, 0.5, SgdConfig::default())?;
 //!
 //! let x = Matrix::from_slice(mesh.device(), [2, 1], &[-1.0, 1.0])?;
 //! let target = Matrix::from_slice(mesh.device(), [2, 1], &[-1.0, 5.0])?;

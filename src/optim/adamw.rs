@@ -1,28 +1,28 @@
 //! Adam with decoupled weight decay.
 
-use super::fused::{Fused, Options, Rule, Run, non_negative};
+use super::fused::{Config, Fused, Rule, Run, non_negative};
 use crate::device::kernels::{self, AdamWStep};
 use crate::error::{Result, ensure};
 
 /// Adam with decoupled weight decay, as `torch.optim.AdamW`.
-pub type AdamW = Fused<AdamWOptions>;
+pub type AdamW = Fused<AdamWConfig>;
 
 /// The settings of [`AdamW`], with PyTorch's defaults.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct AdamWOptions {
+pub struct AdamWConfig {
     lr_scale: f64,
     betas: [f64; 2],
     eps: f64,
     weight_decay: f64,
 }
 
-impl Default for AdamWOptions {
+impl Default for AdamWConfig {
     fn default() -> Self {
         Self { lr_scale: 1.0, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01 }
     }
 }
 
-impl AdamWOptions {
+impl AdamWConfig {
     /// A factor on the optimizer's learning rate; by default 1.
     #[must_use]
     pub fn lr_scale(self, lr_scale: f64) -> Self {
@@ -48,9 +48,9 @@ impl AdamWOptions {
     }
 }
 
-impl Options for AdamWOptions {}
+impl Config for AdamWConfig {}
 
-impl Rule for AdamWOptions {
+impl Rule for AdamWConfig {
     const NAME: &str = "AdamW";
     const SLOTS: &[&str] = &["exp_avg", "exp_avg_sq"];
 

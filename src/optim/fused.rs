@@ -1,4 +1,4 @@
-//! What the optimizers share: options and a step count for each parameter, and state for each unit.
+//! What the optimizers share: a config and a step count for each parameter, and state for each unit.
 
 use std::fmt;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::model::{DataParallel, Optimizer, OptimizerState, ParamId, Piece, Shar
 ///
 /// ```
 /// use devicemesh::model::{Init, Units};
-/// use devicemesh::optim::{AdamW, AdamWOptions};
+/// use devicemesh::optim::{AdamW, AdamWConfig};
 /// use devicemesh::{DeviceMesh, Hsdp, HsdpConfig};
 ///
 /// let mut units = Units::new();
@@ -20,21 +20,21 @@ use crate::model::{DataParallel, Optimizer, OptimizerState, ParamId, Piece, Shar
 /// let gain = units.add_param(unit, "gain", [8], Init::Constant(1.0));
 /// let model = Hsdp::new(&DeviceMesh::new("cpu", [1], ["shard"])?, units, HsdpConfig::default())?;
 ///
-/// let options = AdamWOptions::default().betas(0.9, 0.95).weight_decay(0.1);
-/// let mut optimizer = AdamW::new(&model, 3e-4, options)?;
-/// optimizer.set_options(gain, options.weight_decay(0.0))?;
+/// let config = AdamWConfig::default().betas(0.9, 0.95).weight_decay(0.1);
+/// let mut optimizer = AdamW::new(&model, 3e-4, config)?;
+/// optimizer.set_config(gain, config.weight_decay(0.0))?;
 /// optimizer.set_lr(optimizer.lr() / 2.0)?;
 /// assert_eq!(optimizer.lr(), 1.5e-4);
 /// # Ok::<(), devicemesh::Error>(())
 /// ```
-pub struct Fused<O> {
+pub struct Fused<C> {
     /// For each parameter.
-    options: Vec<O>,
+    configs: Vec<C>,
     state: OptimizerState,
 }
 
 /// The settings of an optimizer, which may differ between parameters.
-pub trait Options: Rule {}
+pub trait Config: Rule {}
 
 #[doc(hidden)]
 pub trait Rule: Copy + PartialEq {
@@ -71,12 +71,12 @@ impl<'a> Run<'a> {
     }
 }
 
-impl<O: Options> Fused<O> {
-    /// An optimizer for `model`, with the same options for all parameters.
-    pub fn new(model: &dyn DataParallel, lr: f64, options: O) -> Result<Self> {
-        let state = OptimizerState::new(model, O::NAME, O::SLOTS, lr)?;
-        options.check()?;
-        Ok(Self { options: vec![options; model.units().params().len()], state })
+impl<C: Config> Fused<C> {
+    /// An optimizer for `model`, with the same config for all parameters.
+    pub fn new(model: &dyn DataParallel, lr: f64, config: C) -> Result<Self> {
+        let state = OptimizerState::new(model, C::NAME, C::SLOTS, lr)?;
+        config.check()?;
+        Ok(Self { configs: vec![config; model.units().params().len()], state })
     }
 
     /// The learning rate, before each parameter's own scale.
@@ -89,32 +89,32 @@ impl<O: Options> Fused<O> {
         self.state.set_lr(lr)
     }
 
-    /// Gives one parameter options of its own.
-    pub fn set_options(&mut self, param: ParamId, options: O) -> Result<()> {
-        options.check()?;
-        self.options[self.state.units.param(param)?.index()] = options;
+    /// Gives one parameter a config of its own.
+    pub fn set_config(&mut self, param: ParamId, config: C) -> Result<()> {
+        config.check()?;
+        self.configs[self.state.units.param(param)?.index()] = config;
         Ok(())
     }
 }
 
-impl<O: Options> Optimizer for Fused<O> {
+impl<C: Config> Optimizer for Fused<C> {
     fn update(&mut self, mut shard: Shard<'_>) -> Result<()> {
         let (lr, unit) = (self.lr(), self.state.units.unit_index(shard.unit)?);
         for piece in &*shard.pieces {
             self.state.count_step(piece.param)?;
-            self.state.slots(&shard, self.options[piece.param.index()].state_len())?;
+            self.state.slots(&shard, self.configs[piece.param.index()].state_len())?;
         }
 
         // Neighbours that are alike share a call, so that a unit usually takes one.
         let OptimizerState { steps, slots, .. } = &mut self.state;
         let progress =
-            |piece: &Piece| (self.options[piece.param.index()], steps[piece.param.index()]);
+            |piece: &Piece| (self.configs[piece.param.index()], steps[piece.param.index()]);
         for pieces in
             shard.pieces.chunk_by(|a, b| a.range.end == b.range.start && progress(a) == progress(b))
         {
             let range = pieces[0].range.start..pieces[pieces.len() - 1].range.end;
-            let (options, step) = progress(&pieces[0]);
-            options.apply(Run {
+            let (config, step) = progress(&pieces[0]);
+            config.apply(Run {
                 weights: shard.weights.view_mut().slice(range.clone())?,
                 gradient: shard.gradient.slice(range.clone())?,
                 gradient_scale: shard.gradient_scale,
@@ -132,7 +132,7 @@ impl<O: Options> Optimizer for Fused<O> {
     }
 }
 
-impl<O> fmt::Debug for Fused<O> {
+impl<C> fmt::Debug for Fused<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Fused").field("state", &self.state).finish_non_exhaustive()
     }

@@ -7,6 +7,6 @@ mod adamw;
 mod fused;
 mod sgd;
 
-pub use self::adamw::{AdamW, AdamWOptions};
-pub use self::fused::{Fused, Options};
-pub use self::sgd::{Sgd, SgdOptions};
+pub use self::adamw::{AdamW, AdamWConfig};
+pub use self::fused::{Config, Fused};
+pub use self::sgd::{Sgd, SgdConfig};

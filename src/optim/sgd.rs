@@ -1,15 +1,15 @@
 //! Stochastic gradient descent with momentum.
 
-use super::fused::{Fused, Options, Rule, Run, non_negative};
+use super::fused::{Config, Fused, Rule, Run, non_negative};
 use crate::device::kernels::{self, SgdStep};
 use crate::error::{Result, ensure};
 
 /// Stochastic gradient descent, as `torch.optim.SGD`. With no momentum it keeps no state.
-pub type Sgd = Fused<SgdOptions>;
+pub type Sgd = Fused<SgdConfig>;
 
 /// The settings of [`Sgd`], with PyTorch's defaults.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SgdOptions {
+pub struct SgdConfig {
     lr_scale: f64,
     momentum: f64,
     dampening: f64,
@@ -17,13 +17,13 @@ pub struct SgdOptions {
     nesterov: bool,
 }
 
-impl Default for SgdOptions {
+impl Default for SgdConfig {
     fn default() -> Self {
         Self { lr_scale: 1.0, momentum: 0.0, dampening: 0.0, weight_decay: 0.0, nesterov: false }
     }
 }
 
-impl SgdOptions {
+impl SgdConfig {
     /// A factor on the optimizer's learning rate; by default 1.
     #[must_use]
     pub fn lr_scale(self, lr_scale: f64) -> Self {
@@ -55,9 +55,9 @@ impl SgdOptions {
     }
 }
 
-impl Options for SgdOptions {}
+impl Config for SgdConfig {}
 
-impl Rule for SgdOptions {
+impl Rule for SgdConfig {
     const NAME: &str = "SGD";
     const SLOTS: &[&str] = &["momentum_buffer"];
 

@@ -8,7 +8,8 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, error, who_did_what};
+use super::faults::{self, Direction};
+use crate::error::Result;
 
 /// The world rank of a group's first member, and a number that that rank uses once.
 pub(crate) type LedgerId = (usize, u64);
@@ -102,7 +103,7 @@ impl Ledger {
 
     fn describe_head(&self, member: usize) -> Option<String> {
         let number = self.in_collective(member).then_some(self.collectives);
-        Some(describe(&self.head(member)?.call, number, &self.name))
+        Some(faults::describe(&self.head(member)?.call, number, &self.name))
     }
 
     fn pop(&mut self, member: usize) {
@@ -117,13 +118,7 @@ impl Ledger {
         }
         let calls = self.queues.iter().map(|queue| &queue[0].call);
         if calls.clone().any(|call| *call != self.queues[0][0].call) {
-            let deeds =
-                self.ranks.iter().zip(calls).map(|(&rank, call)| (rank, format!("called {call}")));
-            let (number, name, deeds) = (self.collectives, &self.name, who_did_what(deeds));
-            return Err(error!(
-                Mismatch,
-                "collective #{number} on group {name:?} differs: {deeds}"
-            ));
+            return Err(faults::calls_differ(self.collectives, &self.name, &self.ranks, calls));
         }
         members.for_each(|member| self.pop(member));
         self.collectives += 1;
@@ -140,11 +135,11 @@ impl Ledger {
                 continue;
             };
             if sent.amount != wanted.amount {
-                let (name, from, to) = (&self.name, self.ranks[sender], self.ranks[receiver]);
-                let (sent, wanted) = (&sent.amount, &wanted.amount);
-                return Err(error!(
-                    Mismatch,
-                    "on group {name:?}, rank {from} sent {sent}, but rank {to} expected {wanted}"
+                let ranks = [sender, receiver].map(|member| self.ranks[member]);
+                return Err(faults::amounts_differ(
+                    &self.name,
+                    ranks,
+                    [&sent.amount, &wanted.amount],
                 ));
             }
             self.strike(sender, SEND);
@@ -168,24 +163,13 @@ impl Ledger {
         let mut peers =
             [SEND, RECEIVE].into_iter().filter_map(|side| Some(self.half(member, side)?.peer));
         let Some(peer) = peers.find(|&peer| self.needs(peer, member)) else { return Ok(()) };
-        let theirs = match () {
-            () if self.in_collective(peer) => "is in a collective",
-            () if self.faces(peer, SEND, member) => "is sending to it too; use send_recv to swap",
-            () => "is receiving from it too; use send_recv to swap",
-        };
-        let (rank, peer, call) =
-            (self.ranks[member], self.ranks[peer], self.describe_head(member).unwrap_or_default());
-        Err(error!(
-            Mismatch,
-            "rank {rank} waits for rank {peer} in {call}, but rank {peer} {theirs}"
+        let half =
+            if self.faces(peer, SEND, member) { Direction::Send } else { Direction::Receive };
+        let (ranks, call) = ([member, peer].map(|it| self.ranks[it]), self.describe_head(member));
+        Err(faults::deadlock(
+            ranks,
+            call.unwrap_or_default(),
+            (!self.in_collective(peer)).then_some(half),
         ))
-    }
-}
-
-/// A call as messages place it. Only collectives are numbered.
-pub(crate) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
-    match number {
-        Some(number) => format!("{call}, #{number} on group {group:?}"),
-        None => format!("{call} on group {group:?}"),
     }
 }

@@ -6,6 +6,7 @@
 
 mod census;
 mod env;
+pub(crate) mod faults;
 mod host;
 pub(crate) mod hotline;
 mod hub;
@@ -13,6 +14,7 @@ mod join;
 mod journal;
 pub(crate) mod ledger;
 mod link;
+mod membership;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod roster;
@@ -21,7 +23,7 @@ mod timeline;
 mod wire;
 
 use std::any::Any;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, panic, thread};
@@ -31,21 +33,20 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::env::describe_launcher;
-pub(crate) use self::env::{Carrier, MAX_RANKS, SUPERVISED, launched, timeout, token};
+pub(crate) use self::env::{
+    Carrier, MAX_RANKS, SUPERVISED, describe_launcher, launched, timeout, token,
+};
 use self::env::{MAX_TIMEOUT, Placement};
-use self::host::Hosts;
 pub(crate) use self::host::{Whereabouts, name as host_name};
-use self::hotline::Hotline;
 use self::hub::Hub;
 pub(crate) use self::journal::LineId;
 pub(crate) use self::link::Link;
 #[cfg(feature = "cuda")]
 pub(crate) use self::link::{Errand, Mark};
+use self::membership::Membership;
+pub(crate) use self::membership::Network;
 use self::roster::Roster;
-use self::timeline::Timeline;
 pub(crate) use self::timeline::{Label, Span, TRACE};
-use self::wire::Meeting;
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
 
@@ -68,101 +69,6 @@ const MAX_THREADS: usize = 256;
 pub struct World {
     membership: Arc<Membership>,
     timeout: Duration,
-}
-
-struct Membership {
-    place: Placement,
-    timeout: Duration,
-    link: Arc<Link>,
-    /// Held by rank 0, or by all ranks if they are threads.
-    hub: Option<Arc<Hub>>,
-    /// `None` in a world of one.
-    network: Option<Network>,
-    hosts: Hosts,
-    hotline: Option<Hotline>,
-    #[cfg(feature = "mpi")]
-    mpi: Option<mpi::Session>,
-    /// What transports keep for the life of the job. It is dropped just after the goodbye.
-    tenants: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
-}
-
-/// What a rank needs to talk to others directly.
-#[derive(Clone, Copy)]
-pub(crate) struct Network {
-    /// Where this rank listens. On rank 0's host that may be every address.
-    pub ip: IpAddr,
-    /// The address by which this rank reaches rank 0's host.
-    pub first_host: IpAddr,
-    pub token: Token,
-    pub carrier: Carrier,
-}
-
-impl Membership {
-    /// It takes all ranks to be on one host, until it learns better.
-    fn new(
-        place: Placement,
-        timeout: Duration,
-        link: Arc<Link>,
-        hub: Option<Arc<Hub>>,
-        network: Option<Network>,
-    ) -> Self {
-        Self {
-            hosts: Hosts::new(place, &vec![0; place.size]),
-            hotline: None,
-            #[cfg(feature = "mpi")]
-            mpi: None,
-            tenants: Mutex::default(),
-            place,
-            timeout,
-            link,
-            hub,
-            network,
-        }
-    }
-
-    /// Returns once all ranks have come.
-    fn learn_hosts(&mut self) -> Result<()> {
-        let all = Vec::from_iter(0..self.place.size);
-        let purpose = match self.network.map(|network| network.carrier) {
-            None | Some(Carrier::Nearest) => "join the job".into(),
-            Some(other) => format!("join the job with the transport {other:?}"),
-        };
-        self.hosts =
-            Hosts::new(self.place, &self.meet(&all, purpose, &host::identity()?, self.timeout)?);
-        if self.hosts.of_rank.contains(&1) {
-            self.link.note_several_hosts();
-        }
-        Ok(())
-    }
-
-    /// Rank 0 makes the file before the meeting, so the others find it afterwards.
-    fn introduce(&mut self) -> Result<()> {
-        let Placement { rank, size, .. } = self.place;
-        if rank == 0 {
-            let file = Timeline::create(&self.link, size)?;
-            self.hub.iter().zip(file).for_each(|(hub, file)| hub.keep_trace(file));
-        }
-        self.learn_hosts()?;
-        if rank == 0 {
-            Ok(())
-        } else {
-            Timeline::open(&self.link, rank, size, self.hosts.of_rank[rank] == 0).map(drop)
-        }
-    }
-
-    fn meet<T>(
-        &self,
-        members: &[usize],
-        purpose: String,
-        note: &T,
-        timeout: Duration,
-    ) -> Result<Vec<T>>
-    where
-        T: Serialize + DeserializeOwned,
-    {
-        let meeting = Meeting { members: members.to_vec(), purpose, note: wire::encode(note)? };
-        self.link.meet(meeting, timeout)?.iter().map(|note| wire::decode(note)).collect()
-    }
 }
 
 impl World {
@@ -337,27 +243,5 @@ impl World {
 impl fmt::Debug for World {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "World(rank {} of {})", self.rank(), self.size())
-    }
-}
-
-impl Drop for Membership {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            self.link.fail_by_itself("panicked");
-        }
-        self.link.timeline.get().inspect(|timeline| timeline.flush(&self.link));
-        self.link.say_goodbye();
-        self.tenants.lock().clear();
-        #[cfg(feature = "mpi")]
-        if let Some(mpi) = self.mpi.take()
-            && self.link.outlast(&Vec::from_iter(0..self.place.size), self.timeout)
-        {
-            mpi.end();
-        }
-        self.link.hang_up();
-        // The others lose their watch on each other when the hub stops.
-        if let Some(hub) = self.hub.take().and_then(Arc::into_inner) {
-            hub.wait(Roster::all_left, Instant::now() + self.timeout);
-        }
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File};
 use std::io::Write;
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -43,6 +44,7 @@ pub(super) struct TraceFile(Arc<File>);
 #[derive(Default)]
 struct State {
     room: usize,
+    said_full: bool,
     /// The number of each group's track.
     tracks: HashMap<(usize, String), usize>,
     /// For the host and for the GPU: a stamp, and its microseconds since 1970.
@@ -63,10 +65,10 @@ pub(crate) struct Label {
 /// A `tracing` span that is also recorded, if the job is traced.
 pub(crate) struct Span<'a> {
     _entered: EnteredSpan,
-    recording: Option<(&'a Link, Box<Clock<'a>>, Stamp, Label)>,
+    recording: Option<(&'a Link, Box<Now<'a>>, Stamp, Label)>,
 }
 
-type Clock<'a> = dyn Fn() -> Result<Stamp> + 'a;
+type Now<'a> = dyn Fn() -> Result<Stamp> + 'a;
 
 impl Link {
     /// Enters `span`. The closures are called only if the job is traced.
@@ -82,7 +84,7 @@ impl Link {
     }
 
     /// As [`span`](Self::span), for what the caller's thread does on `device`.
-    pub fn caller_s_span<'a>(
+    pub fn compute_track_span<'a>(
         &'a self,
         span: tracing::Span,
         device: &'a Device,
@@ -139,7 +141,7 @@ impl Timeline {
         Ok(link.timeline.get_or_init(|| timeline).file.clone())
     }
 
-    fn start(&self, clock: &Clock<'_>) -> Option<Stamp> {
+    fn start(&self, clock: &Now<'_>) -> Option<Stamp> {
         let mut state = self.state.lock();
         state.room = state.room.checked_sub(1)?;
         let now = clock().ok()?;
@@ -167,7 +169,7 @@ impl Timeline {
         });
         let event = json!({"ph": "X", "pid": self.rank, "tid": track, "cat": category, "name": name, "args": args});
         state.unread.push_back((stamps.clone(), event));
-        if state.room == 0 {
+        if state.room == 0 && !mem::replace(&mut state.said_full, true) {
             let last =
                 json!({"ph": "X", "pid": self.rank, "cat": "full", "name": "the trace is full"});
             state.unread.push_back(([stamps[1].clone(), stamps[1].clone()], last));

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 use devicemesh::checkpoint::{Checkpoints, State};
 use devicemesh::mesh::Layout;
 use devicemesh::model::{Init, ParamId, UnitId, Units};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{
     DataParallel, DeviceMesh, Error, Hsdp, HsdpConfig, Optimizer, Result, World, launch,
 };
@@ -112,7 +112,7 @@ impl Orders {
     fn train(&self, rank: usize) -> Result<()> {
         self.strike_at(rank, Building);
         let (model, unit, param) = model(&DeviceMesh::over_hosts("cpu", ["replicate", "shard"])?)?;
-        let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
+        let mut optimizer = Sgd::new(&model, 1.0, SgdConfig::default())?;
         let checkpoints = Checkpoints::new(self.folder.join("saved")).keep(2);
         for step in 1.. {
             let reach = |phase| (step == 3).then(|| self.strike_at(rank, phase));

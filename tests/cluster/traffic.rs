@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use devicemesh::model::{Init, Units};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer};
 use tracing::field::Field;
 use tracing_subscriber::layer::{Context, SubscriberExt};
@@ -104,7 +104,7 @@ fn sockets_follow_the_groups_and_store_requests_the_world() {
             model.backward(unit, |_, grads| {
                 grads.overwrite(param)?.0.copy_from(&vec![0.5_f32; 100_000])
             })?;
-            Sgd::new(&model, 1.0, SgdOptions::default())?.step(&model)?;
+            Sgd::new(&model, 1.0, SgdConfig::default())?.step(&model)?;
         }
         assert!(model.read(param)?.iter().all(|&weight| weight == -0.5));
         // Rank 0 has the hub as well. Others may have been dialled before they counted.

@@ -141,8 +141,5 @@ fn a_save_that_fails_after_sigterm_is_not_passed_over() {
     fs::create_dir(training.folder.path().join("step-99999999")).unwrap();
     job.signal(Signal::TERM);
     let said = job.finish().stderr;
-    assert!(
-        said.contains("SIGTERM, and then rank ") && said.contains("cannot save step"),
-        "{said}"
-    );
+    assert!(said.contains("SIGTERM, and then on rank 0, cannot save step"), "{said}");
 }

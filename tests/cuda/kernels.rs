@@ -4,7 +4,7 @@ use devicemesh::device::Element;
 use devicemesh::half::{bf16, f16};
 use devicemesh::model::{Init, Units};
 use devicemesh::nn::{Activation, Embedding, Linear, Loss, Matrix, Tokens};
-use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
+use devicemesh::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
 use devicemesh::{
     Buffer, DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp, Result,
 };
@@ -48,7 +48,7 @@ fn set_gradients(model: &Hsdp, seed: usize) -> Result<()> {
     let params = model.units().params();
     model.backward(params[0].unit(), |_, grads| {
         params.iter().try_for_each(|param| {
-            grads.overwrite(param.id())?.0.copy_from(&noise(param.size(), seed))
+            grads.overwrite(param.id())?.0.copy_from(&noise(param.len(), seed))
         })
     })
 }
@@ -74,13 +74,13 @@ gpu_tests! {
     }
 
     fn optimizers_bit_for_bit() {
-        let sgd = SgdOptions::default().weight_decay(0.1);
+        let sgd = SgdConfig::default().weight_decay(0.1);
         for sgd in [None, Some(sgd), Some(sgd.momentum(0.9)), Some(sgd.momentum(0.9).nesterov())] {
             assert_twins(0.0, |mesh| {
                 let model = vectors(mesh, Init::Uniform { bound: 1.0 })?;
                 let mut optimizer: Box<dyn Optimizer> = match sgd {
-                    Some(options) => Box::new(Sgd::new(&model, 0.1, options)?),
-                    None => Box::new(AdamW::new(&model, 0.1, AdamWOptions::default())?),
+                    Some(config) => Box::new(Sgd::new(&model, 0.1, config)?),
+                    None => Box::new(AdamW::new(&model, 0.1, AdamWConfig::default())?),
                 };
                 (0..3).try_for_each(|step| set_gradients(&model, step).and_then(|()| optimizer.step(&model)))?;
                 weights(&model)
@@ -128,7 +128,7 @@ gpu_tests! {
                     embedding.backward(grads, &inputs, &dx).and_then(|()| loss.value())
                 })?;
                 // A large step, so that the gradients dominate the weights.
-                Sgd::new(&model, 300.0, SgdOptions::default())?.step(&model)?;
+                Sgd::new(&model, 300.0, SgdConfig::default())?.step(&model)?;
                 Ok([weights(&model)?, vec![loss as f32]].concat())
             });
         }

@@ -8,7 +8,7 @@ use devicemesh::ReduceOp::{Max, Sum};
 use devicemesh::cudarc::driver::{CudaContext, CudaSlice};
 use devicemesh::device::AsViewMut;
 use devicemesh::model::{Init, Units};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{
     Buffer, DType, DataParallel, Ddp, DdpConfig, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer,
     Result, World,
@@ -61,7 +61,7 @@ gpu_tests! {
             let unit = units.add_unit("only");
             let param = units.add_param(unit, "weight", [LEN], Init::Constant(0.0));
             let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
-            let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
+            let mut optimizer = Sgd::new(&model, 1.0, SgdConfig::default())?;
             for round in 1..=ROUNDS {
                 for _microbatch in 0..2 {
                     model.backward(unit, |_, grads| grads.overwrite(param)?.0.copy_from(&[round as f32; LEN]))?;

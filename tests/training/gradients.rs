@@ -2,7 +2,7 @@
 
 use devicemesh::ErrorKind::{Invalid, Mismatch};
 use devicemesh::model::{GradientSync, Init, ParamId, Pass, Units};
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DType, DataParallel, DdpConfig, HsdpConfig, Optimizer};
 
 use crate::common::{Outcome, assert_error};
@@ -54,7 +54,7 @@ fn a_parameter_that_no_rank_uses_does_not_decay(strategy: impl Strategy) {
     on_mesh(&[2, 2], |mesh| {
         let (units, [used, unused, last]) = vectors([3, 4, 1]);
         let model = strategy.build(mesh, units)?;
-        let mut optimizer = AdamW::new(&model, 0.1, AdamWOptions::default().weight_decay(0.5))?;
+        let mut optimizer = AdamW::new(&model, 0.1, AdamWConfig::default().weight_decay(0.5))?;
         match mesh.rank() {
             3 => backward(&model, last, &[0.0])?,
             _ => backward(&model, used, &[0.0; 3])?,
@@ -218,13 +218,13 @@ fn counted_samples_give_the_gradient_of_their_mean(strategy: impl Strategy) {
                     targets: all.targets[5 * rows.start..5 * rows.end].into(),
                 };
                 toy.learn(&model, &mine, rows.len() as f32)?;
-                model.count(rows.len())?;
+                model.count_samples(rows.len())?;
                 toy.learn(&even, &all, 1.0)?;
                 assert_close(&[model.clip_grad_norm(9.0)?], &[even.clip_grad_norm(9.0)?], 1e-6);
                 descend(&model).and(descend(&even))?;
                 assert_close(&weights(&model)?, &weights(&even)?, 1e-6);
             }
-            assert_error(even.count(1), Invalid, "unless the config has divide_by_count");
+            assert_error(even.count_samples(1), Invalid, "unless the config has divide_by_count");
             toy.learn(&model, &Batch::random(1, 0), 1.0)?;
             assert_error(descend(&model), Invalid, "no rank has counted a sample");
             Ok(model.zero_grad()?)

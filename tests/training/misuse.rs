@@ -5,7 +5,7 @@ use std::str::FromStr;
 use devicemesh::ErrorKind::{Invalid, Mismatch, OutOfMemory};
 use devicemesh::mesh::Shape;
 use devicemesh::model::{Init, Pass, Units};
-use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
+use devicemesh::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
 use devicemesh::{DataParallel, Hsdp, HsdpConfig};
 
 use crate::common::{assert_error, on_processes};
@@ -141,11 +141,11 @@ fn ids_are_checked(strategy: impl Strategy) {
 #[test]
 fn optimizer_settings_are_checked() {
     on_mesh(&[1], |mesh| {
-        let (model, adamw) = (hsdp(mesh, vectors([1]).0)?, AdamWOptions::default());
+        let (model, adamw) = (hsdp(mesh, vectors([1]).0)?, AdamWConfig::default());
         assert_error(AdamW::new(&model, -1.0, adamw), Invalid, "the learning rate");
         assert_error(AdamW::new(&model, 1.0, adamw.betas(0.9, 1.0)), Invalid, "betas");
         assert_error(AdamW::new(&model, 1.0, adamw)?.set_lr(f64::NAN), Invalid, "not NaN");
-        assert_error(Sgd::new(&model, 1.0, SgdOptions::default().nesterov()), Invalid, "Nesterov");
+        assert_error(Sgd::new(&model, 1.0, SgdConfig::default().nesterov()), Invalid, "Nesterov");
         Ok(())
     });
 }

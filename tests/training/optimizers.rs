@@ -1,6 +1,6 @@
 //! Each option of the optimizers, against its definition in `torch.optim`, worked in `f64`.
 
-use devicemesh::optim::{AdamWOptions, Fused, Options, SgdOptions};
+use devicemesh::optim::{AdamWConfig, Config, Fused, SgdConfig};
 use devicemesh::{DeviceMesh, Optimizer};
 
 use crate::common::Outcome;
@@ -19,12 +19,12 @@ struct Cell {
 /// A step, given the learning rate and the gradient.
 type Rule = Box<dyn Fn(&mut Cell, f64, f64)>;
 
-/// Trains two parameters with options of their own, at a changing rate. The second sits out a step.
-fn check<O: Options>(mesh: &DeviceMesh, rules: [(O, Rule); 2]) -> Outcome {
+/// Trains two parameters with configs of their own, at a changing rate. The second sits out a step.
+fn check<C: Config>(mesh: &DeviceMesh, rules: [(C, Rule); 2]) -> Outcome {
     let (units, params) = vectors([LEN; 2]);
     let model = hsdp(mesh, units)?;
     let mut optimizer = Fused::new(&model, 0.0, rules[0].0)?;
-    optimizer.set_options(params[1], rules[1].0)?;
+    optimizer.set_config(params[1], rules[1].0)?;
     let mut cells = [[Cell { weight: 1.0, state: [0.0; 2], steps: 0 }; LEN]; 2];
     for step in 0..5 {
         let lr = 0.1 / (1 + step) as f64;
@@ -64,7 +64,7 @@ fn sgd(scale: f64, momentum: f64, dampening: f64, decay: f64, nesterov: bool) ->
 #[test]
 fn adamw_follows_its_definition() {
     on_mesh(&[3], |mesh| {
-        let default = AdamWOptions::default();
+        let default = AdamWConfig::default();
         let plain = || (default, adamw(1.0, [0.9, 0.999], 1e-8, 0.01));
         let other = default.lr_scale(2.0).betas(0.5, 0.7).eps(0.1).weight_decay(0.3);
         check(mesh, [plain(), plain()])?;
@@ -75,7 +75,7 @@ fn adamw_follows_its_definition() {
 #[test]
 fn sgd_follows_its_definition() {
     on_mesh(&[3], |mesh| {
-        let default = SgdOptions::default();
+        let default = SgdConfig::default();
         let damped = default.momentum(0.8).dampening(0.25).lr_scale(0.5);
         let nesterov = default.momentum(0.9).weight_decay(0.2).nesterov();
         check(

@@ -3,7 +3,7 @@
 use devicemesh::DType::{BF16, F16, F32};
 use devicemesh::ErrorKind::Invalid;
 use devicemesh::half::bf16;
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DataParallel, Hsdp, HsdpConfig, Optimizer};
 
 use crate::common::assert_error;
@@ -73,7 +73,7 @@ fn three_replicas_that_share_the_optimizer_each_keep_a_third() {
                 units,
                 HsdpConfig::default().shard_optimizer_over_replicas(shared),
             )?;
-            let mut optimizer = AdamW::new(&model, 0.1, AdamWOptions::default())?;
+            let mut optimizer = AdamW::new(&model, 0.1, AdamWConfig::default())?;
             backward(&model, param, &noise(600, mesh.rank()))?;
             optimizer.step(&model)?;
             assert_eq!(optimizer.state().unwrap().bytes(), bytes);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use devicemesh::hsdp::AfterForward;
 use devicemesh::mesh::Layout;
 use devicemesh::model::GradientSync;
-use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
+use devicemesh::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
 use devicemesh::{
     Buffer, DataParallel, DdpConfig, DeviceMesh, HsdpConfig, Optimizer, ReduceOp, Result,
 };
@@ -52,12 +52,12 @@ impl Settings {
     fn build(self, model: &dyn DataParallel) -> Result<Box<dyn Optimizer>> {
         Ok(match self {
             Self::AdamW { lr, betas: [beta1, beta2], eps, weight_decay } => {
-                let options = AdamWOptions::default().betas(beta1, beta2).eps(eps);
-                Box::new(AdamW::new(model, lr, options.weight_decay(weight_decay))?)
+                let config = AdamWConfig::default().betas(beta1, beta2).eps(eps);
+                Box::new(AdamW::new(model, lr, config.weight_decay(weight_decay))?)
             }
             Self::Sgd { lr, momentum, weight_decay } => {
-                let options = SgdOptions::default().momentum(momentum).weight_decay(weight_decay);
-                Box::new(Sgd::new(model, lr, options)?)
+                let config = SgdConfig::default().momentum(momentum).weight_decay(weight_decay);
+                Box::new(Sgd::new(model, lr, config)?)
             }
         })
     }
@@ -126,8 +126,8 @@ impl<S: Strategy> Regime<S> {
         let model = self.strategy.build(mesh, units)?;
         // Adam would hide a wrong scale of the gradient, so the two take turns.
         let mut optimizers: [Box<dyn Optimizer>; 2] = [
-            Box::new(Sgd::new(&model, 0.5, SgdOptions::default().momentum(0.9))?),
-            Box::new(AdamW::new(&model, 0.01, AdamWOptions::default().eps(1e-4))?),
+            Box::new(Sgd::new(&model, 0.5, SgdConfig::default().momentum(0.9))?),
+            Box::new(AdamW::new(&model, 0.01, AdamWConfig::default().eps(1e-4))?),
         ];
         let place = mesh.ranks().iter().position(|&rank| rank == mesh.rank()).unwrap();
         for step in 0..4 {

@@ -1,12 +1,12 @@
 //! Parameters that tensor parallelism splits. The example `hsdp_tp` checks the norm.
 
-use devicemesh::ErrorKind::Invalid;
+use devicemesh::ErrorKind::{Invalid, Mismatch};
 use devicemesh::checkpoint::{Checkpoints, Export, State};
 use devicemesh::model::{Init, Units};
 use devicemesh::{Buffer, DType, DataParallel, Ddp, DdpConfig, Hsdp, HsdpConfig};
 
 use crate::common::assert_error;
-use crate::support::{hsdp, on_mesh};
+use crate::support::{hsdp, on_mesh, vectors};
 
 #[test]
 fn parts_start_apart_and_what_cannot_take_them_says_so() {
@@ -28,15 +28,28 @@ fn parts_start_apart_and_what_cannot_take_them_says_so() {
         let words = "cannot take \"part\", which tensor parallelism splits";
         assert_error(Checkpoints::new(folder.path()).save(1, State::of(&model)), Invalid, words);
         assert_error(Checkpoints::new(folder.path()).resume(State::of(&model)), Invalid, words);
-        assert_error(
-            Export::new(folder.path().join("out"), DType::F32).save(&model),
-            Invalid,
-            words,
-        );
+        let export = Export::new(folder.path().join("out"), DType::F32);
+        assert_error(export.check(&model), Invalid, words);
+        assert_error(export.save(&model), Invalid, words);
         assert_error(Ddp::new(&data, units.clone(), DdpConfig::default()), Invalid, words);
         assert_error(hsdp(mesh, units.clone()), Invalid, "HSDP needs the other dimensions alone");
         units.split(whole, mesh.group(0)?);
         assert_error(hsdp(&data, units), Invalid, "but others are over");
+        Ok(())
+    });
+}
+
+#[test]
+fn what_is_not_split_is_compared_between_the_parts() {
+    on_mesh(&[2, 2], |mesh| {
+        let (data, tp) = (mesh.slice([0])?, mesh.group(1)?);
+        // Uneven parts, so that the two members shard `b` differently.
+        let (mut units, [part, whole]) = vectors([1 + 4 * tp.rank(), 7]);
+        units.split(part, tp);
+        let model = hsdp(&data, units)?;
+        model.check_replicas()?;
+        model.write(whole, [tp.rank() as f32; 7].as_slice().into())?;
+        assert_error(model.check_replicas(), Mismatch, "replicas differ: parameter \"b\" on rank");
         Ok(())
     });
 }

@@ -2,7 +2,7 @@
 
 use devicemesh::mesh::Layout;
 use devicemesh::model::{Init, ParamId, UnitId, Units, Write};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{
     DType, DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, Optimizer, Result, World,
 };
@@ -133,7 +133,7 @@ pub fn forward_and_backward(model: &impl DataParallel, units: &[UnitId]) -> Resu
 
 /// Subtracts the gradients from the weights.
 pub fn descend(model: &dyn DataParallel) -> Result<()> {
-    Sgd::new(model, 1.0, SgdOptions::default())?.step(model)
+    Sgd::new(model, 1.0, SgdConfig::default())?.step(model)
 }
 
 pub fn read(model: &dyn DataParallel, param: ParamId) -> Result<Vec<f32>> {

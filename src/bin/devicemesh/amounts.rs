@@ -41,6 +41,14 @@ pub fn show(bytes: f64) -> String {
     format!("{value:.decimals$} {}", ["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power])
 }
 
+/// `7,000,000,000`.
+pub fn grouped(count: u64) -> String {
+    match count {
+        ..1000 => count.to_string(),
+        _ => format!("{},{:03}", grouped(count / 1000), count % 1000),
+    }
+}
+
 #[test]
 fn amounts_are_read_as_they_are_meant_or_refused() {
     for text in

@@ -14,7 +14,7 @@ use super::channel::Members;
 use super::header::{Encoded, Header};
 use super::reduce::reduce;
 use super::region::Target;
-use super::turn::Turn;
+use super::turn::{NAP, Turn};
 use crate::comm::ReduceOp;
 use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
@@ -22,10 +22,8 @@ use crate::world::World;
 
 /// MPI moves data only while it is polled, so a wait sleeps only after this long, and but
 /// briefly unless there is little.
-const YIELDING: Duration = Duration::from_millis(2);
+const POLLING: Duration = Duration::from_millis(2);
 const DOZE: Duration = Duration::from_micros(50);
-/// How often a wait looks for failures elsewhere in the job.
-const NAP: Duration = Duration::from_millis(50);
 
 pub(super) struct Mpi {
     communicator: Communicator,
@@ -160,7 +158,7 @@ fn wait(turn: &Turn<'_>, mut request: Request, awaited: &[usize]) -> Result<Oper
     loop {
         match request.test() {
             Ok(Some(operands)) => return Ok(operands),
-            Ok(None) if since.elapsed() < YIELDING => thread::yield_now(),
+            Ok(None) if since.elapsed() < POLLING => thread::yield_now(),
             Ok(None) => thread::sleep(if request.is_brief() {
                 (since.elapsed() / 8).min(NAP)
             } else {

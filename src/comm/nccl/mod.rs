@@ -36,7 +36,8 @@ use super::{Origin, ReduceOp};
 use crate::device::cuda::{Gpu, Lane};
 use crate::device::{Clock, DType, View, ViewMut};
 use crate::error::Result;
-use crate::world::ledger::{self, Entry, Half, LedgerId};
+use crate::world::faults;
+use crate::world::ledger::{Entry, Half, LedgerId};
 use crate::world::{LineId, Mark, World};
 
 pub(super) struct Nccl {
@@ -156,7 +157,7 @@ impl Nccl {
 
         let entry = entry(&call, signature);
         let number = entry.halves.is_none().then(|| mem::replace(collectives, *collectives + 1));
-        let what = ledger::describe(&entry.call, number, name);
+        let what = faults::describe(&entry.call, number, name);
         let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };
         let summed = cast_output.or(output).or(token);
         let own = *me * signature.bytes()..(*me + 1) * signature.bytes();

@@ -15,15 +15,12 @@ use super::wait::Waiter;
 use crate::comm::ReduceOp;
 use crate::comm::call::{Call, Kind};
 use crate::comm::reduce::reduce;
-use crate::comm::region::{Source, Target};
+use crate::comm::region::{LINE, Source, Target};
 use crate::device::View;
 use crate::error::Result;
 
 /// Up to this many bytes, a copy to the stage is cheaper than the second step that lending takes.
 const SMALL: usize = 8 << 10;
-
-/// Windows and slices are whole cache lines, and so whole elements.
-const LINE: usize = 64;
 
 type PerMember<T> = SmallVec<[T; 8]>;
 

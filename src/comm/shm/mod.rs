@@ -86,26 +86,32 @@ impl Shm {
     pub fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
         let waiter = Waiter { turn, block: &self.block, roomy: self.roomy };
         // A `tracing` subscriber is the user's code, and may panic.
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            let result = match call.kind {
-                Kind::Transfer { to, from } => {
-                    transfer::run(&waiter, &mut self.arenas, self.step, &mut call, to, from)
-                }
-                _ => collective::run(&waiter, &mut self.arenas, &mut self.step, &mut call),
-            };
-            // Peers that see the mark wait only briefly for its reason, and retiring can take long.
-            result
-                .inspect_err(|_| self.block.mark_failed(self.step))
-                .map_err(|cause| turn.members.link.fail(cause))
-        }));
-        if !matches!(outcome, Ok(Ok(()))) {
-            // The mark comes before the operands are given back, for peers that are still reading.
-            self.block.mark_failed(self.step);
-            // Only an all-reduce lets peers write, and a stalled one may yet wake and do so.
-            if let (Kind::AllReduce(_), Some(data)) = (call.kind, &mut call.output) {
-                data.retire();
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| match call.kind {
+            Kind::Transfer { to, from } => {
+                transfer::run(&waiter, &mut self.arenas, self.step, &mut call, to, from)
             }
+            _ => collective::run(&waiter, &mut self.arenas, &mut self.step, &mut call),
+        }));
+        if matches!(outcome, Ok(Ok(()))) {
+            return Ok(());
         }
-        outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
+        // The mark comes before the operands are given back, for peers that are still reading.
+        self.block.mark_failed(self.step);
+        let _retiring = Retiring(call);
+        // Peers that see the mark wait only briefly for its reason, and retiring can take long.
+        outcome
+            .unwrap_or_else(|panic| panic::resume_unwind(panic))
+            .map_err(|cause| turn.members.link.fail(cause))
+    }
+}
+
+/// A failed call. Only an all-reduce lets peers write, and a stalled one may yet wake and do so.
+struct Retiring<'a>(Call<'a>);
+
+impl Drop for Retiring<'_> {
+    fn drop(&mut self) {
+        if let (Kind::AllReduce(_), Some(data)) = (self.0.kind, &mut self.0.output) {
+            data.retire();
+        }
     }
 }

@@ -13,9 +13,9 @@ use super::step::Place;
 use super::wait::Waiter;
 use crate::comm::call::{Call, Kind, Signature};
 use crate::comm::region::{Source, Target};
-use crate::comm::turn::Direction;
 use crate::device::{View, ViewMut, kernels};
 use crate::error::Result;
+use crate::world::faults::Direction;
 
 /// One direction of a transfer. Pieces are counted over the life of the pair.
 struct Half<D> {

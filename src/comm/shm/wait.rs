@@ -1,19 +1,16 @@
 //! Waiting for other members: spin, then yield, then sleep, and never for ever.
 
 use std::ops::Deref;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{hint, thread};
 
 use super::block::Block;
-use crate::comm::channel::{Caller, YIELDING};
-use crate::comm::turn::Turn;
+use crate::comm::channel::Caller;
+use crate::comm::turn::{NAP, Turn, YIELDING};
 use crate::error::Result;
 
 /// A few microseconds: what a peer on another core needs to answer.
 const SPINS: usize = 256;
-
-/// How often a sleeper looks for failures elsewhere in the job. Progress wakes it at once.
-const NAP: Duration = Duration::from_millis(50);
 
 /// One call's waits.
 pub(super) struct Waiter<'a> {

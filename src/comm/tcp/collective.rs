@@ -11,7 +11,7 @@ use super::wires::Wires;
 use crate::comm::ReduceOp;
 use crate::comm::call::{Call, Kind};
 use crate::comm::reduce::reduce;
-use crate::comm::region::{Source, Target};
+use crate::comm::region::{LINE, Source, Target};
 use crate::comm::turn::Turn;
 use crate::device::{DType, View, ViewMut};
 use crate::error::Result;
@@ -21,8 +21,6 @@ use crate::error::Result;
 const WINDOW: usize = 2 << 20;
 /// In an all-reduce, fewer members take part in a sum than would have less than this each.
 const LEAST_PIECE: usize = 4 << 10;
-/// Pieces are whole cache lines, and so whole elements.
-const LINE: usize = 64;
 
 /// For each owner, where its piece lies. They ascend, and do not overlap.
 type Pieces = Vec<Range<usize>>;

@@ -10,15 +10,13 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::switchboard::{Switchboard, Ticket};
-use crate::comm::channel::{Caller, Members, YIELDING};
+use crate::comm::channel::{Caller, Members};
 use crate::comm::header::{self, Encoded, Header};
-use crate::comm::turn::Turn;
+use crate::comm::turn::{NAP, Turn, YIELDING};
 use crate::error::{Error, Result, error};
 use crate::net;
 use crate::world::{Network, Whereabouts, World};
 
-/// How often a wait looks for failures elsewhere in the job. Data wakes it at once.
-const NAP: Duration = Duration::from_millis(50);
 /// How long one attempt to connect lasts.
 const DIAL: Duration = Duration::from_millis(1500);
 /// A failing rank closes its groups before it says why, and may have much to free in between.

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::wire::{Card, FromHead, Line, ToHead};
-use crate::error::{Error, Ranks, Result, ensure, error};
-use crate::launch::attempt::Attempt;
+use crate::error::{Error, Ranks, Result, ensure, error, numbered};
+use crate::launch::attempt::{Attempt, Drawn};
 use crate::net::{Door, Reach, Token};
 use crate::world::store::Server;
 use crate::world::{self, MAX_RANKS};
@@ -34,8 +34,7 @@ struct Council {
     size: usize,
     max_restarts: usize,
     timeout: Duration,
-    /// The ranks' token, unless the user has given every host one.
-    token: Option<String>,
+    token: Drawn,
     lines: HashMap<usize, Line>,
     nodes: BTreeMap<usize, Node>,
     /// Each attempt has a store of its own, so that it reads nothing of the one before.
@@ -66,7 +65,7 @@ impl Head {
             size: own.nodes,
             max_restarts: own.max_restarts,
             timeout,
-            token: world::token().is_none().then(Token::draw).transpose()?,
+            token: Drawn::new()?,
             lines: HashMap::new(),
             nodes: BTreeMap::new(),
             store: None,
@@ -200,7 +199,7 @@ impl Council {
             world_size = node.ranks.end;
         }
         ensure!(world_size <= MAX_RANKS, "a job has at most {MAX_RANKS} ranks, not {world_size}");
-        let token = self.token.clone().or_else(world::token).as_deref().map(Token::of);
+        let token = self.token.in_effect();
         let store = self.store.insert(Server::bind(&self.host, 0, Reach::AnyHost, token)?);
         let port = store.address().port();
         for (&number, node) in &self.nodes {
@@ -241,7 +240,7 @@ impl Council {
 
     fn no_show(&self) -> Error {
         let absent = Vec::from_iter((0..self.size).filter(|node| !self.nodes.contains_key(node)));
-        let absent = Ranks(&absent).to_string().replace("rank", "node");
+        let absent = numbered("node", &absent);
         error!(
             Timeout,
             "waited {:?} for the launcher on {absent} of {}, which must reach this host as {:?}",

@@ -127,6 +127,10 @@ fn damaged_messages_cause_no_panic_and_take_little_memory() {
     net::fuzz::messages(&[ToHead::Join(card), ToHead::Done(Err(cause.clone()))].map(Some));
     let attempt = Attempt::on_one_host(&crate::launch::Job::new("true"), 0).unwrap();
     net::fuzz::messages(
-        &[FromHead::Start(Attempt { token: None, ..attempt }), FromHead::Abort(cause)].map(Some),
+        &[
+            FromHead::Start(Attempt { token: crate::launch::attempt::Drawn(None), ..attempt }),
+            FromHead::Abort(cause),
+        ]
+        .map(Some),
     );
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 pub(super) use self::inquiry::Inquiry;
+use super::faults;
 use super::host::Whereabouts;
 use super::journal::Position;
 use super::ledger::{Entry, Ledger, LedgerId};
@@ -256,11 +257,7 @@ impl Roster {
 
 /// The error for a call that waits for a rank that has left.
 fn left_behind(ledger: &Ledger, gone: usize) -> Option<Error> {
-    let (rank, call) = ledger.awaits(gone)?;
-    Some(
-        error!(RankFailed, "rank {gone} left the job while rank {rank} waited for it in {call}")
-            .blaming(gone),
-    )
+    ledger.awaits(gone).map(|(rank, call)| faults::left_behind([rank, gone], call))
 }
 
 impl Member {

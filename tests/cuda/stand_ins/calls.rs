@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use devicemesh::model::{Init, Units};
 use devicemesh::nn::{Linear, Loss, Matrix};
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, Result, World};
 
 use crate::common::{Outcome, job_with};
@@ -68,7 +68,7 @@ gpu_tests! {
                 (unit, units.add_param(unit, name, [99], Init::Constant(1.0)))
             });
             let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
-            let mut optimizer = AdamW::new(&model, 0.01, AdamWOptions::default())?;
+            let mut optimizer = AdamW::new(&model, 0.01, AdamWConfig::default())?;
             for _ in 0..3 {
                 let (_, forward) = during(world, || layers.iter().try_for_each(|(unit, _)| model.forward(unit, |_| Ok(()))))?;
                 let backward = |&(unit, param): &_| model.backward([unit], |_, grads| grads.add_to(param).map(drop));
@@ -96,7 +96,7 @@ gpu_tests! {
                 (unit, Linear::new(&mut units, unit, name, 9, 9))
             });
             let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
-            let mut optimizer = AdamW::new(&model, 0.01, AdamWOptions::default())?;
+            let mut optimizer = AdamW::new(&model, 0.01, AdamWConfig::default())?;
             let mut step = || {
                 let mut xs = vec![Matrix::from_slice(mesh.device(), [2, 9], &[0.5; 18])?];
                 for (at, (unit, layer)) in layers.iter().enumerate() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use devicemesh::ErrorKind::{Mismatch, RankFailed, Timeout};
 use devicemesh::ReduceOp::Sum;
 use devicemesh::model::{Init, Units};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{
     Buffer, DType, DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, Result, World,
 };
@@ -115,7 +115,7 @@ gpu_tests! {
                 (unit, units.add_param(unit, name, [6], Init::Constant(0.0)))
             });
             let model = Hsdp::new(&DeviceMesh::new("cuda", [2], ["shard"])?, units, HsdpConfig::default().prefetch(0))?;
-            let mut optimizer = Sgd::new(&model, 1.0, SgdOptions::default())?;
+            let mut optimizer = Sgd::new(&model, 1.0, SgdConfig::default())?;
             for step in 1..=9 {
                 for (unit, param) in if step == 3 && world.rank() == 1 { [right, left] } else { [left, right] } {
                     model.backward(unit, |_, grads| grads.add_to(param).map(drop))?;

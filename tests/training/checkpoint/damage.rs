@@ -7,7 +7,7 @@ use devicemesh::ErrorKind::{BadFile, Invalid, Mismatch};
 use devicemesh::HsdpConfig;
 use devicemesh::checkpoint::{Checkpoints, State, load};
 use devicemesh::model::{Optimizer, Shard};
-use devicemesh::optim::{Sgd, SgdOptions};
+use devicemesh::optim::{Sgd, SgdConfig};
 
 use super::{contents, in_folder, run};
 use crate::common::assert_error;
@@ -119,7 +119,7 @@ fn a_state_that_does_not_fit_is_refused() {
             (Checkpoints::new(&shared.path), run(mesh, HsdpConfig::default())?);
         let bare = checkpoints.save(0, State::of(&run.model))?;
         let full = checkpoints.save(1, run.state())?;
-        let mut sgd = Sgd::new(&run.model, 1.0, SgdOptions::default())?;
+        let mut sgd = Sgd::new(&run.model, 1.0, SgdConfig::default())?;
         assert_error(
             load(&bare, State::of(&run.model).optimizer(&mut sgd)),
             BadFile,

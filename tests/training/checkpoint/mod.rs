@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use devicemesh::checkpoint::State;
 use devicemesh::data::{Sampler, SamplerConfig};
 use devicemesh::model::Init;
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DataParallel, DeviceMesh, Group, Optimizer, Result};
 
 use crate::common::Outcome;
@@ -80,7 +80,7 @@ fn run<S: Strategy>(mesh: &DeviceMesh, strategy: S) -> Result<Run<impl DataParal
     units.freeze(toy.net2.1.weight());
     units.add_buffer("running", [2, 3], Init::Normal { std: 1.0 });
     let model = strategy.build(mesh, units)?;
-    let optimizer = AdamW::new(&model, 0.01, AdamWOptions::default().eps(1e-4))?;
+    let optimizer = AdamW::new(&model, 0.01, AdamWConfig::default().eps(1e-4))?;
     Ok(Run {
         toy,
         model,

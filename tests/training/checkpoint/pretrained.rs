@@ -63,20 +63,23 @@ fn an_export_comes_back_rounded_to_its_type(strategy: impl Strategy) {
                 run(mesh, HsdpConfig::default().seed(1))?.model,
             );
             let export = Export::new(&folder, dtype).file("config.json", "{}");
-            export.check(mesh)?;
+            export.check(&model)?;
             export.save(&model)?;
             assert_eq!(names(&folder).len(), 5);
             Pretrained::new(&folder).load(&other)?;
             assert_close(&weights(&other)?, &weights(&model)?, precision);
             assert_eq!(weights(&other)? == weights(&model)?, dtype == DType::F32);
-            assert_error(export.check(mesh), Invalid, "is not empty");
+            assert_error(export.check(&model), Invalid, "is not empty");
             assert_error(export.save(&model), Invalid, "is not empty");
         }
-        assert_error(
-            Export::new(shared.path.join("new"), DType::I32).save(&model),
-            Invalid,
-            "not as i32",
-        );
+        let new = |dtype| Export::new(shared.path.join("new"), dtype);
+        for (export, words) in [
+            (new(DType::I32), "not as i32"),
+            (new(DType::F32).file("manifest.json", ""), "of its own"),
+        ] {
+            assert_error(export.check(&model), Invalid, words);
+            assert_error(export.save(&model), Invalid, words);
+        }
         Ok(())
     });
 }

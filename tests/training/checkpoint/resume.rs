@@ -3,7 +3,7 @@
 use devicemesh::checkpoint::{Checkpoints, State, load};
 use devicemesh::mesh::Layout;
 use devicemesh::model::{Init, Units};
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DeviceMesh, HsdpConfig, Optimizer};
 
 use super::{Shared, contents, in_folder, run};
@@ -128,7 +128,7 @@ fn five_rows_with_adam_state_pass_through_2_4_3_and_1_shards() {
                 let unit = units.add_unit("only");
                 let rows = units.add_param(unit, "rows", [5, 1], Init::Normal { std: 1.0 });
                 let model = HsdpConfig::default().seed(step).build(mesh, units)?;
-                let mut optimizer = AdamW::new(&model, 0.1, AdamWOptions::default())?;
+                let mut optimizer = AdamW::new(&model, 0.1, AdamWConfig::default())?;
                 let earlier = checkpoints.resume(State::of(&model).optimizer(&mut optimizer))?;
                 if earlier.is_none() {
                     backward(&model, rows, &noise(5, 0))?;
@@ -158,7 +158,7 @@ fn units_may_be_regrouped_and_a_thawed_parameter_starts_afresh() {
         let (mut units, [a, b]) = vectors(lens);
         units.freeze(b);
         let model = HsdpConfig::default().build(mesh, units)?;
-        let mut optimizer = AdamW::new(&model, 0.5, AdamWOptions::default().weight_decay(0.0))?;
+        let mut optimizer = AdamW::new(&model, 0.5, AdamWConfig::default().weight_decay(0.0))?;
         backward(&model, a, &noise(lens[0], 0))?;
         optimizer.step(&model)?;
         let saved =
@@ -166,7 +166,7 @@ fn units_may_be_regrouped_and_a_thawed_parameter_starts_afresh() {
 
         let (units, [_, (_, thawed)]) = crate::support::layers(lens);
         let other = HsdpConfig::default().build(mesh, units)?;
-        let mut optimizer = AdamW::new(&other, 9.0, AdamWOptions::default().weight_decay(0.0))?;
+        let mut optimizer = AdamW::new(&other, 9.0, AdamWConfig::default().weight_decay(0.0))?;
         backward(&other, thawed, &[-7.0; 2])?;
         optimizer.step(&other)?;
         load(saved, State::of(&other).optimizer(&mut optimizer))?;

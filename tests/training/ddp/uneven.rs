@@ -1,7 +1,7 @@
 //! Ranks that do different amounts of work.
 
 use devicemesh::mesh::Layout;
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DataParallel, Ddp, DeviceMesh, Optimizer, Result};
 
 use crate::common::on_threads;
@@ -18,7 +18,7 @@ fn train(
 ) -> Result<Vec<f32>> {
     let (toy, units) = Toy::describe();
     let model = Ddp::new(mesh, units, fine())?;
-    let mut optimizer = AdamW::new(&model, 0.01, AdamWOptions::default().eps(1e-4))?;
+    let mut optimizer = AdamW::new(&model, 0.01, AdamWConfig::default().eps(1e-4))?;
     let mut step = || model.clip_grad_norm(0.5).and_then(|_| optimizer.step(&model));
     let (mine, most) = (batches[mesh.rank()], batches.into_iter().max().unwrap());
     for _epoch in 0..2 {

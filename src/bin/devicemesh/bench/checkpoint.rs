@@ -12,7 +12,7 @@ use devicemesh::checkpoint::{Checkpoints, State};
 use devicemesh::launch::{self, Exit};
 use devicemesh::mesh::{Layout, Shape};
 use devicemesh::model::{Init, Units};
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, World};
 use rustix::fs::{Advice, fadvise};
 use serde_json::json;
@@ -118,7 +118,7 @@ fn trained(mesh: &DeviceMesh, len: usize) -> Result<(Hsdp, AdamW)> {
         (unit, units.add_param(unit, index.to_string(), [len], Init::Uniform { bound: 1.0 }))
     }));
     let model = Hsdp::new(mesh, units, HsdpConfig::default())?;
-    let mut optimizer = AdamW::new(&model, 1e-3, AdamWOptions::default())?;
+    let mut optimizer = AdamW::new(&model, 1e-3, AdamWConfig::default())?;
     for (unit, param) in layers {
         model.backward(unit, |params, grads| {
             grads.overwrite(param)?.0.copy_from(&params.get(param)?)

@@ -7,7 +7,7 @@ use clap::value_parser;
 use devicemesh::launch::{self, Exit};
 use devicemesh::model::{Init, Units};
 use devicemesh::nn::Matrix;
-use devicemesh::optim::{AdamW, AdamWOptions, Sgd, SgdOptions};
+use devicemesh::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
 use devicemesh::{Buffer, DType, DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer};
 use serde_json::json;
 
@@ -39,8 +39,8 @@ impl Args {
         let mut copy = Buffer::zeros(device, DType::F32, len)?;
         let ones = || Matrix::from_slice(device, [1, len], &vec![1.0; len]);
         let (term, mut sum, mut scaled) = (ones()?, ones()?, ones()?);
-        let mut adamw = AdamW::new(&model, 1e-3, AdamWOptions::default())?;
-        let mut sgd = Sgd::new(&model, 1e-3, SgdOptions::default().momentum(0.9))?;
+        let mut adamw = AdamW::new(&model, 1e-3, AdamWConfig::default())?;
+        let mut sgd = Sgd::new(&model, 1e-3, SgdConfig::default().momentum(0.9))?;
 
         // Each with the number of operands that it reads, plus those that it writes.
         let kernels: [(_, u32, Kernel<'_>); 6] = [

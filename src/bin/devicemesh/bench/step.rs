@@ -8,7 +8,7 @@ use devicemesh::launch::{self, Exit};
 use devicemesh::mesh::{Layout, Shape};
 use devicemesh::model::Shard;
 use devicemesh::nn::Matrix;
-use devicemesh::optim::{AdamW, AdamWOptions};
+use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{
     DType, DataParallel, Ddp, DdpConfig, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp,
     World,
@@ -158,8 +158,8 @@ impl Args {
     fn time(&self, model: &impl DataParallel, run: Run) -> Result<Report> {
         let Run { mlp, everyone, idle_mib, parts } = run;
         let (mesh, device) = (model.mesh(), everyone.device());
-        let parameters = model.units().params().iter().map(|param| param.size()).sum();
-        let mut optimizer = AdamW::new(model, 1e-4, AdamWOptions::default())?;
+        let parameters = model.units().params().iter().map(|param| param.len()).sum();
+        let mut optimizer = AdamW::new(model, 1e-4, AdamWConfig::default())?;
         let shape = [self.rows, self.width].map(usize::from);
         let [input, target] = [1.0, 2.0].map(|pitch| {
             let wave = |index: usize| (pitch * (index + mesh.rank()) as f32).sin();

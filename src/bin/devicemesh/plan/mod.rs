@@ -1,28 +1,28 @@
 //! `devicemesh plan`: which mesh to take for a model and a cluster.
 
 mod estimate;
+mod model;
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::value_parser;
-use devicemesh::checkpoint::Pretrained;
+use clap::{ArgGroup, value_parser};
 use devicemesh::mesh::Layout;
 
 use self::estimate::{Estimate, Job};
 use crate::Result;
-use crate::amounts::{count, show, size, speed};
+use crate::amounts::{count, grouped, show, size, speed};
 
 #[derive(clap::Args)]
+#[command(group = ArgGroup::new("size").required(true))]
 pub struct Args {
     /// The model's parameters, such as 7e9 or 7B
-    #[arg(long, value_name = "N", value_parser = count, required_unless_present = "model")]
+    #[arg(long, value_name = "N", value_parser = count, group = "size")]
     params: Option<u64>,
-    /// The equal units that they are in
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
-    layers: u16,
+    /// The equal units that they are in, usually one for each layer
+    #[arg(long, visible_alias = "layers", value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
+    units: u16,
     /// Instead, a folder or file of safetensors; each numbered block is a unit
-    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["params", "layers"])]
+    #[arg(long, value_name = "FOLDER", group = "size", conflicts_with = "units")]
     model: Option<PathBuf>,
     /// Hosts in the job
     #[arg(long, alias = "nnodes", value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
@@ -54,11 +54,9 @@ impl Args {
     pub fn run(self) -> Result<String> {
         let (hosts, devices_per_host) = (self.hosts as usize, self.devices_per_host.into());
         let ranks = Layout::new([hosts, devices_per_host])?.size();
-        let units = match (&self.model, self.params.unwrap_or(0), u64::from(self.layers)) {
-            (Some(path), ..) => units_of(path)?,
-            (None, params, layers) => {
-                (0..layers.min(params)).map(|at| (params + at) / layers.min(params)).collect()
-            }
+        let units = match &self.model {
+            Some(path) => model::stored_units(path)?,
+            None => model::equal_units(self.params.unwrap_or(0), self.units),
         };
         let (activations, speeds) =
             (self.activations as f64, [self.speed_inside, self.speed_between]);
@@ -73,12 +71,15 @@ impl Args {
         let meshes = (1..=ranks)
             .filter(|shards| ranks % shards == 0)
             .map(|shards| job.estimate(ranks / shards, shards));
-        let meshes = meshes.collect::<devicemesh::Result<Vec<_>>>()?;
+        let mut meshes = meshes.collect::<devicemesh::Result<Vec<_>>>()?;
+        let fitting = meshes.iter_mut().filter(|mesh| mesh.fits);
+        if let Some(best) = fitting.min_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
+            best.recommended = true;
+        }
         if self.json {
             return meshes.iter().map(|mesh| Ok(serde_json::to_string(mesh)? + "\n")).collect();
         }
-        let fitting = meshes.iter().filter(|mesh| mesh.fits);
-        let best = fitting.min_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        let best = meshes.iter().find(|mesh| mesh.recommended);
         Ok(Self::table(&job, &meshes)
             + &best.map_or_else(|| self.smallest_cluster(&job), recommend))
     }
@@ -109,7 +110,7 @@ impl Args {
             "Estimates for {} parameters in {} units, with AdamW and {} of activations a rank.\n\
              Bytes are what a host sends in a step, and the time is theirs alone, at {inside} GB/s for a device\n\
              inside its host and {between} GB/s between hosts. Compute hides some of it.\n\n{}{}\n",
-            job.units.iter().sum::<u64>(),
+            grouped(job.units.iter().sum()),
             job.units.len(),
             show(job.activations),
             row(["mesh", "memory a rank", "inside a host", "between hosts", "time", ""]),
@@ -127,7 +128,7 @@ impl Args {
             ),
             None => format!(
                 "No cluster would do: a rank has {memory}, and needs {} for activations and whole units alone.\n\
-                 Check --layers, which sets the size of a unit, and --activations.\n",
+                 Check --units, which sets their size, and --activations.\n",
                 show(job.memory(Layout::MAX_RANKS))
             ),
         }
@@ -140,23 +141,4 @@ fn recommend(&Estimate { replicas, shards, .. }: &Estimate) -> String {
         "Take {replicas}x{shards} with {strategy}: of those that fit, it has the least estimated time.\n\n    \
          let mesh = DeviceMesh::new(\"cuda\", [{replicas}, {shards}], [\"replicate\", \"shard\"])?;\n"
     )
-}
-
-/// `model.layers.3.mlp.weight` is in the unit `model.layers.3`, and `lm_head.weight` in `lm_head`.
-fn units_of(path: &Path) -> Result<Vec<u64>> {
-    let mut units = BTreeMap::<_, u64>::new();
-    for (name, shape) in Pretrained::new(path).shapes()? {
-        let parts = Vec::from_iter(name.split('.'));
-        let last = parts
-            .iter()
-            .position(|part| part.parse::<u64>().is_ok())
-            .unwrap_or(parts.len().saturating_sub(2));
-        *units.entry(parts[..=last].join(".")).or_default() +=
-            shape.iter().product::<usize>() as u64;
-    }
-    if units.is_empty() {
-        Err(format!("{path:?} has no tensors").into())
-    } else {
-        Ok(units.into_values().collect())
-    }
 }

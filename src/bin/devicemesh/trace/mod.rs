@@ -5,6 +5,7 @@ mod picture;
 mod summary;
 
 use std::fs;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
@@ -20,20 +21,21 @@ pub struct Args {
     /// The step to draw, where the first in the trace is 1 [default: the last that all those ranks have finished]
     #[arg(long, value_name = "N")]
     step: Option<usize>,
-    /// The ranks to draw, such as 0,4 [default: rank 0 and the slowest]
-    #[arg(long, value_name = "RANKS", value_delimiter = ',')]
-    ranks: Vec<usize>,
+    /// The ranks to draw, such as 0,4 or 0-3 [default: rank 0 and the slowest]
+    #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = run_of_ranks)]
+    ranks: Vec<RangeInclusive<u16>>,
 }
 
 impl Args {
-    pub fn run(mut self) -> Result<String> {
+    pub fn run(self) -> Result<String> {
         let trace = file::read(&self.file).map_err(|fault| format!("{:?} {fault}", self.file))?;
         let summary = summary::Summary::of(&trace);
-        if self.ranks.is_empty() {
-            self.ranks = trace.keys().take(1).copied().chain([summary.slowest()]).collect();
-            self.ranks.dedup();
+        let mut ranks = Vec::from_iter(self.ranks.into_iter().flatten().map(usize::from));
+        if ranks.is_empty() {
+            ranks.extend(trace.keys().take(1).copied().chain([summary.slowest()]));
+            ranks.dedup();
         }
-        let (what, picture) = picture::draw(&trace, &self.ranks, self.step)?;
+        let (what, picture) = picture::draw(&trace, &ranks, self.step)?;
         let path = self.svg.unwrap_or_else(|| self.file.with_added_extension("svg"));
         let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
         if identity(&path).is_some_and(|file| Some(file) == identity(&self.file)) {
@@ -41,5 +43,13 @@ impl Args {
         }
         fs::write(&path, picture).map_err(|cause| format!("cannot write {path:?}: {cause}"))?;
         Ok(format!("{summary}drew {what} in {path:?}\n"))
+    }
+}
+
+fn run_of_ranks(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
+        _ => Err("expected ranks, such as 0,4 or 0-3"),
     }
 }

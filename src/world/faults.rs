@@ -1,0 +1,58 @@
+//! The words for calls that do not go together. The CPU's transports find those themselves, and the hub
+//! finds them for NCCL.
+
+use std::fmt::Display;
+
+use crate::error::{Error, error, who_did_what};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Send,
+    Receive,
+}
+
+/// A call as messages place it. Only collectives are numbered.
+pub(crate) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
+    match number {
+        Some(number) => format!("{call}, #{number} on group {group:?}"),
+        None => format!("{call} on group {group:?}"),
+    }
+}
+
+/// `calls` describes that of each of `ranks`.
+pub(crate) fn calls_differ(
+    number: u64,
+    group: &str,
+    ranks: &[usize],
+    calls: impl Iterator<Item: Display>,
+) -> Error {
+    let deeds = ranks.iter().zip(calls).map(|(&rank, call)| (rank, format!("called {call}")));
+    error!(Mismatch, "collective #{number} on group {group:?} differs: {}", who_did_what(deeds))
+}
+
+pub(crate) fn amounts_differ(
+    group: &str,
+    [from, to]: [usize; 2],
+    [sent, wanted]: [&str; 2],
+) -> Error {
+    error!(Mismatch, "on group {group:?}, rank {from} sent {sent}, but rank {to} expected {wanted}")
+}
+
+/// For a transfer whose `peer` waits in turn: in this half of a transfer, or else in a collective.
+pub(crate) fn deadlock(
+    [rank, peer]: [usize; 2],
+    call: impl Display,
+    half: Option<Direction>,
+) -> Error {
+    let theirs = match half {
+        None => "is in a collective",
+        Some(Direction::Send) => "is sending to it too; use send_recv to swap",
+        Some(Direction::Receive) => "is receiving from it too; use send_recv to swap",
+    };
+    error!(Mismatch, "rank {rank} waits for rank {peer} in {call}, but rank {peer} {theirs}")
+}
+
+pub(crate) fn left_behind([rank, gone]: [usize; 2], call: impl Display) -> Error {
+    error!(RankFailed, "rank {gone} left the job while rank {rank} waited for it in {call}")
+        .blaming(gone)
+}

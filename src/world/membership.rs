@@ -1,0 +1,139 @@
+//! What all handles of a [`World`](super::World) share, from joining the job to the goodbye.
+
+use std::any::Any;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::env::{Carrier, Placement};
+use super::host::{self, Hosts};
+use super::hotline::Hotline;
+use super::hub::Hub;
+use super::link::Link;
+use super::roster::Roster;
+use super::timeline::Timeline;
+use super::wire::{self, Meeting};
+use crate::error::Result;
+use crate::net::Token;
+
+pub(super) struct Membership {
+    pub place: Placement,
+    pub timeout: Duration,
+    pub link: Arc<Link>,
+    /// Held by rank 0, or by all ranks if they are threads.
+    pub hub: Option<Arc<Hub>>,
+    /// `None` in a world of one.
+    pub network: Option<Network>,
+    pub hosts: Hosts,
+    pub hotline: Option<Hotline>,
+    #[cfg(feature = "mpi")]
+    pub mpi: Option<super::mpi::Session>,
+    /// What transports keep for the life of the job. It is dropped just after the goodbye.
+    pub tenants: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+}
+
+/// What a rank needs to talk to others directly.
+#[derive(Clone, Copy)]
+pub(crate) struct Network {
+    /// Where this rank listens. On rank 0's host that may be every address.
+    pub ip: IpAddr,
+    /// The address by which this rank reaches rank 0's host.
+    pub first_host: IpAddr,
+    pub token: Token,
+    pub carrier: Carrier,
+}
+
+impl Membership {
+    /// It takes all ranks to be on one host, until it learns better.
+    pub fn new(
+        place: Placement,
+        timeout: Duration,
+        link: Arc<Link>,
+        hub: Option<Arc<Hub>>,
+        network: Option<Network>,
+    ) -> Self {
+        Self {
+            hosts: Hosts::new(place, &vec![0; place.size]),
+            hotline: None,
+            #[cfg(feature = "mpi")]
+            mpi: None,
+            tenants: Mutex::default(),
+            place,
+            timeout,
+            link,
+            hub,
+            network,
+        }
+    }
+
+    /// Returns once all ranks have come.
+    fn learn_hosts(&mut self) -> Result<()> {
+        let all = Vec::from_iter(0..self.place.size);
+        let purpose = match self.network.map(|network| network.carrier) {
+            None | Some(Carrier::Nearest) => "join the job".into(),
+            Some(other) => format!("join the job with the transport {other:?}"),
+        };
+        self.hosts =
+            Hosts::new(self.place, &self.meet(&all, purpose, &host::identity()?, self.timeout)?);
+        if self.hosts.of_rank.contains(&1) {
+            self.link.note_several_hosts();
+        }
+        Ok(())
+    }
+
+    /// Rank 0 makes the file before the meeting, so the others find it afterwards.
+    pub fn introduce(&mut self) -> Result<()> {
+        let Placement { rank, size, .. } = self.place;
+        if rank == 0 {
+            let file = Timeline::create(&self.link, size)?;
+            self.hub.iter().zip(file).for_each(|(hub, file)| hub.keep_trace(file));
+        }
+        self.learn_hosts()?;
+        if rank == 0 {
+            Ok(())
+        } else {
+            Timeline::open(&self.link, rank, size, self.hosts.of_rank[rank] == 0).map(drop)
+        }
+    }
+
+    pub fn meet<T>(
+        &self,
+        members: &[usize],
+        purpose: String,
+        note: &T,
+        timeout: Duration,
+    ) -> Result<Vec<T>>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let meeting = Meeting { members: members.to_vec(), purpose, note: wire::encode(note)? };
+        self.link.meet(meeting, timeout)?.iter().map(|note| wire::decode(note)).collect()
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.link.fail_by_itself("panicked");
+        }
+        self.link.timeline.get().inspect(|timeline| timeline.flush(&self.link));
+        self.link.say_goodbye();
+        self.tenants.lock().clear();
+        #[cfg(feature = "mpi")]
+        if let Some(mpi) = self.mpi.take()
+            && self.link.outlast(&Vec::from_iter(0..self.place.size), self.timeout)
+        {
+            mpi.end();
+        }
+        self.link.hang_up();
+        // The others lose their watch on each other when the hub stops.
+        if let Some(hub) = self.hub.take().and_then(Arc::into_inner) {
+            hub.wait(Roster::all_left, Instant::now() + self.timeout);
+        }
+    }
+}
