@@ -32,6 +32,8 @@ pub enum ErrorKind {
     System,
     /// A checkpoint or a file of weights is missing or damaged, or does not fit the model.
     BadFile,
+    /// The program's own code failed; see [`Error::other`].
+    Other,
 }
 
 /// A failure, as a sentence with a [kind](Error::kind).
@@ -52,6 +54,16 @@ pub struct Error {
 }
 
 impl Error {
+    /// A failure of your own, to return from a unit's closure, an optimizer or a hook.
+    ///
+    /// ```
+    /// let error = "four".parse::<u32>().map_err(devicemesh::Error::other).unwrap_err();
+    /// assert_eq!(error.kind(), devicemesh::ErrorKind::Other);
+    /// ```
+    pub fn other(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Other, message)
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = message.to_string().into();
         Self { kind, rank: None, message }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,10 @@ def require(holds: bool, finding: str) -> None:
     print(f"  {'ok' if holds else 'FAILED'}: {finding}", flush=True)
     if not holds:
         sys.exit(1)
+
+
+def code_blocks(page: Path, language: str) -> list[str]:
+    return re.findall(rf"^```{language}\b.*?\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def example(name: str, flags: str = "") -> list[str]:

@@ -1,12 +1,9 @@
 """Two hosts under the launchers that clusters have, and the long campaigns of faults."""
 
-import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from . import example, output, python_with, require
 from .hosts import Hosts, make_hosts
@@ -45,18 +42,15 @@ def two_hosts_torchrun(_sample: bool) -> None:
         require(same and again.count("step 1 ") > 1, "torchrun restarts a job that lost a rank")
 
 
-def mpirun(hosts: Hosts, folder: str, command: list[str]) -> str:
-    agent = Path(folder, "to-b")
-    agent.write_text(f'#!/bin/sh\nshift\nexec {" ".join(hosts.on(1))} sh -c "$*"\n')
-    agent.chmod(0o755)
-    flags = f"--allow-run-as-root --host a:4,b:4 --bind-to none --mca plm_rsh_agent {agent}"
-    flags += " --mca mpi_yield_when_idle 1 -x MASTER_ADDR=a"
-    return output(*hosts.on(0), "mpirun", *flags.split(), *command)
+def mpirun(hosts: Hosts, command: list[str]) -> str:
+    flags = ["--host", "a:4,b:4", "--bind-to", "none", "-x", "MASTER_ADDR=a"]
+    with hosts.open_mpi() as open_mpi:
+        return output(*hosts.on(0), *open_mpi, "mpirun", *flags, *command)
 
 
 def two_hosts_mpirun(_sample: bool) -> None:
-    with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
-        compare("mpirun", lambda command: mpirun(hosts, folder, command))
+    with make_hosts(2) as hosts:
+        compare("mpirun", lambda command: mpirun(hosts, command))
 
 
 def two_hosts_over_mpi(_sample: bool) -> None:
@@ -68,7 +62,7 @@ def two_hosts_over_mpi(_sample: bool) -> None:
         with_mpi = shutil.copy(program, folder)
         output(*build)
         texts = (
-            mpirun(hosts, folder, ["env", "DEVICEMESH_TRANSPORT=mpi", with_mpi, *flags]),
+            mpirun(hosts, ["env", "DEVICEMESH_TRANSPORT=mpi", with_mpi, *flags]),
             output(program, *flags),
         )
     theirs, ours = ([float(number) for number in re.findall(r"(?:loss|norm) (\S+)", text)] for text in texts)
@@ -76,49 +70,10 @@ def two_hosts_over_mpi(_sample: bool) -> None:
     require(gap < 1e-5, f"over MPI, losses and norms are within {gap:.1e} of those on one host")
 
 
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost=a(10.0.0.1)
-AuthInfo=socket={0}/munge
-SlurmUser=root
-StateSaveLocation={0}/state
-SlurmdSpoolDir={0}/spool-%n
-SlurmctldPidFile={0}/controller.pid
-SlurmdPidFile={0}/%n.pid
-ProctrackType=proctrack/linuxproc
-SlurmdParameters=config_overrides
-NodeName=a NodeAddr=10.0.0.1 CPUs=4
-NodeName=b NodeAddr=10.0.0.2 CPUs=4
-PartitionName=all Nodes=ALL Default=YES
-"""
-
-
 def two_hosts_srun(_sample: bool) -> None:
-    require(bool(shutil.which("slurmd")) and os.geteuid() == 0, "this is root, and has Debian's slurm-wlm")
-    with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
-        Path(folder, "slurm.conf").write_text(SLURM_CONF.format(folder))
-        Path(folder, "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        output("mungekey", "--keyfile", f"{folder}/key")
-        files = " ".join(f"--{name}-file {folder}/{name}" for name in ("key", "pid", "seed"))
-        on = [[*hosts.on(host), "env", f"SLURM_CONF={folder}/slurm.conf"] for host in (0, 1)]
-        services = [
-            (0, f"munged -Ff --socket {folder}/munge {files}"),
-            (0, "slurmctld -D"),
-            (0, "slurmd -D"),
-            (1, "slurmd -D"),
-        ]
-        with open(Path(folder, "log"), "w") as log:
-            daemons = [subprocess.Popen([*on[host], *words.split()], stderr=log) for host, words in services]
-        try:
-            srun = [*on[0], "timeout", "120", "srun", "--quiet", "--nodes=2", "--ntasks-per-node=4"]
-            compare("srun", lambda command: output(*srun, *command))
-        except subprocess.CalledProcessError:
-            print(Path(folder, "log").read_text())
-            raise
-        finally:
-            for daemon in reversed(daemons):
-                daemon.terminate()
-                daemon.wait()
+    with make_hosts(2) as hosts, hosts.slurm() as slurm:
+        srun = [*hosts.on(0), *slurm, "srun", "--quiet", "--nodes=2", "--ntasks-per-node=4"]
+        compare("srun", lambda command: output(*srun, *command))
 
 
 def faults(_sample: bool) -> None:

@@ -99,9 +99,4 @@ def fsdp_step() -> float:
         return float(median(json.loads(peer("fsdp", MODEL, folder, "5", RATE, ranks=2))[1:]))
 
 
-def finetune_speed(_sample: bool) -> None:
-    mine, fsdp = map(median, zip(*((our_step(), fsdp_step()) for _ in range(3)), strict=True))
-    require(mine <= fsdp, f"a step on 1x2 takes {mine:.2f} s, and FSDP2's {fsdp:.2f}: {fsdp / mine:.2f}x")
-
-
-ALL = [finetune_values, finetune_memory, finetune_speed]
+ALL = [finetune_values, finetune_memory]

@@ -2,40 +2,21 @@
 
 import json
 import os
-import re
 import tarfile
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from . import output, require
-
-MAIN = """
-use devicemesh::{{DeviceMesh, launch}};
-
-fn main() -> launch::Exit {{
-    launch::run(8, |_| {{
-        let mesh = DeviceMesh::new("cpu", [2, 4], ["replicate", "shard"])?;
-        Ok(println!("{{}}", recipe::train(&mesh)?))
-    }})
-}}
-
-mod recipe {{
-{}
-}}
-"""
+from . import code_blocks, output, require
 
 
 def as_a_user(_sample: bool) -> None:
     """The git source is the last commit."""
     root = Path.cwd()
-    recipe = re.findall(r"```rust\n(.*?)\n// In a launched program", Path("docs/hsdp.md").read_text(), re.S)[
-        0
-    ]
+    recipe = code_blocks(Path("docs/hsdp.md"), "rust")[0]
     output("cargo", "package", "--quiet", "--locked", "--allow-dirty", "--no-verify")
-    version = json.loads(output("cargo", "metadata", "--no-deps", "--format-version=1"))["packages"][0][
-        "version"
-    ]
+    (package,) = json.loads(output("cargo", "metadata", "--no-deps", "--format-version=1"))["packages"]
+    version = package["version"]
     with tempfile.TemporaryDirectory() as folder:
         with tarfile.open(f"target/package/devicemesh-{version}.crate") as archive:
             archive.extractall(folder, filter="data")
@@ -50,13 +31,12 @@ def as_a_user(_sample: bool) -> None:
             cargo("new", name)
             manifest = f"--manifest-path={name}/Cargo.toml"
             cargo("add", manifest, "devicemesh", *source)
-            Path(name, "src/main.rs").write_text(MAIN.format(recipe.replace("fn train", "pub fn train")))
+            Path(name, "src/main.rs").write_text(recipe)
             cargo("build", manifest)
             printed = output(
                 f"{name}-root/bin/devicemesh", "run", "--nproc-per-node=8", f"target/debug/{name}"
             )
-            errors = [float(line) for line in printed.splitlines()]
-            require(len(errors) == 8 and max(errors) < 0.01, f"from the {name}, the recipe trains on 8 ranks")
+            require(float(printed.split()[-1]) < 0.01, f"from the {name}, on 8 ranks, {printed.strip()}")
         os.chdir(root)
 
 

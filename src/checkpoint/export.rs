@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 
 use super::files::attempt;
-use super::save::{Form, file_names, save};
+use super::save::{Form, file_names, save, stage};
 use super::staging::{self, PARTIAL, Staging, with_suffix};
-use super::{State, all_succeed, is_first};
+use super::{State, all_succeed};
 use crate::device::DType;
 use crate::error::{Result, ensure};
 use crate::mesh::DeviceMesh;
@@ -59,10 +59,10 @@ impl Export {
         let (mesh, state) = (model.mesh(), self.state(model));
         let target = self.target(mesh)?;
         let blocks = state.memory.weights();
-        let tried = file_names(&state, &blocks, self.dtype).and_then(|names| {
-            if is_first(mesh) { self.begin(&target, &names).map(drop) } else { Ok(()) }
-        });
-        all_succeed(mesh, PURPOSE, tried)
+        let purpose = format!("{PURPOSE} as {}", self.dtype);
+        let names = all_succeed(mesh, &purpose, file_names(&state, &blocks, self.dtype))?;
+        let parent = target.parent().unwrap_or(&target);
+        stage(mesh, &purpose, parent, || self.begin(&target, &names)).map(drop)
     }
 
     /// Writes the folder.

@@ -11,6 +11,7 @@ use super::write::{self, Writer};
 use super::{State, all_succeed, index, is_first, together};
 use crate::device::DType;
 use crate::error::{Error, Result, ensure, error};
+use crate::mesh::DeviceMesh;
 use crate::model::Phase;
 
 #[derive(Clone, Copy, Debug)]
@@ -46,21 +47,7 @@ pub(super) fn save(
     };
     let (names, writer) = all_succeed(mesh, &purpose, prepare())?;
 
-    let staging = is_first(mesh).then(|| begin(&names)).transpose();
-    let name = staging.as_ref().map(|staging| {
-        staging.as_ref().and_then(|staging| staging.folder().file_name()).map(ToOwned::to_owned)
-    });
-    let folder = parent.join(
-        together(mesh, &purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default(),
-    );
-    let staging = staging?;
-    // Even a rank with nothing to write must be able to load this later.
-    all_succeed(
-        mesh,
-        &purpose,
-        files::open(&folder.join(staging::LIST)).map_err(|cause| unshared(&cause)),
-    )?;
-
+    let (folder, staging) = stage(mesh, &purpose, parent, || begin(&names))?;
     let written = together(mesh, &purpose, writer.write(&folder))?.into_iter().flatten().collect();
     let finish = |staging: Staging| {
         blocks
@@ -84,6 +71,30 @@ pub(super) fn save(
     };
     all_succeed(mesh, &purpose, staging.map_or(Ok(()), finish))?;
     Ok(folder.with_extension(""))
+}
+
+/// The first rank calls `begin`, and all learn the folder inside `parent` that it has made.
+pub(super) fn stage(
+    mesh: &DeviceMesh,
+    purpose: &str,
+    parent: &Path,
+    begin: impl FnOnce() -> Result<Staging>,
+) -> Result<(PathBuf, Option<Staging>)> {
+    let staging = is_first(mesh).then(begin).transpose();
+    let name = staging.as_ref().map(|staging| {
+        staging.as_ref().and_then(|staging| staging.folder().file_name()).map(ToOwned::to_owned)
+    });
+    let folder = parent.join(
+        together(mesh, purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default(),
+    );
+    let staging = staging?;
+    // Even a rank with nothing to write must be able to load this later.
+    all_succeed(
+        mesh,
+        purpose,
+        files::open(&folder.join(staging::LIST)).map_err(|cause| unshared(&cause)),
+    )?;
+    Ok((folder, staging))
 }
 
 fn unshared(cause: &Error) -> Error {

@@ -62,7 +62,7 @@ pub enum Tail {
 }
 
 /// The settings of a [`Sampler`], which must be the same on every rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SamplerConfig {
     seed: Option<u64>,
     tail: Tail,

@@ -56,6 +56,7 @@ impl Buckets {
             memory: replica
                 .plan
                 .buckets()
+                .iter()
                 .map(|bucket| allocate(bucket.bytes()))
                 .collect::<Result<_>>()?,
             flights: Vec::new(),
@@ -96,7 +97,8 @@ impl Buckets {
                 kernels::zero(memory.view_mut().slice(replica.place_of(param).1)?)?;
             }
             let launched = Stamp::now(replica.mesh.device())?;
-            let reduction = self.hook.start(&replica.group, bucket, memory)?;
+            let reduction =
+                self.hook.start(&replica.group, &replica.plan.buckets()[bucket], memory)?;
             // The group keeps its order, so this runs when all that the hook has started has ended.
             let reduced = replica.group.start(Pending::ready(None), |channel, end| {
                 channel.stamp().map(|stamp| *end = Some(stamp))

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Bucket;
 use crate::comm::{Call, Group, Kind, Pending, ReduceOp};
 use crate::device::{Buffer, DType, kernels};
 use crate::error::Result;
@@ -13,13 +14,13 @@ use crate::error::Result;
 /// Takes the place of the all-reduce of each bucket.
 ///
 /// ```
-/// use devicemesh::ddp::{CommHook, Reduction};
+/// use devicemesh::ddp::{Bucket, CommHook, Reduction};
 /// use devicemesh::{Buffer, Group, ReduceOp, Result};
 ///
 /// struct Counted(usize);
 ///
 /// impl CommHook for Counted {
-///     fn start(&mut self, group: &Group, _bucket: usize, gradients: Buffer) -> Result<Reduction> {
+///     fn start(&mut self, group: &Group, _bucket: &Bucket, gradients: Buffer) -> Result<Reduction> {
 ///         self.0 += gradients.len();
 ///         Ok(group.start_all_reduce(gradients, ReduceOp::Sum).into())
 ///     }
@@ -31,7 +32,7 @@ pub trait CommHook: Send {
     ///
     /// If a step reduces more than once, the first rank's `gradients` include the earlier result. So
     /// with a hook that is not a sum, accumulate under [`no_sync`](crate::DataParallel::no_sync).
-    fn start(&mut self, group: &Group, bucket: usize, gradients: Buffer) -> Result<Reduction>;
+    fn start(&mut self, group: &Group, bucket: &Bucket, gradients: Buffer) -> Result<Reduction>;
 }
 
 /// The rest of a bucket's reduction, which is done when the step needs the sum.
@@ -57,8 +58,8 @@ impl fmt::Debug for Reduction {
     }
 }
 
-fn start_sum(group: &Group, bucket: usize, data: Buffer) -> Pending<Buffer> {
-    let name = format!("bucket {bucket}");
+fn start_sum(group: &Group, bucket: &Bucket, data: Buffer) -> Pending<Buffer> {
+    let name = format!("bucket {}", bucket.number());
     group.start(Pending::ready(data), move |channel, data| {
         channel.run(Call::in_place(Kind::AllReduce(ReduceOp::Sum), data.view_mut()).of_unit(&name))
     })
@@ -68,7 +69,7 @@ fn start_sum(group: &Group, bucket: usize, data: Buffer) -> Pending<Buffer> {
 pub(super) struct Plain;
 
 impl CommHook for Plain {
-    fn start(&mut self, group: &Group, bucket: usize, gradients: Buffer) -> Result<Reduction> {
+    fn start(&mut self, group: &Group, bucket: &Bucket, gradients: Buffer) -> Result<Reduction> {
         Ok(start_sum(group, bucket, gradients).into())
     }
 }
@@ -94,8 +95,14 @@ impl Compress {
 }
 
 impl CommHook for Compress {
-    fn start(&mut self, group: &Group, bucket: usize, mut gradients: Buffer) -> Result<Reduction> {
-        let kept = self.idle.lock().remove(&bucket);
+    fn start(
+        &mut self,
+        group: &Group,
+        bucket: &Bucket,
+        mut gradients: Buffer,
+    ) -> Result<Reduction> {
+        let number = bucket.number();
+        let kept = self.idle.lock().remove(&number);
         let mut narrow =
             kept.map_or_else(|| Buffer::zeros(group.device(), self.dtype, gradients.len()), Ok)?;
         // Divided first, so that the sum cannot overflow; by a power of two, which is undone exactly.
@@ -105,7 +112,7 @@ impl CommHook for Compress {
         Ok(Reduction::new(move || {
             let narrow = sum.wait()?;
             kernels::cast(gradients.view_mut(), narrow.view(), divisor.recip())?;
-            idle.lock().insert(bucket, narrow);
+            idle.lock().insert(number, narrow);
             Ok(gradients)
         }))
     }

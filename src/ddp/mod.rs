@@ -55,7 +55,7 @@ use crate::model::{
 ///     Linear::new(&mut units, unit, name, 512, 512);
 /// }
 /// let model = Ddp::new(&DeviceMesh::new("cpu", [1], ["dp"])?, units, DdpConfig::default())?;
-/// let buckets = Vec::from_iter(model.plan().buckets().map(|bucket| bucket.params().join(" ")));
+/// let buckets = Vec::from_iter(model.plan().buckets().iter().map(|bucket| bucket.params().join(" ")));
 /// assert_eq!(buckets, ["third.weight third.bias", "second.weight second.bias first.weight first.bias"]);
 /// # Ok::<(), devicemesh::Error>(())
 /// ```
@@ -115,7 +115,7 @@ impl Ddp {
     pub fn segments(&self) -> Vec<Vec<UnitId>> {
         let units =
             |segment: &Segment| segment.indices().map(|unit| self.units().unit_id(unit)).collect();
-        self.plan().segments().map(units).collect()
+        self.plan().segments().iter().map(units).collect()
     }
 
     /// The times of each bucket in the last backward that has been waited for, as a step does.

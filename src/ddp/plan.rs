@@ -19,7 +19,7 @@ use crate::model::Units;
 /// use devicemesh::ddp::BucketPlan;
 ///
 /// let plan = BucketPlan::from_bytes(&[40, 70, 300, 200, 10], 100, 500);
-/// assert_eq!(Vec::from_iter(plan.buckets().map(|bucket| bucket.bytes())), [110, 500, 10]);
+/// assert_eq!(Vec::from_iter(plan.buckets().iter().map(|bucket| bucket.bytes())), [110, 500, 10]);
 /// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BucketPlan {
@@ -30,6 +30,7 @@ pub struct BucketPlan {
 /// Gradients of one type that are reduced together.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bucket {
+    number: usize,
     dtype: DType,
     bytes: usize,
     indices: Vec<usize>,
@@ -135,7 +136,9 @@ impl BucketPlan {
 
     fn cut(&mut self, buckets: impl IntoIterator<Item = Bucket>, ended: Option<Segment>) {
         let segment = self.segments.len();
-        self.buckets.extend(buckets.into_iter().map(|bucket| Bucket { segment, ..bucket }));
+        for bucket in buckets {
+            self.buckets.push(Bucket { number: self.buckets.len(), segment, ..bucket });
+        }
         self.segments.extend(ended);
     }
 
@@ -148,19 +151,24 @@ impl BucketPlan {
     }
 
     /// The buckets, in the order in which they are launched.
-    pub fn buckets(&self) -> std::slice::Iter<'_, Bucket> {
-        self.buckets.iter()
+    pub fn buckets(&self) -> &[Bucket] {
+        &self.buckets
     }
 
     /// The segments, in the order in which backward runs them.
-    pub fn segments(&self) -> std::slice::Iter<'_, Segment> {
-        self.segments.iter()
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
     }
 }
 
 impl Bucket {
     fn empty(dtype: DType) -> Self {
-        Self { dtype, bytes: 0, indices: Vec::new(), params: Vec::new(), segment: 0 }
+        Self { number: 0, dtype, bytes: 0, indices: Vec::new(), params: Vec::new(), segment: 0 }
+    }
+
+    /// Its place among the [buckets](BucketPlan::buckets).
+    pub fn number(&self) -> usize {
+        self.number
     }
 
     /// Its size.
@@ -213,7 +221,7 @@ impl Segment {
 impl fmt::Display for BucketPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("bucket  segment        size  parameters")?;
-        for (index, Bucket { bytes, indices, params, segment, .. }) in self.buckets().enumerate() {
+        for Bucket { number, bytes, indices, params, segment, .. } in &self.buckets {
             let size = match *bytes {
                 ..1024 => format!("{bytes} B"),
                 1024..1_048_576 => format!("{:.1} KiB", *bytes as f64 / 1024.0),
@@ -224,7 +232,7 @@ impl fmt::Display for BucketPlan {
                 true => Vec::from_iter(indices.iter().map(|index| format!("#{index}"))),
                 false => Vec::from_iter(params.iter().map(|name| name.escape_debug().to_string())),
             };
-            write!(f, "\n{index:6}  {segment:7}  {size:>10}  {}", names.join(", "))?;
+            write!(f, "\n{number:6}  {segment:7}  {size:>10}  {}", names.join(", "))?;
         }
         Ok(())
     }

@@ -90,7 +90,7 @@ impl Reducer {
             round.in_order += 1;
         }
         // A segment has ended when the first bucket that is not ready belongs to a later one.
-        let planned = self.replica.plan.buckets().as_slice();
+        let planned = self.replica.plan.buckets();
         match planned.get(round.in_order) {
             Some(next) => {
                 self.launch(planned.partition_point(|bucket| bucket.segment() < next.segment()))
@@ -150,7 +150,7 @@ impl Reducer {
             reduces,
             start: Stamp::now(mesh.device())?,
             ended: vec![false; units.units().len()],
-            missing: plan.buckets().map(|bucket| bucket.indices().len()).collect(),
+            missing: plan.buckets().iter().map(|bucket| bucket.indices().len()).collect(),
             ready: vec![None; plan.buckets().len()],
             in_order: 0,
         });

@@ -24,7 +24,7 @@ pub(super) struct Replica {
 impl Replica {
     pub fn new(mesh: &DeviceMesh, group: Group, units: Units, plan: BucketPlan) -> Self {
         let mut places = vec![None; units.units().len()];
-        for (index, bucket) in plan.buckets().enumerate() {
+        for (index, bucket) in plan.buckets().iter().enumerate() {
             let mut end = 0;
             for &unit in bucket.indices() {
                 let start = end;
@@ -49,10 +49,7 @@ impl Replica {
     }
 
     pub fn params_in(&self, bucket: usize) -> impl Iterator<Item = &Param> {
-        self.plan.buckets().as_slice()[bucket]
-            .indices()
-            .iter()
-            .flat_map(|&unit| self.units.trainable_of(unit))
+        self.plan.buckets()[bucket].indices().iter().flat_map(|&unit| self.units.trainable_of(unit))
     }
 
     /// Fails the job, since the other ranks count on this bucket.

@@ -42,7 +42,7 @@ type RestartHook = Box<dyn Fn(&Error, usize) + Send>;
 
 impl Job {
     /// The most ranks that one host may start. More is surely a typing error, and a costly one.
-    pub const MAX_RANKS: usize = 1024;
+    pub const MAX_RANKS_PER_NODE: usize = 1024;
 
     /// One rank of `program`, which is looked up on `PATH` unless it has a slash.
     pub fn new(program: impl Into<OsString>) -> Self {
@@ -70,7 +70,7 @@ impl Job {
         self
     }
 
-    /// How many ranks to start on this host, from 1 to [`Job::MAX_RANKS`].
+    /// How many ranks to start on this host, from 1 to [`Job::MAX_RANKS_PER_NODE`].
     pub fn ranks(self, ranks: usize) -> Self {
         Self { ranks, ..self }
     }
@@ -135,7 +135,7 @@ impl Job {
     }
 
     fn check(&self) -> Result<()> {
-        let (ranks, max) = (self.ranks, Self::MAX_RANKS);
+        let (ranks, max) = (self.ranks, Self::MAX_RANKS_PER_NODE);
         ensure!((1..=max).contains(&ranks), "cannot start {ranks} ranks: a host runs 1 to {max}");
         let (nodes, max) = (self.nodes, world::MAX_RANKS);
         ensure!((1..=max).contains(&nodes), "a job has 1 to {max} hosts, not {nodes}");

@@ -186,7 +186,7 @@ impl DeviceMesh {
         self.layout.ranks()
     }
 
-    /// This rank's number in the job.
+    /// This rank's number in the job, on a slice too. For its place there, see [`dim_rank`](Self::dim_rank).
     pub fn rank(&self) -> usize {
         self.world.rank()
     }

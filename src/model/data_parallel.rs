@@ -5,8 +5,8 @@ use std::time::Duration;
 use ndarray::ArrayD;
 
 use super::{
-    BufferId, Common, Gradient, Grads, LentBuffer, ParamId, Params, Sealed, Shard, UnitId, Units,
-    replicas,
+    BufferId, Common, Gradient, Grads, LentBuffer, Param, ParamId, Params, Sealed, Shard, UnitId,
+    Units, replicas,
 };
 use crate::comm::{Call, Kind};
 use crate::device::{Buffer, DType, View};
@@ -159,19 +159,9 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// A copy of a whole parameter. Under HSDP, all ranks call it.
     fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
         let described = self.units().param(param)?;
-        let unit = described.unit_index();
-        let (part, mine) = (self.held(unit), self.master(unit)?);
-        let values = match &part.group {
-            None => mine.view().slice(described.range.clone())?.to_vec()?,
-            Some(group) => {
-                let mut whole = Buffer::zeros(group.device(), DType::F32, part.whole_len())?;
-                group.run(
-                    Call::new(Kind::AllGather, mine.view(), whole.view_mut())
-                        .of_unit(described.name()),
-                )?;
-                whole.view().slice(described.range.clone())?.to_vec()?
-            }
-        };
+        let values = with_whole_unit(self, described, |whole| {
+            whole.slice(described.range.clone())?.to_vec()
+        })?;
         ArrayD::from_shape_vec(described.shape(), values).map_err(|_| described.wrong_axes())
     }
 
@@ -215,6 +205,19 @@ pub trait DataParallel: Sealed + Send + Sync {
 
     /// Completes the gradients' reduction, lends each shard that has one to `update`, and clears them.
     fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()>;
+}
+
+/// Lends the `f32` weights of the unit that has `param`, past the strategy's schedule.
+pub(super) fn with_whole_unit<T>(
+    model: &(impl DataParallel + ?Sized),
+    param: &Param,
+    read: impl FnOnce(View<'_>) -> Result<T>,
+) -> Result<T> {
+    let (part, mine) = (model.held(param.unit_index()), model.master(param.unit_index())?);
+    let Some(group) = &part.group else { return read(mine.view()) };
+    let mut whole = Buffer::zeros(group.device(), DType::F32, part.whole_len())?;
+    group.run(Call::new(Kind::AllGather, mine.view(), whole.view_mut()).of_unit(param.name()))?;
+    read(whole.view())
 }
 
 fn lend<T>(

@@ -1,50 +1,62 @@
 //! Checking that replicas still have the same weights.
 
+use super::data_parallel::with_whole_unit;
 use super::{DataParallel, Param};
 use crate::comm::Group;
+use crate::device::View;
 use crate::error::{Error, Ranks, Result, error};
 
 pub(super) fn check(model: &(impl DataParallel + ?Sized)) -> Result<()> {
     let (mesh, units) = (model.mesh(), model.units());
-    let of_my_part = |param: &Param| {
-        let (unit, mut crc) = (param.unit_index(), crc32fast::Hasher::new());
-        let (weights, mine) = (model.master(unit)?, param.within(&model.held(unit).range));
-        weights.view().slice(mine)?.read_in_pieces(|piece| {
-            crc.update(bytemuck::cast_slice(piece));
-            Ok(())
-        })?;
-        Ok(crc.finalize())
-    };
     // Ranks that hold other parts have seen nothing, so all hear of a difference.
     let earliest = |ranks: &[usize], finding: Option<Error>| -> Result<_> {
         Ok(mesh.world().meet(ranks, "compare replicas", &finding)?.into_iter().flatten().next())
     };
-    let found = model.twins().map(|twins| compare(twins, units.params().iter(), of_my_part));
-    let mut finding = earliest(&mesh.members(), found.transpose()?.flatten())?;
+    let of_my_part = |param| {
+        let unit = Param::unit_index(param);
+        let mine = param.within(&model.held(unit).range);
+        Ok((param, hash(model.master(unit)?.view().slice(mine)?)?))
+    };
+    let found = model.twins().map(|twins| {
+        compare(twins, &units.params().iter().map(of_my_part).collect::<Result<Vec<_>>>()?)
+    });
+    let finding = earliest(&mesh.members(), found.transpose()?.flatten())?;
+    let Some(group) = units.tensor_group.as_ref().filter(|group| group.size() > 1) else {
+        return finding.map_or(Ok(()), Err);
+    };
+    // This comes first, or a rank that only gathers a stray shard would be blamed for it.
+    earliest(group.ranks(), finding)?.map_or(Ok(()), Err)?;
 
-    if let Some(group) = &units.tensor_group {
-        // Members whose split parameters differ in size cut the others in different places.
-        let of_all = |param: &Param| {
-            Ok(crc32fast::hash(bytemuck::cast_slice(&Vec::from_iter(model.read(param.id())?))))
-        };
-        let found = compare(group, units.params().iter().filter(|param| !param.is_split), of_all)?;
-        finding = earliest(group.ranks(), finding.or(found))?;
+    // Members whose split parameters differ in size cut the others in different places.
+    let mut hashes = Vec::new();
+    for unit in 0..units.units().len() {
+        let mut unsplit = units.params_of(unit).filter(|param| !param.is_split).peekable();
+        let Some(&first) = unsplit.peek() else { continue };
+        with_whole_unit(model, first, |whole| {
+            unsplit.try_for_each(|param| {
+                hash(whole.slice(param.range.clone())?).map(|hash| hashes.push((param, hash)))
+            })
+        })?;
     }
-    finding.map_or(Ok(()), Err)
+    compare(group, &hashes)?.map_or(Ok(()), Err)
 }
 
-/// The first parameter whose `hash` is not the same on all `twins`.
-fn compare<'a>(
-    twins: &Group,
-    params: impl Iterator<Item = &'a Param> + Clone,
-    hash: impl Fn(&Param) -> Result<u32>,
-) -> Result<Option<Error>> {
-    let mine = params.clone().map(|param| hash(param).map(u32::cast_signed));
-    let mine = mine.collect::<Result<Vec<_>>>()?;
+fn hash(weights: View<'_>) -> Result<i32> {
+    let mut crc = crc32fast::Hasher::new();
+    weights.read_in_pieces(|piece| {
+        crc.update(bytemuck::cast_slice(piece));
+        Ok(())
+    })?;
+    Ok(crc.finalize().cast_signed())
+}
+
+/// The first parameter whose hash is not the same on all `twins`.
+fn compare(twins: &Group, hashes: &[(&Param, i32)]) -> Result<Option<Error>> {
+    let mine = Vec::from_iter(hashes.iter().map(|&(_, hash)| hash));
     let mut all = vec![0; mine.len() * twins.size()];
     twins.all_gather(&mine, &mut all)?;
     let column = |at| Vec::from_iter(all.iter().copied().skip(at).step_by(mine.len()));
-    Ok(params.enumerate().find_map(|(at, param)| difference(param, twins, &column(at))))
+    Ok(hashes.iter().enumerate().find_map(|(at, (param, _))| difference(param, twins, &column(at))))
 }
 
 /// Blames those that are not in the majority, or in a tie, not with the earliest rank.

@@ -48,10 +48,10 @@ impl SgdConfig {
         Self { weight_decay, ..self }
     }
 
-    /// Uses Nesterov's momentum, which needs a momentum and no dampening.
+    /// Whether to use Nesterov's momentum, which needs a momentum and no dampening.
     #[must_use]
-    pub fn nesterov(self) -> Self {
-        Self { nesterov: true, ..self }
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
     }
 }
 

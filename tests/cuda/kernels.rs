@@ -75,7 +75,7 @@ gpu_tests! {
 
     fn optimizers_bit_for_bit() {
         let sgd = SgdConfig::default().weight_decay(0.1);
-        for sgd in [None, Some(sgd), Some(sgd.momentum(0.9)), Some(sgd.momentum(0.9).nesterov())] {
+        for sgd in [None, Some(sgd), Some(sgd.momentum(0.9)), Some(sgd.momentum(0.9).nesterov(true))] {
             assert_twins(0.0, |mesh| {
                 let model = vectors(mesh, Init::Uniform { bound: 1.0 })?;
                 let mut optimizer: Box<dyn Optimizer> = match sgd {

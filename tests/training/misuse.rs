@@ -145,7 +145,11 @@ fn optimizer_settings_are_checked() {
         assert_error(AdamW::new(&model, -1.0, adamw), Invalid, "the learning rate");
         assert_error(AdamW::new(&model, 1.0, adamw.betas(0.9, 1.0)), Invalid, "betas");
         assert_error(AdamW::new(&model, 1.0, adamw)?.set_lr(f64::NAN), Invalid, "not NaN");
-        assert_error(Sgd::new(&model, 1.0, SgdConfig::default().nesterov()), Invalid, "Nesterov");
+        assert_error(
+            Sgd::new(&model, 1.0, SgdConfig::default().nesterov(true)),
+            Invalid,
+            "Nesterov",
+        );
         Ok(())
     });
 }

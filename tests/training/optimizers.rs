@@ -77,7 +77,7 @@ fn sgd_follows_its_definition() {
     on_mesh(&[3], |mesh| {
         let default = SgdConfig::default();
         let damped = default.momentum(0.8).dampening(0.25).lr_scale(0.5);
-        let nesterov = default.momentum(0.9).weight_decay(0.2).nesterov();
+        let nesterov = default.momentum(0.9).weight_decay(0.2).nesterov(true);
         check(
             mesh,
             [(default, sgd(1.0, 0.0, 0.0, 0.0, false)), (damped, sgd(0.5, 0.8, 0.25, 0.0, false))],

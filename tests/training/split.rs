@@ -2,11 +2,11 @@
 
 use devicemesh::ErrorKind::{Invalid, Mismatch};
 use devicemesh::checkpoint::{Checkpoints, Export, State};
-use devicemesh::model::{Init, Units};
-use devicemesh::{Buffer, DType, DataParallel, Ddp, DdpConfig, Hsdp, HsdpConfig};
+use devicemesh::model::{Init, Shard, Units};
+use devicemesh::{Buffer, DType, DataParallel, Ddp, DdpConfig, Hsdp, HsdpConfig, Optimizer};
 
 use crate::common::assert_error;
-use crate::support::{hsdp, on_mesh, vectors};
+use crate::support::{backward, hsdp, on_mesh, vectors};
 
 #[test]
 fn parts_start_apart_and_what_cannot_take_them_says_so() {
@@ -50,6 +50,29 @@ fn what_is_not_split_is_compared_between_the_parts() {
         model.check_replicas()?;
         model.write(whole, [tp.rank() as f32; 7].as_slice().into())?;
         assert_error(model.check_replicas(), Mismatch, "replicas differ: parameter \"b\" on rank");
+        Ok(())
+    });
+}
+
+/// Spoils the shard of one rank.
+struct Stray(bool);
+
+impl Optimizer for Stray {
+    fn update(&mut self, mut shard: Shard<'_>) -> devicemesh::Result<()> {
+        let values = vec![f32::from(self.0); shard.weights.len()];
+        shard.weights.copy_from(&values)
+    }
+}
+
+#[test]
+fn a_rank_that_only_gathers_a_stray_shard_is_not_blamed() {
+    on_mesh(&[2, 2, 2], |mesh| {
+        let (mut units, [part, whole]) = vectors([1, 7]);
+        units.split(part, mesh.group(2)?);
+        let model = hsdp(&mesh.slice([0, 1])?, units)?;
+        backward(&model, whole, &[1.0; 7])?;
+        Stray(mesh.rank() == 7).step(&model)?;
+        assert_eq!(model.check_replicas().map_err(|error| error.rank()), Err(Some(7)));
         Ok(())
     });
 }

@@ -145,6 +145,20 @@ fn ranks_with_different_files_are_told_and_a_tie_may_fill_two_parameters() {
 }
 
 #[test]
+fn a_check_finds_that_ranks_export_to_different_places() {
+    in_folder(&[2], |mesh, shared| {
+        let model = HsdpConfig::default().build(mesh, layers([2]).0)?;
+        let export = Export::new(shared.path.join(format!("disk-{}/out", mesh.rank())), DType::F32);
+        assert_error(
+            export.check(&model),
+            devicemesh::ErrorKind::System,
+            "a file system that they share",
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn an_export_locks_its_own_folder_alone() {
     in_folder(&[1], |mesh, shared| {
         let model = HsdpConfig::default().build(mesh, layers([2]).0)?;

@@ -1,7 +1,7 @@
 //! Reductions other than the plain one.
 
 use devicemesh::ErrorKind::RankFailed;
-use devicemesh::ddp::{CommHook, Compress, Reduction};
+use devicemesh::ddp::{Bucket, CommHook, Compress, Reduction};
 use devicemesh::{Buffer, DType, Ddp, Group, ReduceOp, Result};
 
 use crate::common::{assert_error, on_processes};
@@ -41,9 +41,12 @@ fn compression_rounds_to_its_precision_and_its_sum_does_not_overflow() {
 struct Largest;
 
 impl CommHook for Largest {
-    fn start(&mut self, group: &Group, bucket: usize, gradients: Buffer) -> Result<Reduction> {
-        let data =
-            if bucket == 2 { Buffer::zeros(group.device(), DType::F32, 7)? } else { gradients };
+    fn start(&mut self, group: &Group, bucket: &Bucket, gradients: Buffer) -> Result<Reduction> {
+        let data = if bucket.number() == 2 {
+            Buffer::zeros(group.device(), DType::F32, 7)?
+        } else {
+            gradients
+        };
         Ok(group.start_all_reduce(data, ReduceOp::Max).into())
     }
 }
@@ -78,7 +81,7 @@ fn a_hook_that_returns_another_buffer_fails_the_job() {
 struct Late;
 
 impl CommHook for Late {
-    fn start(&mut self, group: &Group, _bucket: usize, gradients: Buffer) -> Result<Reduction> {
+    fn start(&mut self, group: &Group, _bucket: &Bucket, gradients: Buffer) -> Result<Reduction> {
         let group = group.clone();
         Ok(Reduction::new(move || group.start_all_reduce(gradients, ReduceOp::Sum).wait()))
     }

@@ -31,7 +31,7 @@ fn reference(
 }
 
 fn indices(plan: &BucketPlan) -> Vec<&[usize]> {
-    plan.buckets().map(Bucket::indices).collect()
+    plan.buckets().iter().map(Bucket::indices).collect()
 }
 
 #[test]
@@ -41,7 +41,10 @@ fn buckets_are_pytorch_s() {
         reference(file, "bytes_in_ready_order", "params_per_bucket")
     {
         let plan = BucketPlan::from_bytes(&sizes, first_cap, cap);
-        assert_eq!(Vec::from_iter(plan.buckets().map(|bucket| bucket.indices().len())), expected);
+        assert_eq!(
+            Vec::from_iter(plan.buckets().iter().map(|bucket| bucket.indices().len())),
+            expected
+        );
     }
 }
 
@@ -52,7 +55,7 @@ fn segments_are_pytorch_s() {
         reference(file, "layer_bytes_in_forward_order", "segment_bytes_in_forward_order")
     {
         let plan = BucketPlan::from_layers(&sizes, first_cap, cap);
-        assert_eq!(Vec::from_iter(plan.segments().rev().map(Segment::bytes)), expected);
+        assert_eq!(Vec::from_iter(plan.segments().iter().rev().map(Segment::bytes)), expected);
     }
 }
 
@@ -67,14 +70,14 @@ fn odd_sizes_have_a_plan() {
     assert_eq!(indices(&BucketPlan::from_bytes(&[4, 0, 4], 0, 0)), [[0], [1], [2]]);
     assert_eq!(BucketPlan::from_bytes(&[], 1, 1), BucketPlan::default());
     let huge = BucketPlan::from_bytes(&[5, usize::MAX], usize::MAX, usize::MAX);
-    assert_eq!(Vec::from_iter(huge.buckets().map(Bucket::bytes)), [usize::MAX]);
+    assert_eq!(Vec::from_iter(huge.buckets().iter().map(Bucket::bytes)), [usize::MAX]);
 }
 
 #[test]
 fn each_type_has_its_own_buckets() {
     let plan =
         BucketPlan::from_typed_bytes(&[(F32, 4), (BF16, 8), (F32, 4), (BF16, 8), (F32, 4)], 8, 99);
-    let types = Vec::from_iter(plan.buckets().map(Bucket::dtype));
+    let types = Vec::from_iter(plan.buckets().iter().map(Bucket::dtype));
     assert_eq!(
         (indices(&plan), types),
         (vec![&[1][..], &[0, 2], &[4], &[3]], vec![BF16, F32, F32, BF16])
@@ -122,18 +125,19 @@ proptest! {
         let trained = Vec::from_iter((0..sizes.len()).rev().filter(|&layer| sizes[layer] > 0));
         for plan in [&cut, &cut.clone().uncut()] {
             prop_assert_eq!(&indices(plan).concat(), &trained);
-            prop_assert!(plan.segments().rev().flat_map(Segment::indices).eq(0..sizes.len()));
+            prop_assert!(plan.segments().iter().rev().flat_map(Segment::indices).eq(0..sizes.len()));
             for bucket in plan.buckets() {
-                let segment = plan.segments().as_slice()[bucket.segment()].indices();
+                let segment = plan.segments()[bucket.segment()].indices();
                 prop_assert!(bucket.indices().iter().all(|layer| segment.contains(layer)));
                 prop_assert_eq!(bucket.bytes(), bucket.indices().iter().map(|&layer| sizes[layer]).sum::<usize>());
             }
         }
-        prop_assert!(trained.is_empty() || cut.buckets().map(Bucket::bytes).eq(cut.segments().map(Segment::bytes)));
+        prop_assert!(trained.is_empty() || cut.buckets().iter().map(Bucket::bytes).eq(cut.segments().iter().map(Segment::bytes)));
         prop_assert_eq!(cut.clone().uncut().segments().len(), sizes.len().min(1));
-        for (at, bucket) in cut.buckets().enumerate() {
+        for (at, bucket) in cut.buckets().iter().enumerate() {
             let (limit, last) = (if at == 0 { first_cap.min(cap) } else { cap }, *bucket.indices().last().unwrap());
             prop_assert!(bucket.bytes() - sizes[last] < limit.max(1), "it was closed late");
+            prop_assert_eq!(bucket.number(), at);
             prop_assert!(bucket.bytes() >= limit || at + 1 == cut.buckets().len(), "it was closed early");
         }
     }

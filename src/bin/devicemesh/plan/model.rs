@@ -21,7 +21,8 @@ pub fn stored_units(path: &Path) -> Result<Vec<u64>> {
         ))?;
     }
     // One of several files would pass for a small model.
-    if path.is_file() && (name.contains("-of-") || name == "config.json") {
+    let numbered = name.split("-of-").skip(1).any(|rest| rest.starts_with(char::is_numeric));
+    if path.is_file() && (numbered || name == "config.json") {
         Err(format!("{path:?} is only a part of a model; give its folder"))?;
     }
     let latest = Checkpoints::new(path).latest().ok().flatten();
