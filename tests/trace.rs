@@ -146,5 +146,8 @@ fn the_launcher_s_flag_names_the_file() {
     );
     run(Command::new(BINARY).args(["run", "--trace", "t.json", "false"]).current_dir(&folder));
     summary(&folder.path().join("t.json"), "").assert_error("has no spans");
+    fs::write(folder.path().join("train"), "#!/bin/sh").unwrap();
+    traced("train").assert_error("which is no trace");
+    assert_eq!(fs::read(folder.path().join("train")).unwrap(), b"#!/bin/sh");
     traced("absent/t.json").assert_error("cannot write the trace");
 }

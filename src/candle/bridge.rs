@@ -93,8 +93,5 @@ pub(super) fn tokens(ids: &Tensor, device: &Device) -> Result<Tokens> {
     if !ids.dtype().is_int() {
         bail!("ids must be integers, not {:?}", ids.dtype());
     }
-    let ids = ids.flatten_all()?.to_dtype(Type::I64)?.to_vec1::<i64>()?;
-    let ids =
-        ids.into_iter().map(|id| u32::try_from(id).or_else(|_| bail!("there is no token {id}")));
-    Ok(Tokens::new(device, ids.collect::<Result<Vec<_>>>()?)?)
+    Ok(Tokens::new(device, ids.flatten_all()?.to_dtype(Type::I64)?.to_vec1::<i64>()?)?)
 }

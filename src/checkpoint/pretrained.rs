@@ -14,6 +14,12 @@ use crate::model::DataParallel;
 
 const SINGLE: &str = "model.safetensors";
 
+/// The file by which a model folder is read. A link that leads nowhere is found too, and then named.
+pub(super) fn entry_of(folder: &Path) -> Option<PathBuf> {
+    let files = [SINGLE, index::NAME].map(|name| folder.join(name));
+    files.into_iter().find(|file| file.symlink_metadata().is_ok())
+}
+
 /// Weights in safetensors files, as `f32`, `bf16` or `f16`. Each rank reads its shards.
 ///
 /// Such files have no checksums. For a checkpoint, [`load`](super::load) checks the manifest's.
@@ -182,12 +188,7 @@ impl<'a> Pretrained<'a> {
     fn stored(&self) -> Result<Catalog> {
         let mut path = self.path.clone();
         if path.is_dir() {
-            // A link that leads nowhere is found too, and then named.
-            let found = [SINGLE, index::NAME]
-                .map(|name| path.join(name))
-                .into_iter()
-                .find(|file| file.symlink_metadata().is_ok());
-            path = found.ok_or_else(|| {
+            path = entry_of(&path).ok_or_else(|| {
                 bad(&path, format_args!("has neither {SINGLE} nor {}", index::NAME))
             })?;
         }

@@ -9,7 +9,7 @@ use super::files::{self, attempt};
 use super::manifest::{self, Manifest};
 use super::save::{Form, save};
 use super::staging::{self, PARTIAL, Staging, with_suffix};
-use super::{Loaded, State, all_succeed, is_first, load, together};
+use super::{Loaded, State, all_succeed, is_first, load, pretrained, together};
 use crate::error::{Result, ensure};
 
 /// The suffix of a checkpoint that is being removed.
@@ -73,7 +73,15 @@ impl Checkpoints {
         let mesh = state.memory.model.mesh();
         let find = || {
             state.check()?;
-            Ok(if is_first(mesh) { self.list("")?.last().map(Name::to_string) } else { None })
+            if !is_first(mesh) {
+                return Ok(None);
+            }
+            let (folder, latest) = (&self.folder, self.list("")?.last().map(Name::to_string));
+            ensure!(
+                latest.is_some() || pretrained::entry_of(folder).is_none(),
+                "{folder:?} has a model's weights, and no checkpoints; load it with Pretrained, and keep checkpoints elsewhere"
+            );
+            Ok(latest)
         };
         let latest = together(mesh, "find the latest checkpoint", find())?.swap_remove(0);
         latest.map(|name| load(self.folder.join(name), state)).transpose()

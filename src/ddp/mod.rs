@@ -143,7 +143,8 @@ impl Ddp {
             let buckets = &reducer.buckets;
             tally.begin(|param| buckets.used_here(param))?;
             // Ranks differ in this if only some have discarded their gradients.
-            tally.sum_over(group, &format!("gradients reduced {} times", reducer.sums), waits)?;
+            let (label, sums) = (model::tally_label(measure), reducer.sums);
+            tally.sum_over(group, &format!("{label} of gradients reduced {sums} times"), waits)?;
             for bucket in (0..plan.buckets().len()).filter(|_| measure && reducer.sums > 0) {
                 buckets.read(bucket, None, |sum| tally.add_squares(sum))?;
             }

@@ -81,15 +81,8 @@ impl Progress {
     }
 
     pub fn expect_finished(&self) -> Result<()> {
-        for (unit, stage) in self.units.units().iter().zip(&self.stages).rev() {
-            ensure!(
-                stage.uses == 0 && stage.ready == 0,
-                "backward has not finished: unit {:?} still awaits it; run it, or call finish_backward to \
-                 do without. A forward that needs no backward, or that recomputes an earlier one, is `evaluate`",
-                unit.name
-            );
-        }
-        Ok(())
+        let unfinished = self.stages.iter().rposition(|stage| stage.uses > 0 || stage.ready > 0);
+        unfinished.map_or(Ok(()), |unit| Err(self.units.unfinished(unit)))
     }
 
     pub fn reset(&mut self) {

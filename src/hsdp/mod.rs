@@ -76,8 +76,8 @@ struct State {
 impl Hsdp {
     /// Builds this rank's shard of the model. All ranks of the mesh call it, and compare models.
     ///
-    /// On a 2-D mesh the first dimension replicates and the second shards, unless their names,
-    /// `"replicate"` or `"shard"`, say the opposite. A 1-D mesh only shards, which is plain FSDP.
+    /// On a 2-D mesh the first dimension replicates and the second shards, unless their names say the
+    /// opposite, as `"shard"` or `"dp_shard"` for the first would. A 1-D mesh only shards, which is plain FSDP.
     pub fn new(mesh: &DeviceMesh, units: Units, config: HsdpConfig) -> Result<Self> {
         units.check()?;
         config.shared.check()?;
@@ -103,11 +103,17 @@ impl Hsdp {
         // First over the ranks that have the same part of the gradient, then over the parts.
         let (alike, unlike) =
             if updaters.is_some() { (&None, updaters) } else { (replicate, shard) };
+        let label = model::tally_label(measure);
         phase.reduce(|| {
+            let is_trained = |&unit: &usize| units.trainable_len(unit) > 0;
+            schedule
+                .awaiting()
+                .find(is_trained)
+                .map_or(Ok(()), |unit| Err(units.unfinished(unit)))?;
             gradients.complete()?;
             schedule.end_pass();
             tally.begin(|param| gradients.used_here(param))?;
-            alike.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
+            alike.iter().try_for_each(|group| tally.sum_over(group, label, waits))?;
             let tensor_group = units.tensor_group.as_ref().filter(|_| measure);
             for (unit, part) in gradients.reduced().filter(|_| measure) {
                 // What all of a tensor-parallel group have, only its first member counts.
@@ -121,7 +127,7 @@ impl Hsdp {
                     )?;
                 }
             }
-            unlike.iter().try_for_each(|group| tally.sum_over(group, "", waits))?;
+            unlike.iter().try_for_each(|group| tally.sum_over(group, label, waits))?;
             tensor_group.iter().try_for_each(|group| tally.sum_squares_over(group, waits))?;
             tally.end(measure, mesh, waits)
         })

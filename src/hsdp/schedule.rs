@@ -59,6 +59,11 @@ impl Schedule {
         self.uses[unit] > 0
     }
 
+    /// The units whose backward has not come, the first that is due first.
+    pub fn awaiting(&self) -> impl Iterator<Item = usize> {
+        self.stack.iter().rev().copied()
+    }
+
     /// Forgets forwards whose backward never came.
     pub fn end_pass(&mut self) {
         self.stack.drain(..).for_each(|unit| self.uses[unit] = 0);

@@ -23,8 +23,11 @@ pub(super) struct Sharding {
 
 impl Sharding {
     pub fn new(mesh: &DeviceMesh, units: Units, config: &HsdpConfig) -> Result<Self> {
-        let reversed = mesh.layout().dim_index("shard") == Ok(0)
-            || mesh.layout().dim_index("replicate") == Ok(1);
+        let has = |dim: usize, word| {
+            mesh.names().and_then(|names| names.get(dim)).is_some_and(|name| name.contains(word))
+        };
+        let reversed =
+            has(0, "shard") && !has(1, "shard") || has(1, "replica") && !has(0, "replica");
         let (replicate, shard) = match mesh.groups()? {
             [shard] => (None, shard),
             [shard, replicate] if reversed => (Some(replicate), shard),

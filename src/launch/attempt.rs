@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::mpsc::Sender;
-use std::{env, fs, path};
+use std::{env, path};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ use super::output::{Relay, RelayHandle};
 use super::process::RankProcess;
 use super::{Job, TERMINAL, cause};
 use crate::device::SHARE_GPU;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::net::{self, Reach, TOKEN, Token};
 use crate::world::store::Server;
 use crate::world::{self, SUPERVISED, TRACE};
@@ -102,8 +102,7 @@ impl Attempt {
         cause::watch(&store, token, events.clone())?;
         // A job that fails before it has joined must not leave an older trace as its own.
         if let Some(file) = job.trace.as_ref().filter(|_| self.node == 0) {
-            fs::write(file, "")
-                .map_err(|cause| Error::system(format_args!("write the trace {file:?}"), cause))?;
+            world::replace_trace(file, "")?;
         }
         let logs = job.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{}", self.restarts)));
         let (mut relay, mut ranks) = (Relay::new(logs), Vec::new());

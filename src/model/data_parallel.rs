@@ -128,7 +128,7 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// Completes the gradients' reduction, and scales them by `min(1, max_norm / (norm + 1e-6))`.
     /// Returns that norm, of all parameters together, which is the same on every rank. To measure
     /// it alone, pass infinity. If any rank's gradient is not finite, then the norm is not;
-    /// skip such a step with [`zero_grad`](Self::zero_grad).
+    /// skip such a step with [`zero_grad`](Self::zero_grad). All ranks call it, or none.
     fn clip_grad_norm(&self, max_norm: f32) -> Result<f32>;
 
     /// Adds this rank's samples or tokens to the step's divisor, if the config has `divide_by_count`.
@@ -139,7 +139,8 @@ pub trait DataParallel: Sealed + Send + Sync {
         tally.count(samples, phase)
     }
 
-    /// Discards the gradients, to skip a step. All ranks call it, or none. A step clears them by itself.
+    /// Discards the gradients and the count of samples, to skip a step. All ranks call it, or none. A step
+    /// clears them by itself.
     fn zero_grad(&self) -> Result<()>;
 
     /// Sets how far the gradients of the following backwards are reduced, and returns the earlier level.
@@ -199,8 +200,9 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// not it wrote any. All ranks must say the last of a unit's between the same two other calls.
     fn gradient_ready(&self, param: ParamId) -> Result<()>;
 
-    /// Ends a backward pass, and starts reducing whatever was entered and not said to be ready. It
-    /// belongs to its backward, so under [`no_sync`](Self::no_sync) it goes inside the closure.
+    /// Ends a backward pass, and starts reducing whatever was entered and not said to be ready. Without
+    /// it, a step refuses a trainable unit that has had more forwards than backwards. It belongs to its
+    /// backward, so under [`no_sync`](Self::no_sync) it goes inside the closure.
     fn finish_backward(&self) -> Result<()>;
 
     /// Completes the gradients' reduction, lends each shard that has one to `update`, and clears them.

@@ -40,6 +40,6 @@ pub use self::params::Params;
 pub(crate) use self::phase::Phase;
 pub(crate) use self::sealed::{Part, Sealed};
 pub(crate) use self::settings::{Divisor, Settings, shared_setters};
-pub(crate) use self::tally::Tally;
+pub(crate) use self::tally::{Tally, label as tally_label};
 pub use self::units::Units;
 pub(crate) use self::waits::{Waits, lock};

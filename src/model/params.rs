@@ -7,8 +7,8 @@ use ndarray::{ArrayView, Dimension};
 use smallvec::SmallVec;
 
 use super::{ParamId, Units};
-use crate::device::{Buffer, View};
-use crate::error::{Result, error};
+use crate::device::{Buffer, DType, View};
+use crate::error::{Result, ensure, error};
 
 /// The whole weights of one or several units. Dropping it lets the strategy reshard them.
 /// [`DataParallel`](super::DataParallel) has an example.
@@ -44,7 +44,13 @@ impl Params {
 
     /// An `f32` parameter on the CPU as an `ndarray` view of its own shape.
     pub fn array<D: Dimension>(&self, param: ParamId) -> Result<ArrayView<'_, f32, D>> {
-        let (values, param) = (self.get(param)?.as_slice()?, self.units.param(param)?);
+        let (values, param) = (self.get(param)?, self.units.param(param)?);
+        let (name, dtype) = (param.name(), values.dtype());
+        ensure!(
+            dtype == DType::F32,
+            "{name:?} is lent in the config's param_dtype, {dtype}; read it with `get`"
+        );
+        let values = values.as_slice()?;
         let array =
             ArrayView::from_shape(param.shape(), values).and_then(ArrayView::into_dimensionality);
         array.map_err(|_| param.wrong_axes())

@@ -39,7 +39,7 @@ impl Phase {
         match self {
             Self::Clear => Err(error!(
                 Invalid,
-                "there are no gradients: no backward has run since the last step"
+                "there are no gradients: no backward has run since the last step or zero_grad"
             )),
             Self::Accumulating => {
                 *self = complete()?;

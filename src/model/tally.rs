@@ -16,6 +16,11 @@ const SQUARES: usize = 0;
 const SAMPLES: usize = 1;
 const PARAMS: usize = 2;
 
+/// What a tally's calls are named, so that ranks find out if only some of them clip.
+pub(crate) fn label(measured: bool) -> &'static str {
+    if measured { "(clip)" } else { "(step)" }
+}
+
 pub(crate) struct Tally {
     units: Arc<Units>,
     divisor: Divisor,
@@ -88,7 +93,7 @@ impl Tally {
             Divisor::Count if self.values[SAMPLES] == 0.0 => {
                 return Ok(Phase::Refused(error!(
                     Invalid,
-                    "no rank has counted a sample in this step; call zero_grad to skip it"
+                    "no rank has counted a sample since the last step or zero_grad; to skip this step, call zero_grad"
                 )));
             }
             Divisor::Count => self.values[SAMPLES],

@@ -106,7 +106,7 @@ fn indexing<'a>(table: View<'_>, rows: &Matrix, tokens: &'a Tokens) -> Result<(V
     let width = rows.shape()[1];
     ensure!(width > 0, "an embedding needs a width of at least 1");
     rows.expect([tokens.len(), width], "an embedding's output")?;
-    Ok((tokens.below(table.len() / width)?, width))
+    Ok((tokens.below(table.len() / width, "rows of the embedding")?, width))
 }
 
 pub(crate) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Result<()> {
@@ -153,7 +153,7 @@ pub(super) fn cross_entropy(
 ) -> Result<()> {
     let [rows, columns] = loss_shape(shares, dy, scores)?;
     ensure!(targets.len() == rows, "{rows} rows of scores need as many targets, not {targets:?}");
-    let targets = targets.below(columns)?;
+    let targets = targets.below(columns, "classes of the loss")?;
     on_gpu!(targets, lane => cuda::cross_entropy(lane, shares, dy, scores, targets));
     let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
     cpu::cross_entropy(shares, dy, scores.view().as_slice()?, targets.as_slice()?, columns);

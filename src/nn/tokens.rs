@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::device::{DType, Device, Scratch, View, kernels};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 
 /// Token ids or class labels on a device.
 pub struct Tokens {
@@ -13,8 +13,14 @@ pub struct Tokens {
 
 impl Tokens {
     /// A copy of `ids`.
-    pub fn new(device: &Device, ids: impl IntoIterator<Item: Into<u32>>) -> Result<Self> {
-        let values: Vec<u32> = ids.into_iter().map(Into::into).collect();
+    pub fn new(
+        device: &Device,
+        ids: impl IntoIterator<Item: TryInto<u32> + Copy + fmt::Display>,
+    ) -> Result<Self> {
+        let values = ids
+            .into_iter()
+            .map(|id| id.try_into().map_err(|_| error!(Invalid, "there is no token {id}")));
+        let values = values.collect::<Result<Vec<u32>>>()?;
         let mut ids = Scratch::new(device, DType::I32, values.len())?;
         kernels::copy(ids.view_mut(), bytemuck::cast_slice::<_, i32>(&values).into())?;
         Ok(Self { ids, largest: values.into_iter().max() })
@@ -35,9 +41,9 @@ impl Tokens {
     }
 
     /// The ids, which kernels read as unsigned, if all are below `count`.
-    pub(super) fn below(&self, count: usize) -> Result<View<'_>> {
+    pub(super) fn below(&self, count: usize, what: &str) -> Result<View<'_>> {
         if let Some(largest) = self.largest {
-            ensure!((largest as usize) < count, "there is no token {largest} among {count}");
+            ensure!((largest as usize) < count, "there is no token {largest} among {count} {what}");
         }
         Ok(self.ids.view())
     }

@@ -46,7 +46,7 @@ pub(crate) use self::link::{Errand, Mark};
 use self::membership::Membership;
 pub(crate) use self::membership::Network;
 use self::roster::Roster;
-pub(crate) use self::timeline::{Label, Span, TRACE};
+pub(crate) use self::timeline::{Label, Span, TRACE, replace_trace};
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
 

@@ -5,8 +5,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::mem;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +18,10 @@ use tracing::span::EnteredSpan;
 use super::link::Link;
 use super::{Whereabouts, env};
 use crate::device::{Device, Stamp};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
+
+/// How a trace begins.
+const SIGNATURE: &str = r#"[{"ph":"M","pid":0,"name":"devicemesh","#;
 
 /// The variable that names the file.
 pub(crate) const TRACE: &str = "DEVICEMESH_TRACE";
@@ -109,12 +113,25 @@ impl Drop for Span<'_> {
     }
 }
 
+/// Writes `text` in place of an older trace, and of nothing else: `--trace ./train` has left out its file.
+pub(crate) fn replace_trace(path: &Path, text: &str) -> Result<()> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        let read = |file: File| file.take(SIGNATURE.len() as u64).read_to_end(&mut start);
+        File::open(path).and_then(read).map_err(|cause| refused(path, cause))?;
+    }
+    ensure!(
+        SIGNATURE.as_bytes().starts_with(&start),
+        "the trace would replace {path:?}, which is no trace; name another file for it"
+    );
+    fs::write(path, text).map_err(|cause| refused(path, cause))
+}
+
 impl Timeline {
     /// As [`open`](Self::open) for rank 0, with a new file.
     pub fn create(link: &Link, size: usize) -> Result<Option<TraceFile>> {
-        let opening = json!({"ph": "M", "pid": 0, "name": "devicemesh", "args": {"format": 1}});
         if let Some(path) = env::setting(TRACE) {
-            fs::write(&path, format!("[{opening}")).map_err(|cause| refused(&path, cause))?;
+            replace_trace(path.as_ref(), &format!(r#"{SIGNATURE}"args":{{"format":1}}}}"#))?;
         }
         Self::open(link, 0, size, true)
     }
@@ -131,7 +148,8 @@ impl Timeline {
             || File::options().append(true).open(&path).map(|file| TraceFile(Arc::new(file)));
         let file = is_on_first_host.then(append).transpose();
         let state = Mutex::new(State { room: MAX_SPANS / size, ..State::default() });
-        let timeline = Self { rank, file: file.map_err(|cause| refused(&path, cause))?, state };
+        let timeline =
+            Self { rank, file: file.map_err(|cause| refused(path.as_ref(), cause))?, state };
         let name = format!("rank {rank} ({})", Whereabouts::here());
         timeline.emit(
             link,
@@ -232,6 +250,6 @@ fn micros(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1e6
 }
 
-fn refused(path: &str, cause: std::io::Error) -> Error {
+fn refused(path: &Path, cause: std::io::Error) -> Error {
     Error::system(format_args!("write the trace {path:?}"), cause)
 }

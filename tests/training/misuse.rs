@@ -10,9 +10,36 @@ use devicemesh::{DataParallel, Hsdp, HsdpConfig};
 
 use crate::common::{assert_error, on_processes};
 use crate::support::{
-    Strategy, backward, descend, hsdp, mesh, on_mesh, read, under_each_strategy, vectors,
+    Strategy, backward, descend, hsdp, layers, mesh, on_mesh, read, under_each_strategy, vectors,
 };
 use crate::toy::Toy;
+
+fn a_rank_that_clips_alone_is_told(strategy: impl Strategy) {
+    let result = on_processes(2, |world| {
+        let (units, [param]) = vectors([2]);
+        let mesh = mesh(world, &[2])?;
+        let model = strategy.build(&mesh, units)?;
+        backward(&model, param, &[3.0, 4.0])?;
+        if world.rank() == 0 {
+            model.clip_grad_norm(1.0)?;
+        }
+        descend(&model)?;
+        Ok(read(&model, param).map(drop)?)
+    });
+    assert_error(result, Mismatch, "(clip)");
+}
+
+fn a_forgotten_backward_is_named(strategy: impl Strategy) {
+    on_mesh(&[2], |mesh| {
+        let (units, [(first, _), (_, param)]) = layers([1, 1]);
+        let model = strategy.build(mesh, units)?;
+        model.forward(first, |_| Ok(()))?;
+        backward(&model, param, &[1.0])?;
+        assert_error(descend(&model), Invalid, "still awaits it");
+        model.finish_backward()?;
+        Ok(descend(&model)?)
+    });
+}
 
 #[test]
 fn ranks_that_build_different_models_are_told_where() {
@@ -155,6 +182,8 @@ fn optimizer_settings_are_checked() {
 }
 
 under_each_strategy!(
+    a_rank_that_clips_alone_is_told,
+    a_forgotten_backward_is_named,
     calls_out_of_order_are_refused_and_lose_nothing,
     a_backward_or_a_step_that_fails_halfway_is_never_applied,
     ids_are_checked

@@ -72,6 +72,15 @@ impl Units {
         )
     }
 
+    pub(crate) fn unfinished(&self, unit: usize) -> Error {
+        error!(
+            Invalid,
+            "backward has not finished: unit {:?} still awaits it; run it, or call finish_backward to \
+             do without. A forward that needs no backward, or that recomputes an earlier one, is `evaluate`",
+            self.units[unit].name
+        )
+    }
+
     pub(crate) fn unit_index(&self, id: UnitId) -> Result<usize> {
         ensure!(
             id.model == self.model && id.index < self.units.len(),

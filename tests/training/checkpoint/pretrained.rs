@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use devicemesh::ErrorKind::{BadFile, Invalid, Mismatch};
-use devicemesh::checkpoint::{Export, Pretrained};
+use devicemesh::checkpoint::{Checkpoints, Export, Pretrained, State};
 use devicemesh::half::{bf16, f16};
 use devicemesh::{DType, HsdpConfig};
 use safetensors::Dtype::{self, BF16, F16, F32, I64};
@@ -153,6 +153,21 @@ fn a_check_finds_that_ranks_export_to_different_places() {
             export.check(&model),
             devicemesh::ErrorKind::System,
             "a file system that they share",
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn an_export_is_not_taken_for_a_run_that_has_not_begun() {
+    in_folder(&[2], |mesh, shared| {
+        let (model, out) =
+            (HsdpConfig::default().build(mesh, layers([2]).0)?, shared.path.join("out"));
+        Export::new(&out, DType::F32).save(&model)?;
+        assert_error(
+            Checkpoints::new(out).resume(State::of(&model)),
+            Invalid,
+            "load it with Pretrained",
         );
         Ok(())
     });

@@ -91,5 +91,5 @@ fn a_sum_that_one_rank_alone_has_discarded_is_never_applied() {
         backward(&model, param, &[1.0])?;
         Ok(descend(&model)?)
     });
-    assert_error(result, Mismatch, r#""gradients reduced 2 times", rank 1"#);
+    assert_error(result, Mismatch, r#""(step) of gradients reduced 2 times", rank 1"#);
 }
