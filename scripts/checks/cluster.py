@@ -35,9 +35,16 @@ def two_hosts_torchrun(_sample: bool) -> None:
     with make_hosts(2) as hosts, tempfile.TemporaryDirectory() as folder:
         compare("torchrun, static", lambda command: hosts.run(*torchrun, *static, *command))
         compare("torchrun, c10d", lambda command: hosts.run(*torchrun, *c10d, *command))
-        once = f'[ $RANK = 5 ] && mkdir {folder}/killed 2>/dev/null && exec timeout -s KILL 3 "$@"; exec "$@"'
+        # Rank 5 is killed once, when rank 0 has printed its first step. torchrun would turn `$$` into `$`.
+        once = f"""
+            if [ $RANK = 5 ] && mkdir {folder}/killed 2>/dev/null; then
+                victim=$BASHPID
+                (until grep -qs "step 1 " {folder}/log; do sleep 0.02; done; kill -KILL $victim) &
+            fi
+            exec "$@" > >(tee -a {folder}/log)
+        """
         command = example("hsdp", "--steps 200")
-        again = hosts.run(*torchrun, *c10d, "--max_restarts=3", "sh", "-c", once, "sh", *command)
+        again = hosts.run(*torchrun, *c10d, "--max_restarts=3", "bash", "-c", once, "bash", *command)
         same = again.splitlines()[-1] == output(*command).splitlines()[-1]
         require(same and again.count("step 1 ") > 1, "torchrun restarts a job that lost a rank")
 
