@@ -20,15 +20,24 @@ pub(super) const LIST: &str = "being-written.json";
 pub(super) struct Staging {
     target: PathBuf,
     folder: PathBuf,
-    _lock: File,
+    _lock: Lock,
 }
 
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     OsString::from_iter([path.as_os_str(), suffix.as_ref()]).into()
 }
 
+pub(super) struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that another thread has forked has the file open too.
+        let _ = self.0.unlock();
+    }
+}
+
 /// Makes a folder if need be, and keeps other jobs from saving in it for as long as the result lives.
-pub(super) fn lock(folder: &Path) -> Result<File> {
+pub(super) fn lock(folder: &Path) -> Result<Lock> {
     files::create_folders(folder)?;
     let lock = attempt("open", folder, File::open(folder))?;
     match lock.try_lock() {
@@ -37,13 +46,13 @@ pub(super) fn lock(folder: &Path) -> Result<File> {
             "another job or mesh is saving in {folder:?}; give each its own folder"
         )),
         // Some network file systems have no locks.
-        _ => Ok(lock),
+        _ => Ok(Lock(lock)),
     }
 }
 
 impl Staging {
     /// `names` are all files that it will get.
-    pub fn begin(target: PathBuf, names: &[&str], lock: File) -> Result<Self> {
+    pub fn begin(target: PathBuf, names: &[&str], lock: Lock) -> Result<Self> {
         let folder = with_suffix(&target, PARTIAL);
         attempt("make the folder", &folder, fs::create_dir_all(&folder))?;
         let staging = Self { target, folder, _lock: lock };

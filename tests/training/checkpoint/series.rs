@@ -1,8 +1,9 @@
 //! A folder of checkpoints: what stays in it, and saves that fail.
 
-use std::fs;
+use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, thread};
 
 use devicemesh::ErrorKind::{Invalid, System};
 use devicemesh::checkpoint::{Checkpoints, State, load};
@@ -131,6 +132,27 @@ fn a_write_that_fails_loses_nothing_and_the_job_goes_on() -> Result<()> {
             Ok(checkpoints.save(2, State::of(&model)).map(drop)?)
         })
     })
+}
+
+#[test]
+fn programs_that_are_started_during_a_save_do_not_keep_its_lock() {
+    in_folder(&[1], |mesh, shared| {
+        let (mut run, done) = (run(mesh, HsdpConfig::default())?, AtomicBool::new(false));
+        let checkpoints = Checkpoints::new(&shared.path).keep(1);
+        // A long search for the program keeps each child from its `exec` for a while.
+        let path = "/none:".repeat(10_000) + "/bin";
+        let start_programs = || {
+            while !done.load(Ordering::Relaxed) {
+                assert!(Command::new("true").env("PATH", &path).status().unwrap().success());
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(start_programs);
+            let saved = (0..30).try_for_each(|step| checkpoints.save(step, run.state()).map(drop));
+            done.store(true, Ordering::Relaxed);
+            Ok(saved?)
+        })
+    });
 }
 
 #[test]
