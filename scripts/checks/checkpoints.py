@@ -165,7 +165,7 @@ def round_trip(file: str, flags: str) -> int:
         output(*example("pretrained", flags), file, out)
         return int(
             output(
-                f"{python_with('safetensors', 'numpy')}/python", "scripts/checks/peer.py", "same", file, out
+                f"{python_with('safetensors', 'numpy')}/python", "scripts/peers/peer.py", "same", file, out
             )
         )
 
@@ -173,7 +173,7 @@ def round_trip(file: str, flags: str) -> int:
 def python_s_files(_sample: bool) -> None:
     with TemporaryDirectory() as folder:
         file = f"{folder}/python.safetensors"
-        output(f"{python_with('safetensors', 'numpy')}/python", "scripts/checks/peer.py", "write", file)
+        output(f"{python_with('safetensors', 'numpy')}/python", "scripts/peers/peer.py", "write", file)
         count = round_trip(file, "--mesh 2x2")
         require(count > 0, f"{count} values that Python wrote come back to it equal")
 

@@ -40,7 +40,7 @@ def peer(job: str, model: str | Path, folder: Path, *rest: str, ranks: int = 0) 
     """What `llama.py` prints for batches of 2, under torchrun if there are ranks."""
     programs = python_with("torch", "transformers")
     start = ["torchrun", "--standalone", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    arguments = ["scripts/checks/llama.py", job, str(model), f"{folder}/text.txt", LENGTH, "2", *rest]
+    arguments = ["scripts/peers/llama.py", job, str(model), f"{folder}/text.txt", LENGTH, "2", *rest]
     variables = {"OMP_NUM_THREADS": "1"} if ranks else {}
     return output(f"{programs}/{start[0]}", *start[1:], *arguments, **variables).splitlines()[-1]
 

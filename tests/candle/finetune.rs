@@ -1,4 +1,4 @@
-//! The examples, on the small Llamas that `scripts/checks/llama.py` has recorded.
+//! The examples, on the small Llamas that `scripts/peers/llama.py` has recorded.
 
 use std::path::Path;
 use std::process::Command;
