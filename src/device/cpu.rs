@@ -20,9 +20,27 @@ fn unit(bits: u64) -> f32 {
 
 pub(super) fn clip(stats: &mut GradientStats, max_norm: f32) {
     stats.norm = stats.squares.sqrt() * stats.scale;
-    if max_norm.is_finite() {
-        // Unlike `min`, `clamp` passes a NaN on.
-        stats.scale *= (f64::from(max_norm) / (stats.norm + 1e-6)).clamp(0.0, 1.0);
+    if stats.norm.is_finite() {
+        stats.scale *= (f64::from(max_norm) / (stats.norm + 1e-6)).min(1.0);
+    } else {
+        stats.scale = f64::NAN;
+    }
+}
+
+pub(super) fn mark_non_finite(stats: &mut [f64], gradient: &[f32], pieces: &[[i64; 3]]) {
+    let head: &GradientStats = &bytemuck::cast_slice(&stats[..GradientStats::LEN])[0];
+    if head.squares.is_finite() {
+        return;
+    }
+    for piece in pieces {
+        // A negative number becomes one that is out of range.
+        let [start, end, slot] = piece.map(|index| index as usize);
+        if (GradientStats::LEN..stats.len()).contains(&slot)
+            && let Some(values) = gradient.get(start..end)
+            && values.iter().any(|value| !value.is_finite())
+        {
+            stats[slot] = 1.0;
+        }
     }
 }
 

@@ -50,11 +50,11 @@ pub(crate) struct SgdStep {
 pub(crate) struct GradientStats {
     /// The true norm before the last clip.
     pub norm: f64,
-    /// The true gradients are this times the stored ones.
+    /// The true gradients are this times the stored ones. NaN means that the step must be skipped.
     pub scale: f64,
+    pub samples: f64,
     /// The sum of the stored gradients' squares.
     pub squares: f64,
-    pub samples: f64,
 }
 
 impl GradientStats {
@@ -142,18 +142,41 @@ pub(crate) fn average_over_samples(stats: ViewMut<'_>) -> Result<()> {
 }
 
 /// Sets the norm of [`GradientStats`], and lowers their scale so that it comes to at most `max_norm`.
+/// If the norm is not finite, the scale becomes NaN, whatever `max_norm` is.
 pub(crate) fn clip(stats: ViewMut<'_>, max_norm: f32) -> Result<()> {
     on_gpu!(stats.view(), lane => lane.clip(stats, max_norm));
     cpu::clip(GradientStats::of(stats)?, max_norm);
     Ok(())
 }
 
-/// The gradients' scale for an optimizer on the CPU.
-fn scale_on_host(given: f32, stored: Option<View<'_>>) -> Result<f32> {
-    stored.map_or(Ok(given), |stored| Ok(stored.slice(0..1)?.as_slice::<f64>()?[0] as f32))
+/// Finds the pieces of an f32 `gradient` that hold an infinity or a NaN.
+///
+/// `stats` begins with [`GradientStats`], and nothing is read or written if their `squares` are finite.
+/// `pieces` holds i64 triples `(start, end, slot)`, and `stats[slot]` becomes 1 if `gradient[start..end]`
+/// has such a value. A triple is ignored unless its range is in `gradient` and its slot is in the rest of `stats`.
+#[allow(dead_code)]
+pub(crate) fn mark_non_finite(
+    stats: ViewMut<'_>,
+    gradient: View<'_>,
+    pieces: View<'_>,
+) -> Result<()> {
+    ensure!(stats.len() >= GradientStats::LEN, "{} are too few for statistics", stats.view());
+    ensure!(pieces.len().is_multiple_of(3), "{pieces} are not triples");
+    on_gpu!(gradient, lane => lane.mark_non_finite(stats, gradient, pieces));
+    let pieces = pieces.as_slice::<i64>()?.as_chunks().0;
+    cpu::mark_non_finite(stats.into_slice()?, gradient.as_slice()?, pieces);
+    Ok(())
+}
+
+/// The gradients' scale for an optimizer on the CPU, or `None` if the update must be skipped.
+fn scale_on_host(given: f32, stored: Option<View<'_>>) -> Result<Option<f32>> {
+    let Some(stored) = stored else { return Ok(Some(given)) };
+    let scale = stored.slice(0..1)?.as_slice::<f64>()?[0];
+    Ok((!scale.is_nan()).then_some(scale as f32))
 }
 
 /// A `stored_scale` is one `f64` beside the weights, which takes the place of the step's `gradient_scale`.
+/// If it is NaN, neither the weights nor the state change.
 pub(crate) fn adamw(
     weights: ViewMut<'_>,
     gradient: View<'_>,
@@ -164,7 +187,8 @@ pub(crate) fn adamw(
 ) -> Result<()> {
     alike(gradient, &[weights.view(), mean.view(), variance.view()])?;
     on_gpu!(gradient, lane => lane.adamw(weights, gradient, mean, variance, step, stored_scale));
-    step.gradient_scale = scale_on_host(step.gradient_scale, stored_scale)?;
+    let Some(scale) = scale_on_host(step.gradient_scale, stored_scale)? else { return Ok(()) };
+    step.gradient_scale = scale;
     cpu::adamw(
         weights.into_slice()?,
         gradient.as_slice()?,
@@ -185,7 +209,8 @@ pub(crate) fn sgd(
 ) -> Result<()> {
     alike(gradient, &[weights.view(), velocity.as_ref().map_or(gradient, ViewMut::view)])?;
     on_gpu!(gradient, lane => lane.sgd(weights, gradient, velocity, step, stored_scale));
-    step.gradient_scale = scale_on_host(step.gradient_scale, stored_scale)?;
+    let Some(scale) = scale_on_host(step.gradient_scale, stored_scale)? else { return Ok(()) };
+    step.gradient_scale = scale;
     let velocity = velocity.map(ViewMut::into_slice).transpose()?;
     cpu::sgd(weights.into_slice()?, gradient.as_slice()?, velocity, step);
     Ok(())

@@ -13,8 +13,12 @@ mod dtype;
 pub(crate) mod kernels;
 mod pieces;
 mod pool;
+#[allow(dead_code)]
+mod readback;
 mod scratch;
 mod stamp;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::str::FromStr;
@@ -29,6 +33,8 @@ pub(crate) use self::dtype::with_element;
 pub use self::dtype::{DType, Element};
 pub(crate) use self::pieces::PIECE;
 pub(crate) use self::pool::Pool;
+#[allow(unused_imports)]
+pub(crate) use self::readback::Readback;
 pub(crate) use self::scratch::Scratch;
 pub(crate) use self::stamp::{Clock, Stamp};
 pub use self::view::{View, ViewMut};

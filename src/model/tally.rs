@@ -22,8 +22,8 @@ use crate::mesh::DeviceMesh;
 const NORM: usize = offset_of!(GradientStats, norm) / size_of::<f64>();
 const SCALE: usize = offset_of!(GradientStats, scale) / size_of::<f64>();
 /// What ranks sum starts here.
-const SQUARES: usize = offset_of!(GradientStats, squares) / size_of::<f64>();
 const SAMPLES: usize = offset_of!(GradientStats, samples) / size_of::<f64>();
+const SQUARES: usize = offset_of!(GradientStats, squares) / size_of::<f64>();
 const PARAMS: usize = GradientStats::LEN;
 
 /// What a tally's calls are named, so that ranks find out if only some of them clip.
@@ -91,7 +91,7 @@ impl Tally {
 
     /// Ranks must agree on the `label`.
     pub fn sum_over(&mut self, group: &Group, label: &str, waits: &Waits) -> Result<()> {
-        let summed = self.buffer.view_mut().slice(SQUARES..self.values.len())?;
+        let summed = self.buffer.view_mut().slice(SAMPLES..self.values.len())?;
         let call = Call::in_place(Kind::AllReduce(ReduceOp::Sum), summed);
         waits.count(|| group.run(call.of_unit(label)))
     }

@@ -2,38 +2,12 @@
 
 #[cfg(feature = "cuda")]
 use super::cuda;
-use super::{Activation, Matrix, Tokens, cpu, product};
+use super::{Activation, Factor, Matrix, Tokens, cpu, product};
 use crate::device::{View, ViewMut, on_gpu};
 use crate::error::{Result, ensure};
 use crate::model::Write;
 
-/// One side of a matrix product.
-#[derive(Clone, Copy)]
-pub(crate) struct Factor<'a> {
-    pub values: View<'a>,
-    /// As the product sees it.
-    pub shape: [usize; 2],
-    /// Whether the values lie column by column.
-    pub transposed: bool,
-}
-
-impl<'a> Factor<'a> {
-    pub fn new(values: View<'a>, shape: [usize; 2]) -> Result<Self> {
-        holds(values, shape).map(|()| Self { values, shape, transposed: false })
-    }
-
-    pub fn transposed(self) -> Self {
-        Self { shape: [self.shape[1], self.shape[0]], transposed: !self.transposed, ..self }
-    }
-}
-
-impl<'a> From<&'a Matrix> for Factor<'a> {
-    fn from(matrix: &'a Matrix) -> Self {
-        Self { values: matrix.view(), shape: matrix.shape(), transposed: false }
-    }
-}
-
-fn holds(values: View<'_>, shape: [usize; 2]) -> Result<()> {
+pub(super) fn holds(values: View<'_>, shape: [usize; 2]) -> Result<()> {
     let fits = shape[0].checked_mul(shape[1]) == Some(values.len());
     ensure!(fits, "{values} do not make a matrix of shape {shape:?}");
     Ok(())
@@ -54,12 +28,11 @@ pub(crate) fn multiply_on(
     left: Factor<'_>,
     right: Factor<'_>,
 ) -> Result<()> {
-    let ([rows, inner], [other, columns]) = (left.shape, right.shape);
-    ensure!(inner == other, "cannot multiply {:?} by {:?}", left.shape, right.shape);
+    let [rows, columns] = left.product_shape(right)?;
     holds(product.view(), [rows, columns])?;
     on_gpu!(left.values, lane => {
         let factors = [left, right].map(|factor| (factor.values, factor.transposed));
-        lane.gpu.multiply((product, f32::from(write == Write::Add)), factors, [rows, inner, columns])
+        lane.gpu.multiply((product, f32::from(write == Write::Add)), factors, [rows, left.shape[1], columns])
     });
     product::multiply(threads, product.into_slice()?, write, left, right)
 }

@@ -1,8 +1,7 @@
 //! `y = x Wᵀ + b`
 
-use super::Matrix;
-use super::kernels::{self, Factor};
 use super::weight::Weight;
+use super::{Factor, Matrix, kernels};
 use crate::error::Result;
 use crate::model::{Grads, Init, ParamId, Params, UnitId, Units, Write};
 

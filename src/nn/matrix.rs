@@ -4,8 +4,11 @@ use std::fmt;
 
 use ndarray::Array2;
 
+use super::Factor;
+use super::kernels::multiply;
 use crate::device::{AsView, AsViewMut, DType, Device, Scratch, View, ViewMut, kernels};
 use crate::error::{Result, ensure, error};
+use crate::model::Write;
 
 /// Row-major `f32` values on a device. Its memory is pooled, so a steady step allocates none.
 pub struct Matrix {
@@ -23,7 +26,40 @@ impl Matrix {
         Ok(matrix)
     }
 
-    /// A matrix of leftovers, for a kernel to fill.
+    /// A matrix of zeros, as `[rows, columns]`.
+    pub fn zeros(device: &Device, shape: [usize; 2]) -> Result<Self> {
+        let mut matrix = Self::blank(device, shape)?;
+        kernels::zero(matrix.view_mut())?;
+        Ok(matrix)
+    }
+
+    /// The matrix product `left * right`, in `f32`. Each side is a `&Matrix` or the [transpose](Self::t)
+    /// of one, and both must be on one device.
+    ///
+    /// ```
+    /// use devicemesh::{Device, nn::Matrix};
+    ///
+    /// let x = Matrix::from_slice(&Device::CPU, [1, 2], &[3.0, 4.0])?;
+    /// let outer = Matrix::product(x.t(), &x)?;
+    /// assert_eq!(outer.to_array()?, ndarray::array![[9.0, 12.0], [12.0, 16.0]]);
+    /// assert_eq!(outer.norm()?, 25.0);
+    /// # Ok::<(), devicemesh::Error>(())
+    /// ```
+    pub fn product<'a>(left: impl Into<Factor<'a>>, right: impl Into<Factor<'a>>) -> Result<Self> {
+        let (left, right) = (left.into(), right.into());
+        let mut product = Self::blank(&left.values.device(), left.product_shape(right)?)?;
+        multiply((product.view_mut(), Write::Fill), left, right)?;
+        Ok(product)
+    }
+
+    /// A copy on the same device.
+    pub fn try_clone(&self) -> Result<Self> {
+        let mut copy = Self::blank(self.device(), self.shape)?;
+        kernels::copy(copy.view_mut(), self.view())?;
+        Ok(copy)
+    }
+
+    /// A matrix with arbitrary values, for a kernel to fill.
     pub(crate) fn blank(device: &Device, shape: [usize; 2]) -> Result<Self> {
         Ok(Self { shape, values: Scratch::new(device, DType::F32, size(shape)?)? })
     }
@@ -48,6 +84,32 @@ impl Matrix {
     pub fn reshape(self, shape: [usize; 2]) -> Result<Self> {
         ensure!(size(shape)? == self.values.len(), "cannot reshape {self:?} to {shape:?}");
         Ok(Self { shape, ..self })
+    }
+
+    /// The transpose, as one side of a [product](Self::product). Nothing is copied.
+    pub fn t(&self) -> Factor<'_> {
+        Factor::from(self).transposed()
+    }
+
+    /// The Frobenius norm, summed in `f64`. On a GPU, the host waits for it.
+    pub fn norm(&self) -> Result<f64> {
+        let mut squares = Scratch::new(self.device(), DType::F64, 1)?;
+        kernels::zero(squares.view_mut())?;
+        kernels::add_squares(squares.view_mut(), self.view())?;
+        Ok(squares.to_vec::<f64>()?[0].sqrt())
+    }
+
+    /// Adds the [product](Self::product) `left * right`, with no matrix in between.
+    pub fn add_product<'a>(
+        &mut self,
+        left: impl Into<Factor<'a>>,
+        right: impl Into<Factor<'a>>,
+    ) -> Result<()> {
+        let (left, right) = (left.into(), right.into());
+        let fits =
+            left.product_shape(right)? == self.shape && left.values.device() == *self.device();
+        ensure!(fits, "cannot add the product of {left:?} and {right:?} to {self:?}");
+        multiply((self.view_mut(), Write::Add), left, right)
     }
 
     /// Adds a matrix of the same shape, as a residual connection does.

@@ -33,6 +33,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod embedding;
+mod factor;
 mod kernels;
 mod linear;
 mod loss;
@@ -45,12 +46,13 @@ mod weight;
 
 pub use self::activation::Activation;
 pub use self::embedding::Embedding;
+pub use self::factor::Factor;
 pub use self::linear::Linear;
 pub use self::loss::Loss;
 pub use self::matrix::Matrix;
 pub use self::tokens::Tokens;
 #[cfg(feature = "candle")]
 pub(crate) use self::{
-    kernels::{Factor, add_to_table, look_up, multiply_on},
+    kernels::{add_to_table, look_up, multiply_on},
     weight::Weight,
 };

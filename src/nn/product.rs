@@ -7,7 +7,7 @@
 
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, s};
 
-use super::kernels::Factor;
+use super::Factor;
 use crate::device::{DType, Device, Scratch};
 use crate::error::Result;
 use crate::model::Write;

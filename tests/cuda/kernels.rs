@@ -1,15 +1,16 @@
 //! Each kernel against its twin on the CPU.
 
+use devicemesh::ErrorKind::Invalid;
 use devicemesh::device::Element;
 use devicemesh::half::{bf16, f16};
 use devicemesh::model::{Init, Units};
 use devicemesh::nn::{Activation, Embedding, Linear, Loss, Matrix, Tokens};
 use devicemesh::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
 use devicemesh::{
-    Buffer, DataParallel, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp, Result,
+    Buffer, DataParallel, Device, DeviceMesh, Group, Hsdp, HsdpConfig, Optimizer, ReduceOp, Result,
 };
 
-use crate::common::on_processes;
+use crate::common::{assert_error, on_processes};
 
 fn noise(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|index| ((index % 977 * (index % 983) + 131 * seed + 1) as f32).sin()).collect()
@@ -247,6 +248,17 @@ gpu_tests! {
             sum.scale(0.3)?;
             Ok(sum.to_array()?.into_iter().collect())
         });
+    }
+
+    fn a_product_across_devices_is_refused() -> Result<()> {
+        let mesh = DeviceMesh::new("cuda", [1], ["shard"])?;
+        for (here, there) in [(mesh.device(), &Device::CPU), (&Device::CPU, mesh.device())] {
+            let (mut near, far) = (Matrix::zeros(here, [2, 2])?, Matrix::zeros(there, [2, 2])?);
+            let devices = format!("a matrix on {here} by one on {there}");
+            assert_error(Matrix::product(&near, far.t()), Invalid, &devices);
+            assert_error(near.add_product(&far, &far), Invalid, &format!("to Matrix([2, 2] on {here})"));
+        }
+        Ok(())
     }
 
     fn layers_and_losses() {

@@ -189,3 +189,30 @@ fn wrong_shapes_and_tokens_are_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn products_of_matrices_and_their_transposes() {
+    on_mesh(&[1], |mesh| {
+        let device = mesh.device();
+        let a = Matrix::from_slice(device, [2, 3], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+        let b = Matrix::from_slice(device, [3, 1], &[1.0, 0.0, -2.0])?;
+        assert_eq!(values(&Matrix::product(&a, &b)?)?, [-5.0, -8.0]);
+        assert_eq!(Matrix::product(b.t(), a.t())?.to_array()?, ndarray::array![[-5.0, -8.0]]);
+        assert_eq!(a.norm()?, 91f64.sqrt());
+
+        let gram = Matrix::product(&a, a.t())?;
+        let mut twice = gram.try_clone()?;
+        twice.add_product(&a, a.t())?;
+        assert_eq!(values(&gram)?, [14.0, 32.0, 32.0, 77.0]);
+        assert_eq!(values(&twice)?, [28.0, 64.0, 64.0, 154.0]);
+        // The next two matrices reuse this memory.
+        drop((gram, twice));
+        let (mut zeros, empty) = (Matrix::zeros(device, [1, 4])?, Matrix::zeros(device, [0, 2])?);
+        assert_eq!(values(&Matrix::product(empty.t(), &empty)?)?, [0.0; 4]);
+        assert_eq!((zeros.norm()?, empty.norm()?), (0.0, 0.0));
+
+        assert_error(Matrix::product(&a, &a), Invalid, "cannot multiply [2, 3] by [2, 3]");
+        assert_error(zeros.add_product(&a, a.t()), Invalid, "to Matrix([1, 4]");
+        Ok(())
+    });
+}

@@ -33,6 +33,8 @@ pub(crate) struct Gpu {
     module: OnceCell<Module>,
     pub(super) uploads: Mutex<Uploads>,
     pub(super) downloads: Mutex<Downloads>,
+    /// The pinned memory of dropped readbacks.
+    pub(super) idle_readbacks: Mutex<Vec<&'static mut [u8]>>,
     pub(super) blas: OnceCell<Blas>,
 }
 
@@ -78,6 +80,7 @@ impl Gpu {
             module: OnceCell::new(),
             uploads: Mutex::default(),
             downloads: Mutex::default(),
+            idle_readbacks: Mutex::default(),
             blas: OnceCell::new(),
         };
         memory::keep_freed(&gpu)?;

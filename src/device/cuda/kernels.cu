@@ -48,7 +48,7 @@ extern "C" __global__ void add_sums(f64* __restrict__ total, const f64* __restri
 }
 
 struct GradientStats {
-    f64 norm, scale, squares, samples;
+    f64 norm, scale, samples, squares;
 };
 
 // These two are for one thread.
@@ -60,12 +60,31 @@ extern "C" __global__ void average_over_samples(GradientStats* stats) {
 extern "C" __global__ void clip(GradientStats* stats, f32 max_norm) {
     if (threadIdx.x != 0) return;
     stats->norm = sqrt(stats->squares) * stats->scale;
-    f64 factor = max_norm / (stats->norm + 1e-6);
-    // Unlike `fmin`, this passes a NaN on.
-    if (isfinite(max_norm)) stats->scale *= factor > 1.0 ? 1.0 : factor;
+    f64 factor = fmin(max_norm / (stats->norm + 1e-6), 1.0);
+    stats->scale = isfinite(stats->norm) ? stats->scale * factor : (f64)__uint_as_float(0x7fc00000);
+}
+
+// Unsigned, so that a negative number is out of range.
+struct Piece {
+    u64 start, end, slot;
+};
+
+// `stats` begins with a `GradientStats`. Each block takes whole pieces, and all threads that write a slot write 1.
+extern "C" __global__ void mark_non_finite(f64* stats, u64 slots, const f32* gradient, u64 n, const Piece* pieces,
+                                           u64 count) {
+    if (isfinite(((const GradientStats*)stats)->squares)) return;
+    for (u64 index = blockIdx.x; index < count; index += gridDim.x) {
+        Piece piece = pieces[index];
+        if (piece.start > piece.end || piece.end > n) continue;
+        if (piece.slot < sizeof(GradientStats) / sizeof(f64) || piece.slot >= slots) continue;
+        bool found = false;
+        for (u64 i = piece.start + threadIdx.x; i < piece.end; i += BLOCK) found |= !isfinite(gradient[i]);
+        if (found) stats[piece.slot] = 1.0;
+    }
 }
 
 // In both optimizers a `stored_scale` that is not null takes the place of the step's `gradient_scale`.
+// If it is NaN, they change nothing.
 
 struct AdamWStep {
     f32 gradient_scale, decay, one_minus_beta1, beta2, one_minus_beta2, step_size, correction, eps;
@@ -73,6 +92,7 @@ struct AdamWStep {
 
 extern "C" __global__ void adamw(f32* __restrict__ weights, const f32* __restrict__ gradient, f32* __restrict__ mean,
                                  f32* __restrict__ variance, u64 n, AdamWStep s, const f64* __restrict__ stored_scale) {
+    if (stored_scale && isnan(*stored_scale)) return;
     if (stored_scale) s.gradient_scale = *stored_scale;
     auto update = [=](f32& w, f32 g, f32& m, f32& v) {
         g *= s.gradient_scale;
@@ -91,6 +111,7 @@ struct SgdStep {
 // With no momentum, `velocity` is null.
 extern "C" __global__ void sgd(f32* __restrict__ weights, const f32* __restrict__ gradient, f32* __restrict__ velocity,
                                u64 n, SgdStep s, const f64* __restrict__ stored_scale) {
+    if (stored_scale && isnan(*stored_scale)) return;
     if (stored_scale) s.gradient_scale = *stored_scale;
     auto slope = [=](f32 w, f32 g) { return g * s.gradient_scale + w * s.weight_decay; };
     if (!velocity) return map(n, [=](f32& w, f32 g) { w -= s.lr * slope(w, g); }, weights, gradient);

@@ -17,7 +17,7 @@ pub(crate) static KERNELS: Program = Program {
     source: concat!(include_str!("kernels.cu"), include_str!("layers.cu")),
     kernels: &[
         "draw_constant", "draw_uniform", "draw_normal", "add", "scale", "sum_squares", "add_sums",
-        "average_over_samples", "clip", "adamw", "sgd",
+        "average_over_samples", "clip", "mark_non_finite", "adamw", "sgd",
         "cast_f32_f32", "cast_f64_f64", "cast_i64_i64", "cast_bf16_f32", "cast_f32_bf16", "cast_f16_f32",
         "cast_f32_f16", "cast_i32_i64", "cast_i64_i32", "cast_u8_i64", "cast_i64_u8",
         "fill_rows", "look_up", "add_rows", "add_to_table", "relu", "relu_backward", "silu",
@@ -26,7 +26,7 @@ pub(crate) static KERNELS: Program = Program {
 };
 
 /// Enough blocks to fill the largest GPU.
-const MAX_PARTIAL_SUMS: usize = 2048;
+const FULL_GRID: usize = 2048;
 
 impl Lane<'_> {
     /// The addresses of `f32` operands of one length, and that length.
@@ -70,11 +70,11 @@ impl Lane<'_> {
 
     /// On the main lane alone, because it borrows from the scratch pool.
     pub(in crate::device) fn add_squares(self, total: ViewMut<'_>, values: View<'_>) -> Result<()> {
-        let scratch = Scratch::new(&values.device(), DType::F64, MAX_PARTIAL_SUMS)?;
+        let scratch = Scratch::new(&values.device(), DType::F64, FULL_GRID)?;
         let (total, sums) =
             (self.address::<f64>(total.view().slice(0..1)?)?, self.address::<f64>(scratch.view())?);
         let ([values], n) = self.floats([values])?;
-        let blocks = n.div_ceil(16 * BLOCK).min(MAX_PARTIAL_SUMS);
+        let blocks = n.div_ceil(16 * BLOCK).min(FULL_GRID);
         // SAFETY: The first reads `n` floats and writes a sum for each block, which the second reads.
         unsafe {
             self.launch("sum_squares", Blocks(blocks), &[&sums, &values, &n])?;
@@ -94,6 +94,22 @@ impl Lane<'_> {
     pub fn clip(self, stats: ViewMut<'_>, max_norm: f32) -> Result<()> {
         // SAFETY: It reaches one `GradientStats`, and the two have one layout.
         unsafe { self.launch("clip", Threads(1), &[&self.stats(stats)?, &max_norm]) }
+    }
+
+    pub fn mark_non_finite(
+        self,
+        stats: ViewMut<'_>,
+        gradient: View<'_>,
+        pieces: View<'_>,
+    ) -> Result<()> {
+        let (slots, count) = (stats.len(), pieces.len() / 3);
+        let (stats, pieces) = (self.stats(stats)?, self.address::<i64>(pieces)?);
+        let ([gradient], n) = self.floats([gradient])?;
+        let grid = Blocks(count.min(FULL_GRID));
+        // SAFETY: It reads one `GradientStats` and `count` triples, and checks each against `n` and `slots`.
+        unsafe {
+            self.launch("mark_non_finite", grid, &[&stats, &slots, &gradient, &n, &pieces, &count])
+        }
     }
 
     /// The address of one `f64`, or null.

@@ -14,6 +14,8 @@ mod memory;
 mod module;
 mod moment;
 pub(crate) mod nvrtc;
+#[allow(dead_code)]
+mod readback;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -27,6 +29,7 @@ pub(crate) use self::lane::{Grid, Lane, PACK};
 pub(crate) use self::memory::{Memory, Span};
 pub(crate) use self::moment::Moment;
 pub(crate) use self::nvrtc::Program;
+pub(super) use self::readback::PinnedCopy;
 pub(super) use self::transfer::copy;
 use crate::error::Result;
 

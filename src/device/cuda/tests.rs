@@ -56,6 +56,7 @@ fn the_real_nvrtc_gives_the_kernels_vector_loads_and_stores() {
             | "add_sums"
             | "squared_error"
             | "average_over_samples"
+            | "mark_non_finite"
             | "clip" => continue,
             "sum_squares" => [Some(16), None],
             "cast_bf16_f32" | "cast_f16_f32" | "cast_i32_i64" => [Some(8), Some(16)],

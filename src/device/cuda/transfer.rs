@@ -29,7 +29,7 @@ struct Slot {
 pub(super) struct Downloads(Option<&'static mut [u8]>);
 
 /// Zeroed host memory that the GPU reaches directly, and that is never freed. Pinning waits for the GPU.
-fn pin(size: usize) -> Result<&'static mut [u8]> {
+pub(super) fn pin(size: usize) -> Result<&'static mut [u8]> {
     // SAFETY: The memory is of this size, is zeroed before it is borrowed, and is never freed.
     unsafe {
         let start = result::malloc_host(size, 0).attempt("pin memory for copies")?.cast::<u8>();
