@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::ReduceOp;
+use super::{ModelTag, ReduceOp};
 use crate::device::{DType, View, ViewMut};
 use crate::error::{Result, ensure};
 
@@ -70,11 +70,13 @@ pub(crate) struct Call<'a> {
     pub output: Option<ViewMut<'a>>,
     /// The unit that the data belongs to, or nothing. Members must agree on it.
     pub unit: &'a str,
+    /// The model that makes the call, if one does. The members of a collective must agree on it.
+    pub model: Option<ModelTag>,
     /// The 16-bit type in which `f32` operands travel, if any.
     pub wire: Option<DType>,
 }
 
-/// What all members must agree on, besides the unit.
+/// What all members must agree on, besides the unit and the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Signature {
     pub kind: Kind,
@@ -97,11 +99,16 @@ impl<'a> Call<'a> {
     }
 
     pub fn bare(kind: Kind) -> Self {
-        Self { kind, input: None, output: None, unit: "", wire: None }
+        Self { kind, input: None, output: None, unit: "", model: None, wire: None }
     }
 
     pub fn of_unit(self, unit: &'a str) -> Self {
         Self { unit, ..self }
+    }
+
+    #[allow(dead_code, reason = "the training engine is about to use it")]
+    pub fn of_model(self, tag: ModelTag) -> Self {
+        Self { model: Some(tag), ..self }
     }
 
     /// For a collective that writes all of its output, in a group of several ranks.

@@ -126,7 +126,7 @@ impl Channel {
                 call.operands().try_for_each(|operand| operand.host_bytes().map(drop))?;
                 self.collectives += u64::from(call.kind.is_collective());
                 let turn =
-                    Turn::begin(&self.members, signature, call.unit, self.collectives, self.caller);
+                    Turn::begin(&self.members, signature, &call, self.collectives, self.caller);
                 on_the_wire(call, &mut self.narrowed, |call| cpu.run(&turn, call))
                     .map_err(|cause| link.fail(cause))?;
                 turn.finish();

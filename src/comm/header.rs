@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ModelTag;
 use super::call::{Call, Signature};
 use super::turn::Turn;
 use crate::device::ViewMut;
@@ -13,7 +14,7 @@ const LABEL: usize = 96;
 
 /// A header's size is fixed, and the data's follows from the receiver's own call. So nothing that a peer
 /// says is ever taken as a length.
-pub(super) type Encoded = [u8; 160];
+pub(super) type Encoded = [u8; 184];
 pub(super) const BLANK: Encoded = [0; size_of::<Encoded>()];
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +23,7 @@ pub(super) enum Header {
         signature: Signature,
         unit: u64,
         label: String,
+        model: Option<ModelTag>,
     },
     /// The halves of a transfer that concern the member who gets this.
     Transfer {
@@ -31,9 +33,14 @@ pub(super) enum Header {
 }
 
 impl Header {
-    pub fn of_collective(Turn { signature, unit, .. }: &Turn<'_>) -> Self {
+    pub fn of_collective(Turn { signature, unit, model, .. }: &Turn<'_>) -> Self {
         let label = unit[..unit.floor_char_boundary(LABEL)].into();
-        Self::Collective { signature: *signature, unit: stable_hash(unit.as_bytes()), label }
+        Self::Collective {
+            signature: *signature,
+            unit: stable_hash(unit.as_bytes()),
+            label,
+            model: *model,
+        }
     }
 
     /// The signatures of a transfer's send and of its receive.
@@ -56,8 +63,10 @@ impl Header {
     /// Fails unless the headers of all members are the same.
     pub fn compare(turn: &Turn<'_>, all: &[Encoded]) -> Result<()> {
         let describe = |bytes| match Self::decode(bytes) {
-            Ok(Self::Collective { signature, label, .. }) => signature.describe(&label),
-            _ => "something else".into(),
+            Ok(Self::Collective { signature, label, model, .. }) => {
+                (signature.describe(&label), model)
+            }
+            _ => ("something else".into(), None),
         };
         let same = all.iter().all(|header| *header == all[0]);
         if same { Ok(()) } else { Err(turn.mismatch(all.iter().map(describe))) }
@@ -70,7 +79,12 @@ fn the_longest_header_fits() {
 
     let kind = Kind::Reduce { op: ReduceOp::Max, root: usize::MAX };
     let signature = Signature { kind, dtype: crate::DType::U8, count: usize::MAX };
-    let header = Header::Collective { signature, unit: u64::MAX, label: "x".repeat(LABEL) };
+    let header = Header::Collective {
+        signature,
+        unit: u64::MAX,
+        label: "x".repeat(LABEL),
+        model: Some(ModelTag::LONGEST),
+    };
     assert_eq!(Header::decode(&header.encode()), Ok(header));
 }
 
@@ -79,7 +93,12 @@ fn a_damaged_header_causes_no_panic_and_takes_little_memory() {
     let signature =
         Signature { kind: super::Kind::Broadcast { root: 1 }, dtype: crate::DType::F32, count: 9 };
     let seeds = [
-        Header::Collective { signature, unit: 7, label: "layers.3".into() },
+        Header::Collective {
+            signature,
+            unit: 7,
+            label: "layers.3".into(),
+            model: Some(ModelTag::default()),
+        },
         Header::Transfer { sends: Some(signature), receives: Some(signature) },
     ];
     crate::net::fuzz::parser(

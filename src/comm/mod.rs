@@ -22,7 +22,10 @@ mod reduce;
 mod region;
 mod shm;
 mod started;
+mod tag;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod turn;
 
 pub(crate) use self::call::{Call, Kind};
@@ -30,3 +33,4 @@ pub(crate) use self::channel::Origin;
 pub use self::group::Group;
 pub use self::op::ReduceOp;
 pub use self::pending::Pending;
+pub(crate) use self::tag::{ModelTag, describe_differences};

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::call::Signature;
+use super::ModelTag;
+use super::call::{Call, Signature};
 use super::channel::{Caller, Members};
 use crate::error::{Error, Ranks, Result, error};
 use crate::world::LineId;
@@ -18,6 +19,7 @@ pub(super) struct Turn<'a> {
     pub members: &'a Members,
     pub signature: Signature,
     pub unit: &'a str,
+    pub model: Option<ModelTag>,
     pub caller: Caller,
     /// Of the group's last collective, which is this call unless that is a transfer.
     number: u64,
@@ -28,14 +30,14 @@ impl<'a> Turn<'a> {
     pub fn begin(
         members: &'a Members,
         signature: Signature,
-        unit: &'a str,
+        &Call { unit, model, .. }: &Call<'a>,
         number: u64,
         caller: Caller,
     ) -> Self {
         let (kind, journal) = (signature.kind, &members.link.journal);
         let line =
             journal.begin(kind.name(), kind.is_collective().then_some(number), unit, &members.name);
-        Self { members, signature, unit, caller, number, line }
+        Self { members, signature, unit, model, caller, number, line }
     }
 
     pub fn finish(self) {
@@ -87,7 +89,7 @@ impl<'a> Turn<'a> {
     }
 
     /// `calls` describes that of each member.
-    pub fn mismatch(&self, calls: impl Iterator<Item = String>) -> Error {
+    pub fn mismatch(&self, calls: impl Iterator<Item = (String, Option<ModelTag>)>) -> Error {
         faults::calls_differ(self.number, &self.members.name, &self.members.ranks, calls)
     }
 

@@ -3,6 +3,7 @@
 
 use std::fmt::Display;
 
+use crate::comm::{ModelTag, describe_differences};
 use crate::error::{Error, error, who_did_what};
 
 #[derive(Clone, Copy)]
@@ -24,8 +25,9 @@ pub(crate) fn calls_differ(
     number: u64,
     group: &str,
     ranks: &[usize],
-    calls: impl Iterator<Item: Display>,
+    calls: impl Iterator<Item = (String, Option<ModelTag>)>,
 ) -> Error {
+    let calls = describe_differences(&Vec::from_iter(calls));
     let deeds = ranks.iter().zip(calls).map(|(&rank, call)| (rank, format!("called {call}")));
     error!(Mismatch, "collective #{number} on group {group:?} differs: {}", who_did_what(deeds))
 }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,7 @@ pub(super) struct Membership {
     pub network: Option<Network>,
     pub hosts: Hosts,
     pub hotline: Option<Hotline>,
+    pub models_built: AtomicU32,
     #[cfg(feature = "mpi")]
     pub mpi: Option<super::mpi::Session>,
     /// What transports keep for the life of the job. It is dropped just after the goodbye.
@@ -61,6 +63,7 @@ impl Membership {
         Self {
             hosts: Hosts::new(place, vec![0; place.size]),
             hotline: None,
+            models_built: AtomicU32::new(0),
             #[cfg(feature = "mpi")]
             mpi: None,
             tenants: Mutex::default(),

@@ -27,6 +27,7 @@ mod wire;
 
 use std::any::Any;
 use std::net::Ipv4Addr;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, panic, thread};
@@ -101,6 +102,17 @@ impl World {
     /// # Ok::<(), devicemesh::Error>(())
     /// ```
     pub fn on_threads<T: Send>(size: usize, main: impl Fn(Self) -> T + Sync) -> Result<Vec<T>> {
+        let carrier =
+            if Carrier::from_env()? == Carrier::Tcp { Carrier::Tcp } else { Carrier::Nearest };
+        Self::on_threads_over(carrier, size, main)
+    }
+
+    /// As [`on_threads`](Self::on_threads), whatever transport the environment asks for.
+    pub(crate) fn on_threads_over<T: Send>(
+        carrier: Carrier,
+        size: usize,
+        main: impl Fn(Self) -> T + Sync,
+    ) -> Result<Vec<T>> {
         ensure!(
             (1..=MAX_THREADS).contains(&size),
             "a job of threads has 1 to {MAX_THREADS} ranks, not {size}"
@@ -108,8 +120,6 @@ impl World {
         let timeout = env::timeout()?;
         let (ip, token) = (Ipv4Addr::LOCALHOST.into(), Token::of(&Token::draw()?));
         let coordinator = Arc::new(Coordinator::start(ip, size, token, timeout)?);
-        let carrier =
-            if Carrier::from_env()? == Carrier::Tcp { Carrier::Tcp } else { Carrier::Nearest };
         let network = Some(Network { ip, first_host: ip, token, carrier });
         let join = |rank| {
             let place = Placement::on_one_host(rank, size);
@@ -266,6 +276,12 @@ impl World {
     #[cfg(feature = "cuda")]
     pub(crate) fn default_timeout(&self) -> Duration {
         self.membership.timeout
+    }
+
+    /// How many models this rank has built in this job.
+    #[allow(dead_code, reason = "the training engine is about to use it")]
+    pub(crate) fn models_built(&self) -> &AtomicU32 {
+        &self.membership.models_built
     }
 
     pub(crate) fn is_same_job(&self, other: &Self) -> bool {

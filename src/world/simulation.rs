@@ -206,7 +206,7 @@ impl Simulated {
             for calls in [first].into_iter().chain(&usual[1..]) {
                 let groups = [rank.shard, rank.shard, rank.shard, rank.replicate];
                 for (group, description) in groups.into_iter().zip(calls.iter().cloned()) {
-                    rank.logs.enter(group, LoggedCall { description, halves: None });
+                    rank.logs.enter(group, LoggedCall { description, model: None, halves: None });
                 }
             }
             rank.logs.report(&rank.logs.made());

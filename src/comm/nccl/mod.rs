@@ -199,8 +199,11 @@ impl Route {
         let since = fabric.watchdog.wait_for_room()?;
         let line = link.journal.begin(call.kind.name(), name.number, call.unit, &name.group.name);
         // Logged first, because a launch may wait for a peer that is making another call.
-        let logged =
-            LoggedCall { description: Arc::clone(&name.description), halves: halves(call) };
+        let logged = LoggedCall {
+            description: Arc::clone(&name.description),
+            model: call.model,
+            halves: halves(call),
+        };
         let mark = link.enter(self.id, logged)?;
         let task = Task { what: &name, timeout: *timeout };
         // The peers now count on this call, so no failure of it is this rank's alone.

@@ -18,10 +18,13 @@ pub(super) const STAGE: usize = 128 << 10;
 /// The bytes of a unit's name that are kept for messages.
 pub(super) const LABEL: usize = 192;
 
+/// The bytes that hold a model's tag, for messages.
+pub(super) const TAG: usize = 64;
+
 /// Processors fetch cache lines in pairs, so what has different writers lies this far apart.
 const APART: usize = 128;
 
-const SLOT: usize = size_of::<Post>() + STAGE + LABEL;
+const SLOT: usize = (size_of::<Post>() + STAGE + LABEL + TAG).next_multiple_of(APART);
 
 /// A board has two slots for collectives and two for sends, each pair used in turn; then a
 /// [`Pair`] for each member.
@@ -59,6 +62,7 @@ pub(super) struct Slot<'a> {
     pub post: &'a Post,
     pub stage: Target<'a>,
     pub label: Target<'a>,
+    pub tag: Target<'a>,
 }
 
 /// A struct of atomics alone.
@@ -81,7 +85,6 @@ pub(super) struct Block {
 
 impl Block {
     fn board_size(members: usize) -> usize {
-        const { assert!(SLOT.is_multiple_of(APART)) };
         SLOTS * SLOT + members * size_of::<Pair>()
     }
 
@@ -168,6 +171,7 @@ impl Block {
             post: self.at(start),
             stage: rest.part(0..STAGE),
             label: rest.part(STAGE..STAGE + LABEL),
+            tag: rest.part(STAGE + LABEL..STAGE + LABEL + TAG),
         }
     }
 

@@ -77,8 +77,9 @@ impl Shm {
 
         let mut shm = Self { block, arenas, roomy, step: 0 };
         // A member's files can be opened only while it keeps them, so none leaves until all have.
-        let turn = Turn::begin(members, Signature::of(Kind::Barrier, None), "", 0, Caller::Blocked);
-        shm.run(&turn, Call::bare(Kind::Barrier))?;
+        let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
+        let turn = Turn::begin(members, signature, &barrier, 0, Caller::Blocked);
+        shm.run(&turn, barrier)?;
         turn.finish();
         Ok(shm)
     }

@@ -3,12 +3,18 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use super::block::{LABEL, Slot};
+use super::block::{LABEL, Slot, TAG};
 use super::wait::Waiter;
 use crate::comm::call::Signature;
 use crate::comm::region::Source;
+use crate::comm::tag::{MAX_ENCODED, ModelTag};
 use crate::error::Result;
 use crate::hash::stable_hash;
+
+/// The last word of a posted call is a hash of its unit and its model's tag. These bits of that word say
+/// which of the two the call has, and so whether the slot's `label` and `tag` are this call's.
+const HAS_UNIT: u64 = 1;
+const HAS_TAG: u64 = 2;
 
 /// Where a member's data is to be found.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,15 +27,28 @@ pub(super) enum Place {
 
 impl Slot<'_> {
     /// Says what this member's call is. The post's step must be stored afterwards.
-    pub fn announce(self, signature: Signature, unit: &str, place: Place) -> [u64; 4] {
+    pub fn announce(
+        self,
+        signature: Signature,
+        unit: &str,
+        model: Option<ModelTag>,
+        place: Place,
+    ) -> [u64; 4] {
         let mut call = [0; 4];
         postcard::to_slice(&signature, bytemuck::cast_slice_mut(&mut call[..3]))
             .expect("a signature fits 24 bytes");
         if !unit.is_empty() {
-            call[3] = stable_hash(unit.as_bytes()) | 1;
+            call[3] = stable_hash(unit.as_bytes()) << 2 | HAS_UNIT;
             let (mut label, kept) = ([0; LABEL], unit.floor_char_boundary(LABEL));
             label[..kept].copy_from_slice(&unit.as_bytes()[..kept]);
             self.label.copy_from(Source::new(&label));
+        }
+        if let Some(model) = model {
+            call[3] = model.mix_into(call[3]) << 2 | HAS_TAG | call[3] & HAS_UNIT;
+            const { assert!(MAX_ENCODED <= TAG) };
+            let mut tag = [0; TAG];
+            postcard::to_slice(&model, &mut tag).expect("the longest tag fits");
+            self.tag.copy_from(Source::new(&tag));
         }
         self.post.call.iter().zip(call).for_each(|(word, value)| word.store(value, Relaxed));
         self.post
@@ -53,12 +72,16 @@ impl Slot<'_> {
         self.post.call.each_ref().map(|word| word.load(Relaxed))
     }
 
-    fn describe(self) -> String {
+    fn describe(self) -> (String, Option<ModelTag>) {
+        let has = |part: u64| self.call()[3] & part != 0;
         let label: [u64; LABEL / 8] =
-            if self.call()[3] == 0 { Default::default() } else { self.label.source().load(0) };
+            if has(HAS_UNIT) { self.label.source().load(0) } else { Default::default() };
         let unit = String::from_utf8_lossy(bytemuck::cast_slice(&label));
-        self.signature()
-            .map_or("something unknown".into(), |call| call.describe(unit.trim_end_matches('\0')))
+        let call = self
+            .signature()
+            .map_or("something unknown".into(), |call| call.describe(unit.trim_end_matches('\0')));
+        let tag: [u8; TAG] = self.tag.source().load(0);
+        (call, if has(HAS_TAG) { postcard::from_bytes(&tag).ok() } else { None })
     }
 }
 
@@ -82,7 +105,12 @@ impl<'a> Steps<'a> {
 
     /// The first step of a call, in which the members compare calls.
     pub fn begin(&mut self, place: Place) -> Result<()> {
-        let mine = self.next_slot().announce(self.waiter.signature, self.waiter.unit, place);
+        let mine = self.next_slot().announce(
+            self.waiter.signature,
+            self.waiter.unit,
+            self.waiter.model,
+            place,
+        );
         self.advance()?;
         if (0..self.waiter.members.ranks.len()).any(|member| self.slot(member).call() != mine) {
             let members = 0..self.waiter.members.ranks.len();

@@ -146,7 +146,7 @@ impl<'a> Half<Source<'a>> {
             return None;
         }
         let slot = waiter.block.send_slot(waiter.members.me, self.next);
-        slot.announce(self.signature, "", self.place);
+        slot.announce(self.signature, "", None, self.place);
         if self.place == Place::Stage {
             slot.stage.part(0..self.piece().len()).copy_from(self.data.part(self.piece()));
         }

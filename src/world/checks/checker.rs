@@ -213,10 +213,10 @@ impl Checker {
         listed: impl Fn(usize) -> Option<&'a Unmatched>,
     ) -> Error {
         let Group { name, ranks, matched, .. } = &self.groups[&id];
-        let call_of = |rank, number| listed(rank)?.description(number);
+        let call_of = |rank, number| listed(rank)?.call(number);
         match *fault {
             CollectiveFault::LeftBehind { waiting, gone } => {
-                let call = call_of(waiting, *matched).unwrap_or("a collective");
+                let call = call_of(waiting, *matched).map_or("a collective", |(call, _)| call);
                 faults::left_behind([waiting, gone], faults::describe(call, Some(*matched), name))
             }
             CollectiveFault::Differ { collectives, ref hashes } => {
@@ -229,7 +229,8 @@ impl Checker {
                 };
                 if let Some(number) = (*matched..collectives).find(differs) {
                     let (ranks, calls): (Vec<_>, Vec<_>) = calls(number).unzip();
-                    return faults::calls_differ(number, name, &ranks, calls.into_iter());
+                    let calls = calls.into_iter().map(|(call, model)| (call.into(), model));
+                    return faults::calls_differ(number, name, &ranks, calls);
                 }
                 // The ranks that made other calls have fallen silent since.
                 let has_hash = |&rank| (rank, format!("reported the hash {:016x}", hashes[&rank]));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Counts, Fingerprint, GroupId, LoggedCall, Mark, Notice, Report, Transfer, Unmatched};
+use crate::comm::ModelTag;
 use crate::hash::{random, stable_hash};
 use crate::world::faults;
 
@@ -47,6 +48,7 @@ struct Log {
 
 struct Collective {
     description: Arc<str>,
+    model: Option<ModelTag>,
     /// Of this collective and all before it.
     hash: u64,
     reported: bool,
@@ -151,8 +153,8 @@ impl Logs {
 
     pub fn unmatched(&self, id: GroupId) -> Option<Unmatched> {
         let log = self.groups.get(&id)?;
-        let descriptions = log.collectives.iter().map(|call| Arc::clone(&call.description));
-        Some(Unmatched { first: log.matched.collectives, descriptions: descriptions.collect() })
+        let calls = log.collectives.iter().map(|call| (Arc::clone(&call.description), call.model));
+        Some(Unmatched { first: log.matched.collectives, calls: calls.collect() })
     }
 
     /// How long a rank may wait for these calls to be matched.
@@ -172,11 +174,13 @@ impl Logs {
 
 impl Log {
     /// Returns how many calls of this kind there are now, and whether the checker waits for this one.
-    fn append(&mut self, LoggedCall { description, halves }: LoggedCall) -> (u64, bool) {
+    fn append(&mut self, LoggedCall { description, model, halves }: LoggedCall) -> (u64, bool) {
         let Some(halves) = halves else {
             self.hash = random(self.hash, stable_hash(description.as_bytes()));
+            self.hash = model.map_or(self.hash, |tag| tag.mix_into(self.hash));
             self.collectives.push_back(Collective {
                 description,
+                model,
                 hash: self.hash,
                 reported: false,
             });

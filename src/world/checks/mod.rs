@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::checker::{Checker, CollectiveFault, Fault};
 pub(super) use self::log::Logs;
+use crate::comm::ModelTag;
 use crate::device::DType;
 
 /// The world rank of a group's first member, and a number that this rank uses once.
@@ -35,6 +36,8 @@ pub(crate) type GroupId = (usize, u64);
 pub(crate) struct LoggedCall {
     /// For a collective, this must be the same on all members.
     pub description: Arc<str>,
+    /// So must this. It is kept out of the description, which is then the same at every step.
+    pub model: Option<ModelTag>,
     /// `None` for a collective.
     pub halves: Option<Halves>,
 }
@@ -103,7 +106,7 @@ pub(super) enum Notice {
 pub(super) struct Unmatched {
     /// The number of the first.
     first: u64,
-    descriptions: Vec<Arc<str>>,
+    calls: Vec<(Arc<str>, Option<ModelTag>)>,
 }
 
 impl Counts {
@@ -118,7 +121,8 @@ impl Counts {
 }
 
 impl Unmatched {
-    fn description(&self, number: u64) -> Option<&str> {
-        Some(self.descriptions.get(number.checked_sub(self.first)? as usize)?)
+    fn call(&self, number: u64) -> Option<(&str, Option<ModelTag>)> {
+        let (description, model) = self.calls.get(number.checked_sub(self.first)? as usize)?;
+        Some((description, *model))
     }
 }

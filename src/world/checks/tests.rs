@@ -60,7 +60,11 @@ impl Rank {
             return true;
         }
         let half = |peer: Option<usize>, len| Some(Half { peer: peer?, len, dtype: DType::U8 });
-        let call = |len: usize, halves| LoggedCall { description: format!("{len}").into(), halves };
+        let call = |len: usize, halves| LoggedCall {
+            description: format!("{len}").into(),
+            model: None,
+            halves,
+        };
         match self.program.pop_front() {
             None => return false,
             Some(Action::Collective { len }) => _ = self.logs.enter(GROUP, call(len, None)),
@@ -258,7 +262,8 @@ fn a_step_takes_one_message_from_and_to_each_rank_however_many_calls_it_has() {
 fn a_rank_that_never_reads_must_still_wait_for_its_older_calls() {
     let mut logs = Logs::default();
     logs.open(GROUP, "g", 2, Duration::MAX);
-    let enter = |_| logs.enter(GROUP, LoggedCall { description: "".into(), halves: None }).1;
+    let enter =
+        |_| logs.enter(GROUP, LoggedCall { description: "".into(), model: None, halves: None }).1;
     let overdue = (0..3 * REPORT_EVERY).filter_map(enter).map(|mark| mark.1.collectives);
     assert_eq!(Vec::from_iter(overdue), [0, REPORT_EVERY, 2 * REPORT_EVERY]);
     assert_eq!(logs.take_reports().len(), 3);

@@ -1,0 +1,111 @@
+//! What every transport must do, where no public call can ask for it.
+//!
+//! With `DEVICEMESH_TEST_DEVICE=cuda` the groups are on GPUs, and so use NCCL.
+
+use super::{Call, Group, Kind, ModelTag, ReduceOp};
+use crate::device::{AsView, AsViewMut};
+use crate::error::{ErrorKind, Result};
+use crate::world::{Carrier, World};
+
+const TAG: ModelTag = ModelTag {
+    model: 1,
+    steps: 3,
+    reductions: 0,
+    max_norm: None,
+    rates: [Some(0.5f32.to_bits()), None, None],
+    settings: 0x1a2b_3c4d,
+};
+
+fn group_of_all(world: &World) -> Result<Group> {
+    let device = std::env::var("DEVICEMESH_TEST_DEVICE").unwrap_or("cpu".into());
+    Group::new(world, device, 0..world.size())
+}
+
+fn sum_of_ones(group: &Group, unit: &str, tag: Option<ModelTag>) -> Result<f32> {
+    let mut one = [1f32];
+    let call = Call::in_place(Kind::AllReduce(ReduceOp::Sum), one.as_view_mut()?).of_unit(unit);
+    group.run(tag.into_iter().fold(call, Call::of_model)).map(|()| one[0])
+}
+
+/// Rank 1 makes its second call with the tag `odd`, and the others with [`TAG`].
+fn expect_difference(world: &World, unit: &str, odd: Option<ModelTag>, words: [&str; 2]) {
+    let group = group_of_all(world).unwrap();
+    assert_eq!(sum_of_ones(&group, unit, Some(TAG)), Ok(3.0));
+    let tag = if world.rank() == 1 { odd } else { Some(TAG) };
+    let cause = sum_of_ones(&group, unit, tag).unwrap_err();
+    let unit = if unit.is_empty() { String::new() } else { format!(" for unit {unit:?}") };
+    let [usual, odd] = words.map(|it| format!("called all_reduce (sum) of 1 x f32{unit} {it}"));
+    let expected = format!("differs: ranks 0, 2 {usual}, rank 1 {odd}");
+    assert_eq!(cause.kind(), ErrorKind::Mismatch, "{cause}");
+    assert!(cause.to_string().ends_with(expected.trim_end()), "{cause}");
+}
+
+#[test]
+fn a_difference_in_any_field_of_a_models_tag_is_named() {
+    let rates = [Some(0.5f32.to_bits()), Some(0.25f32.to_bits()), None];
+    let cases = [
+        (ModelTag { model: 2, ..TAG }, ["of model 1", "of model 2"]),
+        (ModelTag { steps: 1, settings: 0, ..TAG }, ["after 3 steps", "after 1 step"]),
+        (
+            ModelTag { reductions: 1, ..TAG },
+            [
+                "with 0 earlier reductions since the last step or zero_grad",
+                "with 1 earlier reduction since the last step or zero_grad",
+            ],
+        ),
+        (ModelTag { rates, ..TAG }, ["with learning rate 0.5", "with learning rates 0.5 and 0.25"]),
+        (ModelTag { max_norm: Some(1f32.to_bits()), ..TAG }, ["with no clipping", "clipping at 1"]),
+        (
+            ModelTag { settings: 7, ..TAG },
+            [
+                "with other optimizer settings, hook or average (hash 1a2b3c4d)",
+                "with other optimizer settings, hook or average (hash 00000007)",
+            ],
+        ),
+    ];
+    for carrier in [Carrier::Nearest, Carrier::Tcp] {
+        let run = |unit, odd, words| {
+            World::on_threads_over(carrier, 3, |world| expect_difference(&world, unit, odd, words))
+                .unwrap()
+        };
+        for (odd, words) in cases {
+            run("a", Some(odd), words);
+        }
+        run("", None, ["of model 1", ""]);
+    }
+}
+
+#[test]
+fn sends_and_receives_compare_no_tags() {
+    let run = |world: World| -> Result<[f32; 1]> {
+        let (group, peer) = (group_of_all(&world)?, Some(1 - world.rank()));
+        let (input, mut output) = ([world.rank() as f32], [9f32]);
+        let kind = Kind::Transfer { to: peer, from: peer };
+        let call = Call::new(kind, input.as_view()?, output.as_view_mut()?);
+        group.run(call.of_model(ModelTag { steps: world.rank() as u64, ..TAG }))?;
+        Ok(output)
+    };
+    for carrier in [Carrier::Nearest, Carrier::Tcp] {
+        assert_eq!(World::on_threads_over(carrier, 2, run).unwrap(), [Ok([1.0]), Ok([0.0])]);
+    }
+}
+
+/// It starts itself under `mpirun`. A process can fail only one job, so this has one case.
+#[cfg(feature = "mpi")]
+#[test]
+fn mpi_compares_a_models_tag() {
+    if crate::world::launched() {
+        let odd = Some(ModelTag { steps: 4, ..TAG });
+        let words = ["after 3 steps", "after 4 steps"];
+        expect_difference(&World::global().unwrap(), "a", odd, words);
+        return println!("the difference is named");
+    }
+    // After a failure MPI is not finalized, which `mpirun` must be told to allow.
+    let flags = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo --mca btl self,vader \
+                 --mca orte_allowed_exit_without_sync 1 -n 3 env DEVICEMESH_TRANSPORT=mpi";
+    let mut mpirun = std::process::Command::new("mpirun");
+    mpirun.args(flags.split(' ')).arg(std::env::current_exe().unwrap());
+    let output = mpirun.args(["mpi_compares_a_models_tag", "--nocapture"]).output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert_eq!(printed.matches("the difference is named").count(), 3, "{output:?}");
+}
