@@ -5,8 +5,10 @@
 
 mod adamw;
 mod fused;
+mod schedule;
 mod sgd;
 
 pub use self::adamw::{AdamW, AdamWConfig};
 pub use self::fused::{Config, Fused};
+pub use self::schedule::LrSchedule;
 pub use self::sgd::{Sgd, SgdConfig};

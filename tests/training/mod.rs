@@ -6,6 +6,7 @@ mod ddp;
 mod deferred_clip;
 mod gradients;
 mod layers;
+mod lr_schedule;
 mod misuse;
 mod optimizers;
 mod precision;
