@@ -1,14 +1,15 @@
 //! The layers' kernels on the CPU. Their operands have been checked.
 
 use super::Activation;
+use super::runs::{Plan, RUN};
 use crate::device::vectorised;
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-x))
 }
 
-fn row(id: i32, width: usize) -> std::ops::Range<usize> {
-    let start = id.cast_unsigned() as usize * width;
+fn row(index: u32, width: usize) -> std::ops::Range<usize> {
+    let start = index as usize * width;
     start..start + width
 }
 
@@ -18,20 +19,40 @@ pub(super) fn fill_rows(y: &mut [f32], row: &[f32]) {
 
 pub(super) fn look_up(y: &mut [f32], table: &[f32], ids: &[i32], width: usize) {
     for (y, &id) in y.chunks_exact_mut(width).zip(ids) {
-        y.copy_from_slice(&table[row(id, width)]);
+        y.copy_from_slice(&table[row(id.cast_unsigned(), width)]);
     }
 }
 
 vectorised! {
-    pub(super) fn add_to_table(table: &mut [f32], dy: &[f32], ids: &[i32], width: usize) {
-        for (dy, &id) in dy.chunks_exact(width).zip(ids) {
-            table[row(id, width)].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
+    /// `partial` has a row for each of the plan's partial sums.
+    pub(super) fn add_to_table(table: &mut [f32], partial: &mut [f32], dy: &[f32], plan: &Plan, width: usize) {
+        for (level, runs) in plan.levels.iter().enumerate() {
+            for run in &plan.runs[runs.clone()] {
+                let target = row(run.target, width);
+                let (earlier_sums, sum) = if run.is_partial != 0 {
+                    let (earlier_sums, sum) = partial[..target.end].split_at_mut(target.start);
+                    sum.fill(0.0);
+                    (&*earlier_sums, sum)
+                } else {
+                    (&*partial, &mut table[target])
+                };
+                let terms = if level == 0 { dy } else { earlier_sums };
+                for &index in &plan.order[run.first as usize..][..run.count as usize] {
+                    sum.iter_mut().zip(&terms[row(index, width)]).for_each(|(sum, term)| *sum += term);
+                }
+            }
         }
     }
 
-    pub(super) fn add_rows(sum: &mut [f32], x: &[f32]) {
-        for x in x.chunks_exact(sum.len().max(1)) {
-            sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += x);
+    /// Adds the rows of `x` to `sums` if they make one run. If they make more, it sets a row of `sums` for each.
+    pub(super) fn add_rows(sums: &mut [f32], x: &[f32], columns: usize) {
+        for (sum, run) in sums.chunks_exact_mut(columns).zip(x.chunks(RUN * columns)) {
+            if x.len() > RUN * columns {
+                sum.fill(0.0);
+            }
+            for x in run.chunks_exact(columns) {
+                sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += x);
+            }
         }
     }
 
@@ -71,10 +92,10 @@ pub(super) fn squared_error(
     {
         let mut sum = 0.0;
         for ((dy, y), target) in dy.iter_mut().zip(y).zip(target) {
-            sum += (y - target) * (y - target);
+            sum += f64::from((y - target) * (y - target));
             *dy = 2.0 * (y - target) * weight;
         }
-        *share = sum * weight;
+        *share = (sum * f64::from(weight)) as f32;
     }
 }
 
@@ -85,16 +106,21 @@ pub(super) fn cross_entropy(
     targets: &[i32],
     columns: usize,
 ) {
-    let weight = 1.0 / shares.len() as f32;
+    let weight = 1.0 / shares.len() as f64;
     let rows = dy.chunks_exact_mut(columns).zip(scores.chunks_exact(columns));
     for ((share, (dy, scores)), &target) in shares.iter_mut().zip(rows).zip(targets) {
         let target = target.cast_unsigned() as usize;
         // Scores are taken from the highest, so that no exponential overflows.
         let highest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         dy.iter_mut().zip(scores).for_each(|(dy, score)| *dy = libm::expf(score - highest));
-        let sum: f32 = dy.iter().sum();
-        dy.iter_mut().for_each(|dy| *dy *= weight / sum);
-        dy[target] -= weight;
-        *share = (libm::logf(sum) + (highest - scores[target])) * weight;
+        // The target's term stays out of the sum. When it is near 1, the loss and its gradient lie in the
+        // other terms, and adding them to it would round them away.
+        let own = f64::from(std::mem::take(&mut dy[target]));
+        let others: f64 = dy.iter().copied().map(f64::from).sum();
+        let factor = weight / (own + others);
+        dy.iter_mut().for_each(|dy| *dy *= factor as f32);
+        dy[target] = (-others * factor) as f32;
+        let log_sum = libm::log1p((own - 1.0) + others);
+        *share = ((log_sum + f64::from(highest - scores[target])) * weight) as f32;
     }
 }

@@ -17,21 +17,12 @@ pub(super) fn fill_rows(lane: Lane<'_>, y: &mut Matrix, row: View<'_>) -> Result
     unsafe { lane.launch("fill_rows", Blocks(rows), &[&y, &row, &rows, &columns]) }
 }
 
-pub(super) fn add_rows(lane: Lane<'_>, sum: ViewMut<'_>, x: &Matrix) -> Result<()> {
+pub(super) fn add_rows(lane: Lane<'_>, sums: ViewMut<'_>, x: &Matrix) -> Result<()> {
     let [rows, columns] = x.shape();
-    let runs = rows.div_ceil(RUN);
-    let launch = |sums: ViewMut<'_>| {
-        let (sums, x) = (lane.address::<f32>(sums.view())?, lane.address::<f32>(x.view())?);
-        let grid = Threads(runs * columns.div_ceil(PACK));
-        // SAFETY: `sums` has a row for each run.
-        unsafe { lane.launch("add_rows", grid, &[&sums, &x, &rows, &columns]) }
-    };
-    if runs <= 1 {
-        return launch(sum);
-    }
-    let mut partial = Matrix::blank(x.device(), [runs, columns])?;
-    launch(partial.view_mut())?;
-    add_rows(lane, sum, &partial)
+    let (sums, x) = (lane.address::<f32>(sums.view())?, lane.address::<f32>(x.view())?);
+    let grid = Threads(rows.div_ceil(RUN) * columns.div_ceil(PACK));
+    // SAFETY: `sums` has a row for each run.
+    unsafe { lane.launch("add_rows", grid, &[&sums, &x, &rows, &columns]) }
 }
 
 /// The names of its forward and its backward.
@@ -96,14 +87,13 @@ impl Array {
 pub(super) fn add_to_table(
     lane: Lane<'_>,
     table: ViewMut<'_>,
+    partial: &mut Matrix,
     dy: &Matrix,
-    ids: &[u32],
+    plan: &Plan,
 ) -> Result<()> {
     const RUN_WORDS: usize = size_of::<Run>() / size_of::<i32>();
-    let ([rows, columns], plan) = (dy.shape(), Plan::new(ids)?);
-    // Both sizes depend on the number of tokens alone, so that a steady step allocates nothing.
-    let most_partial = Plan::most_partial_sums(rows);
-    let partial = Matrix::blank(dy.device(), [most_partial.max(1), columns])?;
+    let ([rows, columns], [most_partial, _]) = (dy.shape(), partial.shape());
+    // The size depends on the number of tokens alone, so that a steady step allocates nothing.
     let mut uploaded =
         Scratch::new(dy.device(), DType::I32, (1 + RUN_WORDS) * rows + most_partial)?;
     let words: Vec<i32> =

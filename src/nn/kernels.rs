@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 use super::cuda;
+use super::runs::{Plan, RUN};
 use super::{Activation, Factor, Matrix, Tokens, cpu, product};
 use crate::device::{View, ViewMut, on_gpu};
 use crate::error::{Result, ensure};
@@ -45,11 +46,23 @@ pub(super) fn fill_rows(y: &mut Matrix, row: View<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Adds each row of `x` to `sum`.
+/// Adds each row of `x` to `sum`. Many rows are summed as a tree, so that rounding errors stay small.
 pub(super) fn add_rows(sum: ViewMut<'_>, x: &Matrix) -> Result<()> {
-    holds(sum.view(), [1, x.shape()[1]])?;
-    on_gpu!(x.view(), lane => cuda::add_rows(lane, sum, x));
-    cpu::add_rows(sum.into_slice()?, x.view().as_slice()?);
+    let [rows, columns] = x.shape();
+    if rows <= RUN {
+        return sum_runs(sum, x);
+    }
+    let mut partial = Matrix::blank(x.device(), [rows.div_ceil(RUN), columns])?;
+    sum_runs(partial.view_mut(), x)?;
+    add_rows(sum, &partial)
+}
+
+/// Adds the rows of `x` to `sums` if they make one run. If they make more, it sets a row of `sums` for each.
+fn sum_runs(sums: ViewMut<'_>, x: &Matrix) -> Result<()> {
+    let [rows, columns] = x.shape();
+    holds(sums.view(), [rows.div_ceil(RUN).max(1), columns])?;
+    on_gpu!(x.view(), lane => cuda::add_rows(lane, sums, x));
+    cpu::add_rows(sums.into_slice()?, x.view().as_slice()?, columns.max(1));
     Ok(())
 }
 
@@ -90,9 +103,14 @@ pub(crate) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Resul
 }
 
 pub(crate) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> Result<()> {
-    let (ids, width) = indexing(table.view(), dy, tokens)?;
-    on_gpu!(ids, lane => cuda::add_to_table(lane, table, dy, tokens.on_host()));
-    cpu::add_to_table(table.into_slice()?, dy.view().as_slice()?, ids.as_slice()?, width);
+    let (_, width) = indexing(table.view(), dy, tokens)?;
+    let plan = Plan::new(tokens.on_host())?;
+    // The size depends on the number of tokens alone, so that a steady step allocates nothing.
+    let partial_rows = Plan::most_partial_sums(tokens.len()).max(1);
+    let mut partial = Matrix::blank(dy.device(), [partial_rows, width])?;
+    on_gpu!(dy.view(), lane => cuda::add_to_table(lane, table, &mut partial, dy, &plan));
+    let (partial, dy) = (partial.view_mut().into_slice()?, dy.view().as_slice()?);
+    cpu::add_to_table(table.into_slice()?, partial, dy, &plan, width);
     Ok(())
 }
 

@@ -1,8 +1,9 @@
-//! How a GPU sums the rows of an embedding's gradient: in parallel, and in an order that the tokens fix.
+//! How the rows of an embedding's gradient are summed: as a tree, in an order that the tokens fix.
 //!
 //! The host has the tokens, so it sorts the rows by token and cuts each token's rows into *runs*. A token's
 //! only run is added to the table. Several runs each leave a partial sum, and those make the runs of the
-//! next *level*. So no two threads write one place, and a frequent token is shared among many.
+//! next *level*. So rounding errors stay small however frequent a token is. On a GPU no two threads write one
+//! place, and a frequent token is shared among many.
 
 use std::ops::Range;
 
@@ -18,11 +19,11 @@ pub(super) const RUN: usize = 32;
 #[repr(C)]
 pub(super) struct Run {
     /// Where its rows are listed in [`Plan::order`].
-    first: u32,
-    count: u32,
+    pub first: u32,
+    pub count: u32,
     /// The row of the table that it is added to, or the partial sum that it sets.
-    target: u32,
-    is_partial: u32,
+    pub target: u32,
+    pub is_partial: u32,
 }
 
 #[derive(Default)]
@@ -38,10 +39,7 @@ pub(super) struct Plan {
 impl Plan {
     pub fn new(tokens: &[u32]) -> Result<Self> {
         let count = tokens.len();
-        ensure!(
-            i32::try_from(count).is_ok(),
-            "{count} tokens are too many for one backward on a GPU"
-        );
+        ensure!(i32::try_from(count).is_ok(), "{count} tokens are too many for one backward");
         let mut rows = Vec::from_iter(tokens.iter().copied().zip(0..));
         rows.sort_unstable();
         let (mut plan, mut partial_sums) = (Self::default(), 0);

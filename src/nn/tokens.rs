@@ -9,7 +9,6 @@ use crate::error::{Result, ensure, error};
 pub struct Tokens {
     ids: Scratch,
     largest: Option<u32>,
-    #[cfg(feature = "cuda")]
     on_host: Vec<u32>,
 }
 
@@ -25,12 +24,7 @@ impl Tokens {
         let values = values.collect::<Result<Vec<u32>>>()?;
         let mut ids = Scratch::new(device, DType::I32, values.len())?;
         kernels::copy(ids.view_mut(), bytemuck::cast_slice::<_, i32>(&values).into())?;
-        Ok(Self {
-            ids,
-            largest: values.iter().copied().max(),
-            #[cfg(feature = "cuda")]
-            on_host: values,
-        })
+        Ok(Self { ids, largest: values.iter().copied().max(), on_host: values })
     }
 
     /// The number of ids.
@@ -47,7 +41,6 @@ impl Tokens {
         self.ids.device()
     }
 
-    #[cfg(feature = "cuda")]
     pub(super) fn on_host(&self) -> &[u32] {
         &self.on_host
     }

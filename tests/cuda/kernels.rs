@@ -11,6 +11,7 @@ use devicemesh::{
 };
 
 use crate::common::{assert_error, on_processes};
+use crate::training::layers::sums_of_rows;
 
 fn noise(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|index| ((index % 977 * (index % 983) + 131 * seed + 1) as f32).sin()).collect()
@@ -82,33 +83,6 @@ fn average_parts_alike<T: Element>(groups: &[Group; 2], value: impl Fn(usize) ->
         assert_eq!(cpu?, gpu?);
     }
     Ok(())
-}
-
-/// The gradients of an embedding with these tokens and of a bias, after two backwards.
-fn sums_of_rows(mesh: &DeviceMesh, tokens: &[usize], width: usize, dy: &[f32]) -> Result<Vec<f32>> {
-    let mut units = Units::new();
-    let unit = units.add_unit("only");
-    let table = Embedding::new(&mut units, unit, "table", [50, width], Init::Constant(0.0));
-    let linear = Linear::new(&mut units, unit, "linear", 1, width);
-    units.freeze(linear.weight());
-    let (model, rows) = (Hsdp::new(mesh, units, HsdpConfig::default())?, tokens.len());
-    let x = Matrix::from_slice(mesh.device(), [rows, 1], &vec![0.0; rows])?;
-    let dy = Matrix::from_slice(mesh.device(), [rows, width], dy)?;
-    let tokens = Tokens::new(mesh.device(), tokens.iter().copied())?;
-    for _ in 0..2 {
-        model.backward(unit, |_, grads| {
-            table.backward(grads, &tokens, &dy)?;
-            linear.backward_params(grads, &x, &dy)
-        })?;
-    }
-    let mut sums = Vec::new();
-    model.update(&mut |shard| {
-        for piece in &*shard.pieces {
-            sums.extend(shard.gradient.slice(piece.range.clone())?.to_vec::<f32>()?);
-        }
-        Ok(())
-    })?;
-    Ok(sums)
 }
 
 gpu_tests! {
@@ -186,11 +160,16 @@ gpu_tests! {
         };
         for (rows, width) in [(1, 4), (32, 3), (33, 1028), (41, 8), (1500, 8), (1500, 7)] {
             let tokens = Vec::from_iter((0..rows).map(token));
-            // Sums of small integers are exact in any order.
-            let dy = Vec::from_iter(noise(rows * width, 0).iter().map(|value| (100.0 * value).round()));
-            assert_twins(0.0, |mesh| sums_of_rows(mesh, &tokens, width, &dy));
             let dy = noise(rows * width, 1);
-            assert_twins(1e-5, |mesh| sums_of_rows(mesh, &tokens, width, &dy));
+            assert_twins(0.0, |mesh| sums_of_rows(mesh, &tokens, width, &dy));
+            // Sums of small integers are exact in any order, so a plain loop gives them too.
+            let whole = Vec::from_iter(dy.iter().map(|value| (100.0 * value).round()));
+            let mut expected = vec![0.0; 51 * width];
+            for (at, value) in whole.iter().enumerate() {
+                expected[tokens[at / width] * width + at % width] += 2.0 * value;
+                expected[50 * width + at % width] += 2.0 * value;
+            }
+            assert_eq!(sums_of_rows(&mesh, &tokens, width, &whole).unwrap(), expected);
             let [first, second] = [(); 2].map(|()| sums_of_rows(&mesh, &tokens, width, &dy).unwrap());
             assert_eq!(first, second);
         }

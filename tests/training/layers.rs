@@ -4,7 +4,7 @@ use devicemesh::ErrorKind::Invalid;
 use devicemesh::model::{Init, Units};
 use devicemesh::nn::Activation::{Relu, Silu};
 use devicemesh::nn::{Embedding, Linear, Loss, Matrix, Tokens};
-use devicemesh::{DataParallel, Device, Hsdp, Result};
+use devicemesh::{DataParallel, Device, DeviceMesh, Hsdp, Result};
 
 use crate::common::assert_error;
 use crate::training::support::{assert_close, descend, hsdp, noise, on_mesh, read, weights};
@@ -213,6 +213,90 @@ fn products_of_matrices_and_their_transposes() {
 
         assert_error(Matrix::product(&a, &a), Invalid, "cannot multiply [2, 3] by [2, 3]");
         assert_error(zeros.add_product(&a, a.t()), Invalid, "to Matrix([1, 4]");
+        Ok(())
+    });
+}
+
+/// The gradients of an embedding with these tokens and of a bias, after two backwards.
+pub fn sums_of_rows(
+    mesh: &DeviceMesh,
+    tokens: &[usize],
+    width: usize,
+    dy: &[f32],
+) -> Result<Vec<f32>> {
+    let mut units = Units::new();
+    let unit = units.add_unit("only");
+    let table = Embedding::new(&mut units, unit, "table", [50, width], Init::Constant(0.0));
+    let linear = Linear::new(&mut units, unit, "linear", 1, width);
+    units.freeze(linear.weight());
+    let (model, rows) = (hsdp(mesh, units)?, tokens.len());
+    let x = Matrix::from_slice(mesh.device(), [rows, 1], &vec![0.0; rows])?;
+    let dy = Matrix::from_slice(mesh.device(), [rows, width], dy)?;
+    let tokens = Tokens::new(mesh.device(), tokens.iter().copied())?;
+    for _ in 0..2 {
+        model.backward(unit, |_, grads| {
+            table.backward(grads, &tokens, &dy)?;
+            linear.backward_params(grads, &x, &dy)
+        })?;
+    }
+    let mut sums = Vec::new();
+    model.update(&mut |shard| {
+        for piece in &*shard.pieces {
+            sums.extend(shard.gradient.slice(piece.range.clone())?.to_vec::<f32>()?);
+        }
+        Ok(())
+    })?;
+    Ok(sums)
+}
+
+#[track_caller]
+fn assert_relatively_close(found: impl Into<f64>, exact: f64) {
+    let found = found.into();
+    assert!((found / exact - 1.0).abs() < 5e-6, "{found:e} is not {exact:e}");
+}
+
+#[test]
+fn many_low_scores_add_up_to_a_loss_and_a_gradient() {
+    const LOW: usize = 49_152;
+    on_mesh(&[1], |mesh| {
+        // The target's score is the highest, at either end; or another score is, and the target's is low.
+        for (low, highest, target) in
+            [(-17.0, 0, 0), (-17.0, LOW, LOW), (-50.0, 0, 0), (-17.0, 0, 9)]
+        {
+            let mut scores = vec![low; LOW + 1];
+            scores[highest] = 0.0;
+            let matrix = Matrix::from_slice(mesh.device(), [1, LOW + 1], &scores)?;
+            let loss = Loss::cross_entropy(&matrix, &Tokens::new(mesh.device(), [target])?)?;
+            let (each, gradient) = (f64::from(low).exp(), values(loss.gradient())?);
+            let rest = LOW as f64 * each;
+            assert_relatively_close(loss.value()?, rest.ln_1p() - f64::from(scores[target]));
+            assert_relatively_close(gradient[1], each / (1.0 + rest));
+            let at_highest = if target == highest { -rest } else { 1.0 };
+            assert_relatively_close(gradient[highest], at_highest / (1.0 + rest));
+            if (low, target) == (-17.0, 0) {
+                assert_eq!(format!("{:.3e}", loss.value()?), "2.033e-3");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn other_long_sums_keep_their_small_terms() {
+    const TERMS: usize = 20_000;
+    // Its square, added to 1 in f32, gives 1.
+    const SMALL: f32 = 2e-4;
+    let after_a_one = |small| [vec![1.0], vec![small; TERMS - 1]].concat();
+    let exact = 1.0 + (TERMS - 1) as f64 * f64::from(SMALL * SMALL);
+    on_mesh(&[1], |mesh| {
+        let y = Matrix::from_slice(mesh.device(), [1, TERMS], &after_a_one(SMALL))?;
+        let loss = Loss::mean_squared_error(&y, &Matrix::zeros(mesh.device(), y.shape())?)?;
+        assert_relatively_close(loss.value()?, exact / TERMS as f64);
+
+        let sums = sums_of_rows(mesh, &[7; TERMS], 1, &after_a_one(SMALL * SMALL))?;
+        let (of_token, of_bias) = (sums[7], sums[50]);
+        assert_relatively_close(of_token, 2.0 * exact);
+        assert_relatively_close(of_bias, 2.0 * exact);
         Ok(())
     });
 }

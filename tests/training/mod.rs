@@ -5,7 +5,7 @@ mod checkpoint;
 mod ddp;
 mod deferred_clip;
 mod gradients;
-mod layers;
+pub mod layers;
 mod lr_schedule;
 mod misuse;
 mod optimizers;

@@ -119,7 +119,7 @@ extern "C" __global__ void silu_backward(f32* dx, const f32* x, const f32* dy, u
 extern "C" __global__ void squared_error(f32* shares, f32* dy, const f32* y, const f32* target, u64 rows, u64 columns) {
     f32 weight = 1.0f / (f32)(rows * columns);
     FOR_EACH_ROW(row, rows) {
-        f32 sum = 0;
+        f64 sum = 0;
         FOR_EACH_IN_ROW(i, row, columns) {
             f32 error = y[i] - target[i];
             sum += error * error;
@@ -132,19 +132,22 @@ extern "C" __global__ void squared_error(f32* shares, f32* dy, const f32* y, con
 
 extern "C" __global__ void cross_entropy(f32* shares, f32* dy, const f32* scores, const u32* targets, u64 rows,
                                          u64 columns) {
-    f32 weight = 1.0f / (f32)rows;
+    f64 weight = 1.0 / (f64)rows;
     FOR_EACH_ROW(row, rows) {
         u64 target = row * columns + below(columns, targets[row]);
-        f32 highest = scores[target], sum = 0;
+        f32 highest = scores[target];
         map_row(columns, [&](f32 score) { highest = fmaxf(highest, score); }, scores + row * columns);
         highest = across_block(highest, [](f32 a, f32 b) { return fmaxf(a, b); });
-        FOR_EACH_IN_ROW(i, row, columns) sum += dy[i] = expf(scores[i] - highest);
-        sum = block_sum(sum);
-        map_row(columns, [factor = weight / sum](f32& dy) { dy *= factor; }, dy + row * columns);
+        // The target's term stays out of the sum, where it would round the other terms away.
+        f64 own = expf(scores[target] - highest), others = 0;
+        FOR_EACH_IN_ROW(i, row, columns) others += dy[i] = i == target ? 0.0f : expf(scores[i] - highest);
+        others = block_sum(others);
+        f64 factor = weight / (own + others);
+        map_row(columns, [factor = (f32)factor](f32& dy) { dy *= factor; }, dy + row * columns);
         __syncthreads();
         if (threadIdx.x == 0) {
-            dy[target] -= weight;
-            shares[row] = (logf(sum) + (highest - scores[target])) * weight;
+            dy[target] = -others * factor;
+            shares[row] = (log1p((own - 1.0) + others) + (highest - scores[target])) * weight;
         }
     }
 }

@@ -26,7 +26,7 @@ float sqrtf(float), logf(float), expf(float), sinf(float), cosf(float), tanhf(fl
 float floorf(float), rintf(float), powf(float, float), fmaxf(float, float), fminf(float, float);
 float fmaf(float, float, float);
 double sqrt(double), log(double), exp(double), sin(double), cos(double), fabs(double), pow(double, double);
-double fmax(double, double), fmin(double, double);
+double fmax(double, double), fmin(double, double), log1p(double);
 void* memcpy(void*, const void*, size_t);
 
 // -fsanitize=thread makes the compiler call these before each load and store. No sanitizer is linked in.
