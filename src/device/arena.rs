@@ -3,6 +3,9 @@
 //! A `memfd` has no name, so nothing is left after `kill -9`, and the size of `/dev/shm` does not
 //! limit it. The file is sparse and only ever grows, so a peer's mapping of it never dangles.
 //!
+//! Linux limits how many mappings a process has (`vm.max_map_count`, often 65,530). So the file is cut into
+//! *windows*, and all allocations within one window share one mapping.
+//!
 //! # Who may write
 //!
 //! Peers write to a range only during a collective to which its owner has lent it mutably. If that
@@ -13,9 +16,11 @@
 use std::alloc::{Layout, handle_alloc_error};
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::{io, ptr, slice};
+use std::io::{BufRead, BufReader};
+use std::sync::{Arc, Weak};
+use std::{fs, io, ptr, slice};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
@@ -25,11 +30,16 @@ use crate::error::{Error, Result, error};
 /// Peers map the file anew whenever it grows, so it starts large and doubles.
 const FIRST_SIZE: u64 = 64 << 20;
 
+/// The bytes in a window. The file always holds a whole number of them.
+const WINDOW: u64 = FIRST_SIZE;
+
 pub(crate) struct Arena {
     file: File,
     /// The host's memory and swap, in bytes.
     capacity: u64,
     space: Mutex<Space>,
+    /// The mapping of each window that is in use, by the window's offset.
+    windows: Mutex<BTreeMap<u64, Weak<MmapRaw>>>,
 }
 
 #[derive(Default)]
@@ -53,7 +63,12 @@ impl Arena {
         ARENA.get_or_try_init(|| {
             let host = rustix::system::sysinfo();
             let capacity = (host.totalram + host.totalswap) as u64 * u64::from(host.mem_unit);
-            Ok(Self { file: anonymous_file()?, capacity, space: Mutex::default() })
+            Ok(Self {
+                file: anonymous_file()?,
+                capacity,
+                space: Mutex::default(),
+                windows: Mutex::default(),
+            })
         })
     }
 
@@ -77,15 +92,35 @@ impl Arena {
         let offset = space.take(len as u64);
         let grown = space.grow(&self.file);
         drop(space);
-        match grown.and_then(|()| {
-            MmapOptions::new().offset(offset).len(len).populate().map_raw(&self.file)
-        }) {
-            Ok(pages) => Ok(Allocation { arena: self, pages, offset: Some(offset) }),
+        match grown.and_then(|()| self.map(offset, len)) {
+            Ok((mapping, start)) => {
+                // One call is faster than a fault for each page, which is what happens before Linux 5.14.
+                let _ = mapping.advise_range(Advice::PopulateWrite, start, len);
+                Ok(Allocation { arena: self, mapping, start, len, offset: Some(offset) })
+            }
             Err(cause) => {
                 self.space.lock().give_back(offset, len as u64);
-                Err(refuse(cause.to_string()))
+                Err(refuse(reached_mapping_limit().unwrap_or_else(|| cause.to_string())))
             }
         }
+    }
+
+    /// A mapping that holds this range of the file, and where in it the range starts.
+    fn map(&self, offset: u64, len: usize) -> io::Result<(Arc<MmapRaw>, usize)> {
+        let map = |offset, len| MmapOptions::new().offset(offset).len(len).map_raw(&self.file);
+        let start = offset % WINDOW;
+        if start + len as u64 > WINDOW {
+            // At most one allocation crosses each boundary, so there are few of these.
+            return Ok((Arc::new(map(offset, len)?), 0));
+        }
+        let mut windows = self.windows.lock();
+        let window = windows.entry(offset - start).or_default();
+        let mapping = match window.upgrade() {
+            Some(mapping) => mapping,
+            None => Arc::new(map(offset - start, WINDOW as usize)?),
+        };
+        *window = Arc::downgrade(&mapping);
+        Ok((mapping, start as usize))
     }
 
     /// Returns a range's pages to the system, after which it reads as zeros.
@@ -93,6 +128,16 @@ impl Arena {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fallocate(&self.file, punch, offset, len as u64).is_ok()
     }
+}
+
+/// Says so if this process has all the mappings that it may. The kernel reports that as a lack of memory.
+fn reached_mapping_limit() -> Option<String> {
+    let limit: usize =
+        fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()?;
+    let maps = BufReader::new(File::open("/proc/self/maps").ok()?);
+    (maps.split(b'\n').map_while(Result::ok).count() >= limit).then(|| {
+        format!("this process has reached its limit of {limit} memory mappings; raise it with `sysctl vm.max_map_count`")
+    })
 }
 
 impl Space {
@@ -138,7 +183,11 @@ impl Space {
 /// Whole pages that belong to one buffer.
 pub(crate) struct Allocation {
     arena: &'static Arena,
-    pages: MmapRaw,
+    /// Other allocations may have other parts of it.
+    mapping: Arc<MmapRaw>,
+    /// Where the pages start in `mapping`, and their length, in bytes.
+    start: usize,
+    len: usize,
     /// Where peers find the pages in the arena's file; `None` once they are private.
     offset: Option<u64>,
 }
@@ -148,30 +197,34 @@ impl Allocation {
         self.offset
     }
 
+    fn address(&self) -> *mut u8 {
+        self.mapping.as_mut_ptr().wrapping_add(self.start)
+    }
+
     pub fn bytes(&self) -> &[u8] {
         // SAFETY: the pages are mapped and initialised for as long as `self` lives, and no peer
         // writes to them while they are borrowed shared (see the module's note).
-        unsafe { slice::from_raw_parts(self.pages.as_ptr(), self.pages.len()) }
+        unsafe { slice::from_raw_parts(self.address(), self.len) }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`; and no other allocation has these pages.
-        unsafe { slice::from_raw_parts_mut(self.pages.as_mut_ptr(), self.pages.len()) }
+        unsafe { slice::from_raw_parts_mut(self.address(), self.len) }
     }
 
     /// Moves the contents to private pages, and leaves the shared range unused for good.
     pub fn retire(&mut self) {
         let Some(offset) = self.offset.take() else { return };
-        let len = self.pages.len();
+        let len = self.len;
         // Going on with the shared pages would be unsound, so this ends as a `Vec` that cannot grow does.
         let private = MmapOptions::new().len(len).no_reserve_swap().map_anon();
         let private = MmapRaw::from(
             private.unwrap_or_else(|_| handle_alloc_error(Layout::new::<[u8; 4096]>())),
         );
-        // SAFETY: both mappings are `len` bytes long. The source is read through a raw pointer
+        // SAFETY: both ranges are `len` bytes long. The source is read through a raw pointer
         // because a peer may be writing to it, and any bytes make a valid element.
-        unsafe { ptr::copy_nonoverlapping(self.pages.as_ptr(), private.as_mut_ptr(), len) };
-        self.pages = private;
+        unsafe { ptr::copy_nonoverlapping(self.address(), private.as_mut_ptr(), len) };
+        (self.mapping, self.start) = (Arc::new(private), 0);
         self.arena.discard(offset, len);
         self.arena.space.lock().in_use -= len as u64;
     }
@@ -181,9 +234,9 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // A range that was not cleared cannot be handed out as zeros.
         if let Some(offset) = self.offset
-            && self.arena.discard(offset, self.pages.len())
+            && self.arena.discard(offset, self.len)
         {
-            self.arena.space.lock().give_back(offset, self.pages.len() as u64);
+            self.arena.space.lock().give_back(offset, self.len as u64);
         }
     }
 }
@@ -210,13 +263,34 @@ mod tests {
     #[test]
     fn a_late_write_reaches_neither_a_retired_buffer_nor_a_new_one() {
         let arena = Arena::get().unwrap();
-        let mut allocation = arena.allocate(100).unwrap();
+        let [before, mut allocation, after] = [100; 3].map(|bytes| arena.allocate(bytes).unwrap());
         let offset = allocation.offset().unwrap();
         arena.file.write_at(&[7], offset).unwrap();
         allocation.retire();
         arena.file.write_at(&[9], offset).unwrap();
         assert_eq!(allocation.bytes()[0], 7);
+        assert!(before.bytes().iter().chain(after.bytes()).all(|&byte| byte == 0));
         drop(allocation);
         assert_ne!(arena.allocate(100).unwrap().offset(), Some(offset));
+    }
+
+    #[test]
+    fn each_range_is_mapped_where_peers_find_it_and_a_window_is_mapped_once() {
+        let (file, space, windows) =
+            (anonymous_file().unwrap(), Mutex::default(), Mutex::default());
+        file.set_len(2 * WINDOW).unwrap();
+        let (arena, page) =
+            (Arena { file, capacity: 0, space, windows }, rustix::param::page_size());
+        let step = page as u64;
+        // Two in the first window, one across its end, and one in the second.
+        let mappings = [0, WINDOW - 2 * step, WINDOW - step, WINDOW + step].map(|offset| {
+            let (mapping, start) = arena.map(offset, 2 * page).unwrap();
+            assert!(start + 2 * page <= mapping.len());
+            arena.file.write_at(&offset.to_ne_bytes(), offset).unwrap();
+            // SAFETY: The range is mapped, as asserted, and starts at a page.
+            assert_eq!(unsafe { mapping.as_ptr().add(start).cast::<u64>().read() }, offset);
+            mapping
+        });
+        assert_eq!(mappings.each_ref().map(Arc::strong_count), [2, 2, 1, 1]);
     }
 }

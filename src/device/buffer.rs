@@ -6,7 +6,7 @@ use ndarray::{ArrayView1, ArrayViewMut1};
 
 use super::arena::{Allocation, Arena};
 use super::{AsView, Backend, DType, Device, Element, View, ViewMut};
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
 
 /// Flat typed memory on a device.
 ///
@@ -35,16 +35,27 @@ pub(super) enum Storage {
     Gpu(super::cuda::Memory),
 }
 
+impl Storage {
+    fn zeros(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(match device.0 {
+            Backend::Cpu => Self::Host(Arena::get()?.allocate(bytes)?),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => Self::Gpu(super::cuda::Memory::zeros(gpu.main(), bytes)?),
+        })
+    }
+}
+
 impl Buffer {
     /// A buffer of `len` zeros.
     pub fn zeros(device: &Device, dtype: DType, len: usize) -> Result<Self> {
         let bytes = (len.checked_mul(dtype.size())).ok_or_else(|| {
             error!(OutOfMemory, "cannot allocate {len} x {dtype}: the size overflows")
         })?;
-        let storage = match device.0 {
-            Backend::Cpu => Storage::Host(Arena::get()?.allocate(bytes)?),
-            #[cfg(feature = "cuda")]
-            Backend::Cuda(gpu) => Storage::Gpu(super::cuda::Memory::zeros(gpu.main(), bytes)?),
+        let storage = match Storage::zeros(device, bytes) {
+            Err(cause) if cause.kind() == ErrorKind::OutOfMemory && device.clear_scratch() => {
+                Storage::zeros(device, bytes)?
+            }
+            result => result?,
         };
         Ok(Self { device: device.clone(), dtype, len, storage })
     }

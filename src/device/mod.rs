@@ -36,6 +36,7 @@ pub(crate) use self::pool::Pool;
 #[allow(unused_imports)]
 pub(crate) use self::readback::Readback;
 pub(crate) use self::scratch::Scratch;
+use self::scratch::ScratchCache;
 pub(crate) use self::stamp::{Clock, Stamp};
 pub use self::view::{View, ViewMut};
 use crate::error::{Error, Result, error};
@@ -175,6 +176,22 @@ impl Device {
         }
     }
 
+    /// Gives back the memory that is kept for reuse, as PyTorch's `empty_cache` does: that of dropped
+    /// [matrices](crate::nn::Matrix), and on a GPU what the driver's pool holds. It waits for a GPU.
+    ///
+    /// This is for other processes' sake, since an allocation that fails frees that memory by itself. The next
+    /// step is slower. A model keeps its own buffers until it is dropped.
+    pub fn release_idle_memory(&self) -> Result<()> {
+        self.clear_scratch();
+        // First, because this wait can give up behind a stuck collective, and the driver's cannot.
+        self.synchronize()?;
+        match self.0 {
+            Backend::Cpu => Ok(()),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.trim_memory_pool(),
+        }
+    }
+
     /// Waits until a GPU has done all that it was given, as timing it needs. Reading values back
     /// waits by itself, and on the CPU there is nothing to wait for.
     pub fn synchronize(&self) -> Result<()> {
@@ -193,12 +210,17 @@ impl Device {
         }
     }
 
-    fn scratch(&self) -> &'static Mutex<Pool> {
-        static HOST: Lazy<Mutex<Pool>> = Lazy::new(|| Mutex::new(Pool::new(&Device::CPU)));
+    /// Frees the idle [`Scratch`] buffers, and tells whether there were any.
+    fn clear_scratch(&self) -> bool {
+        self.scratch().lock().clear()
+    }
+
+    fn scratch(&self) -> &'static Mutex<ScratchCache> {
+        static HOST: Lazy<Mutex<ScratchCache>> = Lazy::new(Mutex::default);
         match self.0 {
             Backend::Cpu => &HOST,
             #[cfg(feature = "cuda")]
-            Backend::Cuda(gpu) => gpu.scratch.get_or_init(|| Mutex::new(Pool::new(self))),
+            Backend::Cuda(gpu) => &gpu.scratch,
         }
     }
 }

@@ -7,6 +7,7 @@ mod deferred_clip;
 mod gradients;
 pub mod layers;
 mod lr_schedule;
+mod memory;
 mod misuse;
 mod optimizers;
 mod precision;

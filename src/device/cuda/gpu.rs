@@ -15,7 +15,7 @@ use super::kernels::KERNELS;
 use super::module::Module;
 use super::transfer::{Downloads, Uploads};
 use super::{Attempt, Lane, memory};
-use crate::device::Pool;
+use crate::device::ScratchCache;
 use crate::error::Result;
 
 /// It lives as long as the process, so that all meshes share one stream and views can name it.
@@ -27,7 +27,7 @@ pub(crate) struct Gpu {
     pub candle: candle_core::CudaDevice,
     /// One outlives its job, as buffers do, until the next job starts.
     audits: Mutex<Vec<Arc<dyn Audit>>>,
-    pub(in crate::device) scratch: OnceCell<Mutex<Pool>>,
+    pub(in crate::device) scratch: Mutex<ScratchCache>,
     /// The bytes that the library has allocated.
     pub(in crate::device) allocated: AtomicUsize,
     module: OnceCell<Module>,
@@ -75,7 +75,7 @@ impl Gpu {
             #[cfg(feature = "candle-cuda")]
             candle,
             audits: Mutex::default(),
-            scratch: OnceCell::new(),
+            scratch: Mutex::default(),
             allocated: AtomicUsize::new(0),
             module: OnceCell::new(),
             uploads: Mutex::default(),

@@ -54,6 +54,25 @@ pub(super) fn keep_freed(gpu: &Gpu) -> Result<()> {
     .attempt(format_args!("configure the memory pool of {gpu}"))
 }
 
+impl Gpu {
+    /// Has the driver's pool release the freed memory that it keeps.
+    pub(in crate::device) fn trim_memory_pool(&'static self) -> Result<()> {
+        if !self.context().has_async_alloc() {
+            return Ok(());
+        }
+        let trim = || {
+            // The driver counts memory as free only once a synchronization has seen the free.
+            self.main().stream.synchronize()?;
+            // SAFETY: The device is the context's, and its default pool always exists.
+            unsafe {
+                let pool = result::device::get_default_mem_pool(self.context().cu_device())?;
+                result::mem_pool::trim_to(pool, 0)
+            }
+        };
+        trim().attempt(format_args!("release the idle memory of {self}"))
+    }
+}
+
 impl Memory {
     pub fn zeros(lane: Lane<'_>, bytes: usize) -> Result<Self> {
         let gpu = lane.gpu;

@@ -6,6 +6,7 @@ mod doctor;
 mod faults;
 mod launches;
 mod machines;
+mod memory;
 mod mock;
 mod search;
 mod shm;

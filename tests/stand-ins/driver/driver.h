@@ -65,6 +65,8 @@ struct Device {
     // together a synchronization leaves it.
     size_t pool_used = 0, pool_idle = 0;
     uint64_t release_threshold = 0;
+    // What was freed since the last synchronization. A trim cannot release it.
+    size_t pool_unseen = 0;
     Stream* null_stream = nullptr;
 };
 

@@ -34,6 +34,7 @@ static Allocation& mark_freed(const char* call, uintptr_t address, bool pinned) 
     if (found->pooled) {
         driver.devices[found->device].pool_used -= bytes;
         driver.devices[found->device].pool_idle += bytes;
+        driver.devices[found->device].pool_unseen += bytes;
     }
     return *found;
 }
@@ -68,6 +69,7 @@ void Driver::release_pools() {
     for (Device& device : devices) {
         size_t room = device.release_threshold - std::min(device.release_threshold, device.pool_used);
         device.pool_idle = std::min(device.pool_idle, room);
+        device.pool_unseen = 0;
     }
 }
 
@@ -89,6 +91,15 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
     log_call("cuMemPoolSetAttribute release_threshold=%lu", threshold);
     Locked locked(driver);
     owner_of(__func__, pool).release_threshold = threshold;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool pool, size_t keep) {
+    log_call("cuMemPoolTrimTo keep=%zu [free]", keep);
+    Locked locked(driver);
+    Device& device = owner_of(__func__, pool);
+    size_t room = keep - std::min(keep, device.pool_used);
+    device.pool_idle = std::min(device.pool_idle, std::max(room, device.pool_unseen));
     return CUDA_SUCCESS;
 }
 
