@@ -89,16 +89,16 @@ fn gpu_findings() -> Vec<Finding> {
         Driver::get().map(|driver| format!("for CUDA {}", at(&driver.version, &driver.path)));
     let mut findings = vec![finding("driver", driver, Driver::is_installed())];
 
-    let cards = Vec::from_iter(
-        Driver::get().iter().flat_map(|driver| (0..driver.gpus).map(|gpu| driver.card(gpu))),
+    let gpus = Vec::from_iter(
+        Driver::get().iter().flat_map(|driver| (0..driver.gpus).map(|gpu| driver.properties(gpu))),
     );
-    for (ordinal, card) in cards.iter().enumerate() {
-        let found = card.as_ref().map(|card| {
-            format!("{}, {} MiB, sm_{}", card.name, card.bytes >> 20, card.architecture)
-        });
+    for (ordinal, gpu) in gpus.iter().enumerate() {
+        let found = gpu
+            .as_ref()
+            .map(|gpu| format!("{}, {} MiB, sm_{}", gpu.name, gpu.bytes >> 20, gpu.architecture));
         findings.push(finding(&format!("GPU {ordinal}"), found.map_err(Clone::clone), true));
     }
-    let needed = !cards.is_empty();
+    let needed = !gpus.is_empty();
     if !needed {
         findings.push(finding(
             "GPUs",
@@ -109,11 +109,10 @@ fn gpu_findings() -> Vec<Finding> {
 
     let nvrtc = Nvrtc::get().and_then(|nvrtc| {
         // One that is older than the GPU loads well, and fails only now.
-        cards
-            .iter()
+        gpus.iter()
             .flatten()
             .take(1)
-            .try_for_each(|card| KERNELS.compile(card.architecture).map(drop))?;
+            .try_for_each(|gpu| KERNELS.compile(gpu.architecture).map(drop))?;
         Ok(at(&nvrtc.version, &nvrtc.path))
     });
     let shm = FreeShm::measure().and_then(|free| free.require(2));

@@ -8,7 +8,7 @@ use super::cpu::Cpu;
 use super::turn::Turn;
 #[cfg(feature = "cuda")]
 use super::{nccl::Nccl, pending::Outcome};
-use crate::device::{Buffer, Clock, Device, Pool, Stamp, View, ViewMut, kernels};
+use crate::device::{Buffer, Device, Pool, Stamp, StampSource, View, ViewMut, kernels};
 use crate::error::Result;
 use crate::world::{Label, Link, World};
 
@@ -44,7 +44,7 @@ pub(super) enum Caller {
 pub(crate) struct Channel {
     members: Arc<Members>,
     transport: Transport,
-    clock: Clock,
+    stamps: StampSource,
     calls: u64,
     /// Those of them that all members make.
     collectives: u64,
@@ -79,14 +79,14 @@ impl Channel {
             1 => Transport::Alone,
             _ => Transport::Cpu(Cpu::connect(world, members, purpose)?),
         };
-        let clock = match &transport {
+        let stamps = match &transport {
             #[cfg(feature = "cuda")]
-            Transport::Nccl(nccl) => nccl.clock(),
-            _ => Clock::Host,
+            Transport::Nccl(nccl) => nccl.stamp_source(),
+            _ => StampSource::Host,
         };
         Ok(Self {
             members: Arc::clone(members),
-            clock,
+            stamps,
             transport,
             calls: 0,
             collectives: 0,
@@ -118,7 +118,7 @@ impl Channel {
                 "bytes": call.bytes(), "blocking": self.caller == Caller::Blocked,
             }),
         };
-        let _span = link.span(span, || self.clock.now(), label);
+        let _span = link.span(span, || self.stamps.now(), label);
         match (&mut self.transport, call) {
             #[cfg(feature = "cuda")]
             (Transport::Nccl(nccl), call) => nccl.run(call, signature),
@@ -141,7 +141,7 @@ impl Channel {
 
     /// When the channel's calls so far have ended.
     pub fn stamp(&self) -> Result<Stamp> {
-        self.clock.now()
+        self.stamps.now()
     }
 
     /// Adds `term` to `sum`, in order with the channel's calls.

@@ -40,7 +40,7 @@ impl Storage {
         Ok(match device.0 {
             Backend::Cpu => Self::Host(Arena::get()?.allocate(bytes)?),
             #[cfg(feature = "cuda")]
-            Backend::Cuda(gpu) => Self::Gpu(super::cuda::Memory::zeros(gpu.main(), bytes)?),
+            Backend::Cuda(gpu) => Self::Gpu(super::cuda::Memory::zeros(gpu.main_stream(), bytes)?),
         })
     }
 }
@@ -132,7 +132,7 @@ impl Buffer {
         match &self.storage {
             Storage::Host(allocation) => allocation.bytes().len(),
             #[cfg(feature = "cuda")]
-            Storage::Gpu(memory) => memory.span().len,
+            Storage::Gpu(memory) => memory.gpu_slice().len,
         }
     }
 

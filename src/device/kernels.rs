@@ -76,14 +76,14 @@ fn alike(first: View<'_>, others: &[View<'_>]) -> Result<()> {
 
 pub(crate) fn copy(to: ViewMut<'_>, from: View<'_>) -> Result<()> {
     alike(to.view(), &[from])?;
-    on_gpu!(to.view(), lane => super::cuda::copy(to, from, lane));
-    on_gpu!(from, lane => super::cuda::copy(to, from, lane));
+    on_gpu!(to.view(), stream => super::cuda::copy(to, from, stream));
+    on_gpu!(from, stream => super::cuda::copy(to, from, stream));
     to.into_host_bytes()?.copy_from_slice(from.host_bytes()?);
     Ok(())
 }
 
 pub(crate) fn zero(data: ViewMut<'_>) -> Result<()> {
-    on_gpu!(data.view(), lane => lane.zero(lane.span(data.view())?));
+    on_gpu!(data.view(), stream => stream.zero(stream.operand(data.view())?));
     data.into_host_bytes()?.fill(0);
     Ok(())
 }
@@ -95,20 +95,20 @@ pub(crate) fn draw(
     key: u64,
     first: usize,
 ) -> Result<()> {
-    on_gpu!(data.view(), lane => lane.draw(data, distribution, key, first));
+    on_gpu!(data.view(), stream => stream.draw(data, distribution, key, first));
     cpu::draw(data.into_slice()?, distribution, key, first as u64);
     Ok(())
 }
 
 pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
     alike(sum.view(), &[term])?;
-    on_gpu!(term, lane => lane.add(sum, term));
+    on_gpu!(term, stream => stream.add(sum, term));
     cpu::add(sum.into_slice()?, term.as_slice()?);
     Ok(())
 }
 
 pub(crate) fn scale(data: ViewMut<'_>, factor: f32) -> Result<()> {
-    on_gpu!(data.view(), lane => lane.scale(data, factor));
+    on_gpu!(data.view(), stream => stream.scale(data, factor));
     cpu::scale(data.into_slice()?, factor);
     Ok(())
 }
@@ -116,7 +116,7 @@ pub(crate) fn scale(data: ViewMut<'_>, factor: f32) -> Result<()> {
 /// `to = from / divisor`, from `f32` to a 16-bit float or back.
 pub(crate) fn cast(to: ViewMut<'_>, from: View<'_>, divisor: f32) -> Result<()> {
     ensure!(to.len() == from.len(), "cannot cast {from} to {}", to.view());
-    on_gpu!(from, lane => lane.cast((lane.span(to.view())?, to.dtype()), (lane.span(from)?, from.dtype()), divisor.into()));
+    on_gpu!(from, stream => stream.cast((stream.operand(to.view())?, to.dtype()), (stream.operand(from)?, from.dtype()), divisor.into()));
     match (to.dtype(), from.dtype()) {
         (DType::BF16, _) => cpu::narrow(to.into_slice::<bf16>()?, from.as_slice()?, divisor),
         (DType::F16, _) => cpu::narrow(to.into_slice::<f16>()?, from.as_slice()?, divisor),
@@ -128,14 +128,14 @@ pub(crate) fn cast(to: ViewMut<'_>, from: View<'_>, divisor: f32) -> Result<()> 
 
 /// Adds the squares of f32 `values` to the first element of the f64 `total`.
 pub(crate) fn add_squares(total: ViewMut<'_>, values: View<'_>) -> Result<()> {
-    on_gpu!(values, lane => lane.add_squares(total, values));
+    on_gpu!(values, stream => stream.add_squares(total, values));
     total.slice(0..1)?.into_slice::<f64>()?[0] += cpu::sum_of_squares(values.as_slice()?);
     Ok(())
 }
 
 /// Sets the scale of [`GradientStats`] to one over their samples.
 pub(crate) fn average_over_samples(stats: ViewMut<'_>) -> Result<()> {
-    on_gpu!(stats.view(), lane => lane.average_over_samples(stats));
+    on_gpu!(stats.view(), stream => stream.average_over_samples(stats));
     let stats = GradientStats::of(stats)?;
     stats.scale = stats.samples.recip();
     Ok(())
@@ -144,7 +144,7 @@ pub(crate) fn average_over_samples(stats: ViewMut<'_>) -> Result<()> {
 /// Sets the norm of [`GradientStats`], and lowers their scale so that it comes to at most `max_norm`.
 /// If the norm is not finite, the scale becomes NaN, whatever `max_norm` is.
 pub(crate) fn clip(stats: ViewMut<'_>, max_norm: f32) -> Result<()> {
-    on_gpu!(stats.view(), lane => lane.clip(stats, max_norm));
+    on_gpu!(stats.view(), stream => stream.clip(stats, max_norm));
     cpu::clip(GradientStats::of(stats)?, max_norm);
     Ok(())
 }
@@ -162,7 +162,7 @@ pub(crate) fn mark_non_finite(
 ) -> Result<()> {
     ensure!(stats.len() >= GradientStats::LEN, "{} are too few for statistics", stats.view());
     ensure!(pieces.len().is_multiple_of(3), "{pieces} are not triples");
-    on_gpu!(gradient, lane => lane.mark_non_finite(stats, gradient, pieces));
+    on_gpu!(gradient, stream => stream.mark_non_finite(stats, gradient, pieces));
     let pieces = pieces.as_slice::<i64>()?.as_chunks().0;
     cpu::mark_non_finite(stats.into_slice()?, gradient.as_slice()?, pieces);
     Ok(())
@@ -186,7 +186,7 @@ pub(crate) fn adamw(
     stored_scale: Option<View<'_>>,
 ) -> Result<()> {
     alike(gradient, &[weights.view(), mean.view(), variance.view()])?;
-    on_gpu!(gradient, lane => lane.adamw(weights, gradient, mean, variance, step, stored_scale));
+    on_gpu!(gradient, stream => stream.adamw(weights, gradient, mean, variance, step, stored_scale));
     let Some(scale) = scale_on_host(step.gradient_scale, stored_scale)? else { return Ok(()) };
     step.gradient_scale = scale;
     cpu::adamw(
@@ -208,7 +208,7 @@ pub(crate) fn sgd(
     stored_scale: Option<View<'_>>,
 ) -> Result<()> {
     alike(gradient, &[weights.view(), velocity.as_ref().map_or(gradient, ViewMut::view)])?;
-    on_gpu!(gradient, lane => lane.sgd(weights, gradient, velocity, step, stored_scale));
+    on_gpu!(gradient, stream => stream.sgd(weights, gradient, velocity, step, stored_scale));
     let Some(scale) = scale_on_host(step.gradient_scale, stored_scale)? else { return Ok(()) };
     step.gradient_scale = scale;
     let velocity = velocity.map(ViewMut::into_slice).transpose()?;

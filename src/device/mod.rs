@@ -37,7 +37,7 @@ pub(crate) use self::pool::Pool;
 pub(crate) use self::readback::Readback;
 pub(crate) use self::scratch::Scratch;
 use self::scratch::ScratchCache;
-pub(crate) use self::stamp::{Clock, Stamp};
+pub(crate) use self::stamp::{Stamp, StampSource};
 pub use self::view::{View, ViewMut};
 use crate::error::{Error, Result, error};
 
@@ -49,11 +49,11 @@ macro_rules! vectorised {
     )+};
 }
 
-/// If `$view` is on a GPU, returns `$call` with `$lane` as that GPU's main lane.
+/// If `$view` is on a GPU, returns `$call` with `$stream` as that GPU's main stream.
 macro_rules! on_gpu {
-    ($view:expr, $lane:ident => $call:expr) => {
+    ($view:expr, $stream:ident => $call:expr) => {
         #[cfg(feature = "cuda")]
-        if let Some($lane) = $view.span().map(|span| span.gpu.main()) {
+        if let Some($stream) = $view.gpu_slice().map(|slice| slice.gpu.main_stream()) {
             return $call;
         }
     };
@@ -198,7 +198,7 @@ impl Device {
         match self.0 {
             Backend::Cpu => Ok(()),
             #[cfg(feature = "cuda")]
-            Backend::Cuda(gpu) => gpu.main().synchronize(),
+            Backend::Cuda(gpu) => gpu.main_stream().synchronize(),
         }
     }
 

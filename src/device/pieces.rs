@@ -9,7 +9,7 @@ pub(crate) const PIECE: usize = 1 << 17;
 impl View<'_> {
     /// `read` must not itself read in pieces.
     pub(crate) fn read_in_pieces(self, read: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
-        on_gpu!(self, lane => lane.download_in_pieces(self, read));
+        on_gpu!(self, stream => stream.download_in_pieces(self, read));
         self.as_slice()?.chunks(PIECE).try_for_each(read)
     }
 }

@@ -9,7 +9,7 @@ use crate::error::Result;
 pub(crate) enum Stamp {
     Host(Instant),
     #[cfg(feature = "cuda")]
-    Gpu(super::cuda::Moment),
+    Gpu(super::cuda::TimingEvent),
 }
 
 impl Stamp {
@@ -18,7 +18,7 @@ impl Stamp {
     pub fn now(device: &Device) -> Result<Self> {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = device.gpu() {
-            return gpu.main().moment().map(Self::Gpu);
+            return gpu.main_stream().record_timing_event().map(Self::Gpu);
         }
         Ok(Self::Host(Instant::now()))
     }
@@ -32,7 +32,7 @@ impl Stamp {
         match self {
             Self::Host(_) => true,
             #[cfg(feature = "cuda")]
-            Self::Gpu(moment) => moment.is_reached(),
+            Self::Gpu(event) => event.is_reached(),
         }
     }
 
@@ -49,19 +49,21 @@ impl Stamp {
 }
 
 /// Where work is timed that is not on a device's main stream.
-pub(crate) enum Clock {
+pub(crate) enum StampSource {
     Host,
     #[cfg(feature = "cuda")]
     Stream(&'static super::cuda::Gpu, std::sync::Arc<cudarc::driver::CudaStream>),
 }
 
-impl Clock {
+impl StampSource {
     /// When all that it has been given so far has ended.
     pub fn now(&self) -> Result<Stamp> {
         match self {
             Self::Host => Stamp::now(&Device::CPU),
             #[cfg(feature = "cuda")]
-            Self::Stream(gpu, stream) => super::cuda::Lane { gpu, stream }.moment().map(Stamp::Gpu),
+            Self::Stream(gpu, stream) => {
+                super::cuda::Stream { gpu, raw: stream }.record_timing_event().map(Stamp::Gpu)
+            }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::buffer::Storage;
 #[cfg(feature = "cuda")]
-use super::cuda::{Memory, Span};
+use super::cuda::{GpuSlice, Memory};
 use super::{AsView, DType, Device, Element, kernels};
 use crate::error::{Result, ensure};
 
@@ -22,48 +22,48 @@ use crate::error::{Result, ensure};
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     dtype: DType,
-    place: Place<'a>,
+    location: Location<'a>,
 }
 
 #[derive(Clone, Copy)]
-enum Place<'a> {
+enum Location<'a> {
     /// With where peers find the bytes in this process's arena, if they are there.
     Host(&'a [u8], Option<u64>),
     #[cfg(feature = "cuda")]
-    Gpu(Span<'a>),
+    Gpu(GpuSlice<'a>),
 }
 
 /// Elements that are borrowed for writing.
 pub struct ViewMut<'a> {
     dtype: DType,
-    place: PlaceMut<'a>,
+    location: LocationMut<'a>,
 }
 
-enum PlaceMut<'a> {
+enum LocationMut<'a> {
     Plain(&'a mut [u8]),
     /// A range of bytes in a buffer. All of the buffer is borrowed, so that it can be retired.
     Buffer(&'a mut Storage, Range<usize>),
     /// A user's slice, which is borrowed exclusively.
     #[cfg(feature = "cuda")]
-    User(Span<'a>),
+    User(GpuSlice<'a>),
 }
 
 impl<'a> View<'a> {
     pub(super) fn of(storage: &'a Storage, dtype: DType, bytes: Range<usize>) -> Self {
         let whole = match storage {
-            Storage::Host(allocation) => Place::Host(allocation.bytes(), allocation.offset()),
+            Storage::Host(allocation) => Location::Host(allocation.bytes(), allocation.offset()),
             #[cfg(feature = "cuda")]
-            Storage::Gpu(memory) => Place::Gpu(memory.span()),
+            Storage::Gpu(memory) => Location::Gpu(memory.gpu_slice()),
         };
-        Self { dtype, place: whole.slice(bytes) }
+        Self { dtype, location: whole.slice(bytes) }
     }
 
     /// Where the elements are.
     pub fn device(&self) -> Device {
-        match self.place {
-            Place::Host(..) => Device::CPU,
+        match self.location {
+            Location::Host(..) => Device::CPU,
             #[cfg(feature = "cuda")]
-            Place::Gpu(span) => Device(super::Backend::Cuda(span.gpu)),
+            Location::Gpu(slice) => Device(super::Backend::Cuda(slice.gpu)),
         }
     }
 
@@ -74,10 +74,10 @@ impl<'a> View<'a> {
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        let bytes = match self.place {
-            Place::Host(bytes, _) => bytes.len(),
+        let bytes = match self.location {
+            Location::Host(bytes, _) => bytes.len(),
             #[cfg(feature = "cuda")]
-            Place::Gpu(span) => span.len,
+            Location::Gpu(slice) => slice.len,
         };
         bytes / self.dtype.size()
     }
@@ -89,7 +89,7 @@ impl<'a> View<'a> {
 
     /// Some of the elements.
     pub fn slice(self, range: Range<usize>) -> Result<Self> {
-        Ok(Self { place: self.place.slice(byte_range(range, self)?), ..self })
+        Ok(Self { location: self.location.slice(byte_range(range, self)?), ..self })
     }
 
     /// The elements, if they are on the CPU and of type `T`.
@@ -117,32 +117,32 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn host_bytes(self) -> Result<&'a [u8]> {
-        match self.place {
-            Place::Host(bytes, _) => Ok(bytes),
+        match self.location {
+            Location::Host(bytes, _) => Ok(bytes),
             #[cfg(feature = "cuda")]
-            Place::Gpu(_) => Err(self.not_on_host()),
+            Location::Gpu(_) => Err(self.not_on_host()),
         }
     }
 
     pub(crate) fn arena_offset(&self) -> Option<u64> {
-        match self.place {
-            Place::Host(_, offset) => offset,
+        match self.location {
+            Location::Host(_, offset) => offset,
             #[cfg(feature = "cuda")]
-            Place::Gpu(_) => None,
+            Location::Gpu(_) => None,
         }
     }
 }
 
 #[cfg(feature = "cuda")]
 impl<'a> View<'a> {
-    pub(super) fn on_gpu(span: Span<'a>, dtype: DType) -> Self {
-        Self { dtype, place: Place::Gpu(span) }
+    pub(super) fn on_gpu(slice: GpuSlice<'a>, dtype: DType) -> Self {
+        Self { dtype, location: Location::Gpu(slice) }
     }
 
-    pub(crate) fn span(self) -> Option<Span<'a>> {
-        match self.place {
-            Place::Host(..) => None,
-            Place::Gpu(span) => Some(span),
+    pub(crate) fn gpu_slice(self) -> Option<GpuSlice<'a>> {
+        match self.location {
+            Location::Host(..) => None,
+            Location::Gpu(slice) => Some(slice),
         }
     }
 
@@ -155,26 +155,26 @@ impl<'a> View<'a> {
     }
 }
 
-impl Place<'_> {
+impl Location<'_> {
     fn slice(self, part: Range<usize>) -> Self {
         match self {
             Self::Host(bytes, offset) => {
                 Self::Host(&bytes[part.clone()], offset.map(|at| at + part.start as u64))
             }
             #[cfg(feature = "cuda")]
-            Self::Gpu(span) => Self::Gpu(span.slice(part)),
+            Self::Gpu(slice) => Self::Gpu(slice.slice(part)),
         }
     }
 }
 
 impl<'a> ViewMut<'a> {
     pub(super) fn of(storage: &'a mut Storage, dtype: DType, len: usize) -> Self {
-        Self { dtype, place: PlaceMut::Buffer(storage, 0..len * dtype.size()) }
+        Self { dtype, location: LocationMut::Buffer(storage, 0..len * dtype.size()) }
     }
 
     /// The bytes must be whole elements, and be aligned for them.
     pub(crate) fn of_bytes(bytes: &'a mut [u8], dtype: DType) -> Self {
-        Self { dtype, place: PlaceMut::Plain(bytes) }
+        Self { dtype, location: LocationMut::Plain(bytes) }
     }
 
     /// The type of the elements.
@@ -195,37 +195,37 @@ impl<'a> ViewMut<'a> {
     /// The same elements, for reading.
     pub fn view(&self) -> View<'_> {
         let dtype = self.dtype;
-        match &self.place {
-            PlaceMut::Plain(bytes) => View { dtype, place: Place::Host(bytes, None) },
-            PlaceMut::Buffer(storage, range) => View::of(storage, dtype, range.clone()),
+        match &self.location {
+            LocationMut::Plain(bytes) => View { dtype, location: Location::Host(bytes, None) },
+            LocationMut::Buffer(storage, range) => View::of(storage, dtype, range.clone()),
             #[cfg(feature = "cuda")]
-            PlaceMut::User(span) => View::on_gpu(*span, dtype),
+            LocationMut::User(slice) => View::on_gpu(*slice, dtype),
         }
     }
 
     /// The same elements, borrowed for a shorter time.
     pub fn view_mut(&mut self) -> ViewMut<'_> {
-        let place = match &mut self.place {
-            PlaceMut::Plain(bytes) => PlaceMut::Plain(bytes),
-            PlaceMut::Buffer(storage, range) => PlaceMut::Buffer(storage, range.clone()),
+        let location = match &mut self.location {
+            LocationMut::Plain(bytes) => LocationMut::Plain(bytes),
+            LocationMut::Buffer(storage, range) => LocationMut::Buffer(storage, range.clone()),
             #[cfg(feature = "cuda")]
-            PlaceMut::User(span) => PlaceMut::User(*span),
+            LocationMut::User(slice) => LocationMut::User(*slice),
         };
-        ViewMut { dtype: self.dtype, place }
+        ViewMut { dtype: self.dtype, location }
     }
 
     /// Some of the elements.
     pub fn slice(self, range: Range<usize>) -> Result<Self> {
         let part = byte_range(range, self.view())?;
-        let place = match self.place {
-            PlaceMut::Plain(bytes) => PlaceMut::Plain(&mut bytes[part]),
-            PlaceMut::Buffer(storage, Range { start, .. }) => {
-                PlaceMut::Buffer(storage, start + part.start..start + part.end)
+        let location = match self.location {
+            LocationMut::Plain(bytes) => LocationMut::Plain(&mut bytes[part]),
+            LocationMut::Buffer(storage, Range { start, .. }) => {
+                LocationMut::Buffer(storage, start + part.start..start + part.end)
             }
             #[cfg(feature = "cuda")]
-            PlaceMut::User(span) => PlaceMut::User(span.slice(part)),
+            LocationMut::User(slice) => LocationMut::User(slice.slice(part)),
         };
-        Ok(Self { place, ..self })
+        Ok(Self { location, ..self })
     }
 
     /// Replaces the elements with as many of the same type, from the host or from a device.
@@ -240,19 +240,19 @@ impl<'a> ViewMut<'a> {
     }
 
     pub(crate) fn into_host_bytes(self) -> Result<&'a mut [u8]> {
-        match self.place {
-            PlaceMut::Plain(bytes) => Ok(bytes),
-            PlaceMut::Buffer(Storage::Host(allocation), range) => {
+        match self.location {
+            LocationMut::Plain(bytes) => Ok(bytes),
+            LocationMut::Buffer(Storage::Host(allocation), range) => {
                 Ok(&mut allocation.bytes_mut()[range])
             }
             #[cfg(feature = "cuda")]
-            place => Err(ViewMut { place, dtype: self.dtype }.view().not_on_host()),
+            location => Err(ViewMut { location, dtype: self.dtype }.view().not_on_host()),
         }
     }
 
     /// Puts the memory out of the reach of peers that were told where it is.
     pub(crate) fn retire(&mut self) {
-        if let PlaceMut::Buffer(Storage::Host(allocation), _) = &mut self.place {
+        if let LocationMut::Buffer(Storage::Host(allocation), _) = &mut self.location {
             allocation.retire();
         }
     }
@@ -260,13 +260,13 @@ impl<'a> ViewMut<'a> {
 
 #[cfg(feature = "cuda")]
 impl<'a> ViewMut<'a> {
-    pub(super) fn of_user(span: Span<'a>, dtype: DType) -> Self {
-        Self { dtype, place: PlaceMut::User(span) }
+    pub(super) fn of_user(slice: GpuSlice<'a>, dtype: DType) -> Self {
+        Self { dtype, location: LocationMut::User(slice) }
     }
 
     pub(super) fn into_gpu_memory(self) -> Option<(&'a mut Memory, Range<usize>)> {
-        match self.place {
-            PlaceMut::Buffer(Storage::Gpu(memory), range) => Some((memory, range)),
+        match self.location {
+            LocationMut::Buffer(Storage::Gpu(memory), range) => Some((memory, range)),
             _ => None,
         }
     }
@@ -282,13 +282,13 @@ fn byte_range(range: Range<usize>, of: View<'_>) -> Result<Range<usize>> {
 
 impl<'a, T: Element> From<&'a [T]> for View<'a> {
     fn from(values: &'a [T]) -> Self {
-        Self { dtype: T::DTYPE, place: Place::Host(bytemuck::cast_slice(values), None) }
+        Self { dtype: T::DTYPE, location: Location::Host(bytemuck::cast_slice(values), None) }
     }
 }
 
 impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
     fn from(values: &'a mut [T]) -> Self {
-        Self { dtype: T::DTYPE, place: PlaceMut::Plain(bytemuck::cast_slice_mut(values)) }
+        Self { dtype: T::DTYPE, location: LocationMut::Plain(bytemuck::cast_slice_mut(values)) }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The layers' kernels on the CPU. Their operands have been checked.
 
 use super::Activation;
-use super::runs::{Plan, RUN};
+use super::sum_tree::{CHUNK, SumTree};
 use crate::device::vectorised;
 
 fn sigmoid(x: f32) -> f32 {
@@ -24,12 +24,12 @@ pub(super) fn look_up(y: &mut [f32], table: &[f32], ids: &[i32], width: usize) {
 }
 
 vectorised! {
-    /// `partial` has a row for each of the plan's partial sums.
-    pub(super) fn add_to_table(table: &mut [f32], partial: &mut [f32], dy: &[f32], plan: &Plan, width: usize) {
-        for (level, runs) in plan.levels.iter().enumerate() {
-            for run in &plan.runs[runs.clone()] {
-                let target = row(run.target, width);
-                let (earlier_sums, sum) = if run.is_partial != 0 {
+    /// `partial` has a row for each of the tree's partial sums.
+    pub(super) fn add_to_table(table: &mut [f32], partial: &mut [f32], dy: &[f32], tree: &SumTree, width: usize) {
+        for (level, chunks) in tree.levels.iter().enumerate() {
+            for chunk in &tree.chunks[chunks.clone()] {
+                let target = row(chunk.target, width);
+                let (earlier_sums, sum) = if chunk.is_partial != 0 {
                     let (earlier_sums, sum) = partial[..target.end].split_at_mut(target.start);
                     sum.fill(0.0);
                     (&*earlier_sums, sum)
@@ -37,20 +37,20 @@ vectorised! {
                     (&*partial, &mut table[target])
                 };
                 let terms = if level == 0 { dy } else { earlier_sums };
-                for &index in &plan.order[run.first as usize..][..run.count as usize] {
+                for &index in &tree.order[chunk.first as usize..][..chunk.count as usize] {
                     sum.iter_mut().zip(&terms[row(index, width)]).for_each(|(sum, term)| *sum += term);
                 }
             }
         }
     }
 
-    /// Adds the rows of `x` to `sums` if they make one run. If they make more, it sets a row of `sums` for each.
+    /// Adds the rows of `x` to `sums` if they make one chunk. If they make more, it sets a row of `sums` for each.
     pub(super) fn add_rows(sums: &mut [f32], x: &[f32], columns: usize) {
-        for (sum, run) in sums.chunks_exact_mut(columns).zip(x.chunks(RUN * columns)) {
-            if x.len() > RUN * columns {
+        for (sum, chunk) in sums.chunks_exact_mut(columns).zip(x.chunks(CHUNK * columns)) {
+            if x.len() > CHUNK * columns {
                 sum.fill(0.0);
             }
-            for x in run.chunks_exact(columns) {
+            for x in chunk.chunks_exact(columns) {
                 sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += x);
             }
         }
@@ -80,7 +80,7 @@ vectorised! {
 }
 
 pub(super) fn squared_error(
-    shares: &mut [f32],
+    row_losses: &mut [f32],
     dy: &mut [f32],
     y: &[f32],
     target: &[f32],
@@ -88,27 +88,28 @@ pub(super) fn squared_error(
 ) {
     let weight = 1.0 / y.len() as f32;
     let rows = dy.chunks_exact_mut(columns).zip(y.chunks_exact(columns));
-    for ((share, (dy, y)), target) in shares.iter_mut().zip(rows).zip(target.chunks_exact(columns))
+    for ((row_loss, (dy, y)), target) in
+        row_losses.iter_mut().zip(rows).zip(target.chunks_exact(columns))
     {
         let mut sum = 0.0;
         for ((dy, y), target) in dy.iter_mut().zip(y).zip(target) {
             sum += f64::from((y - target) * (y - target));
             *dy = 2.0 * (y - target) * weight;
         }
-        *share = (sum * f64::from(weight)) as f32;
+        *row_loss = (sum * f64::from(weight)) as f32;
     }
 }
 
 pub(super) fn cross_entropy(
-    shares: &mut [f32],
+    row_losses: &mut [f32],
     dy: &mut [f32],
     scores: &[f32],
     targets: &[i32],
     columns: usize,
 ) {
-    let weight = 1.0 / shares.len() as f64;
+    let weight = 1.0 / row_losses.len() as f64;
     let rows = dy.chunks_exact_mut(columns).zip(scores.chunks_exact(columns));
-    for ((share, (dy, scores)), &target) in shares.iter_mut().zip(rows).zip(targets) {
+    for ((row_loss, (dy, scores)), &target) in row_losses.iter_mut().zip(rows).zip(targets) {
         let target = target.cast_unsigned() as usize;
         // Scores are taken from the highest, so that no exponential overflows.
         let highest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -121,6 +122,6 @@ pub(super) fn cross_entropy(
         dy.iter_mut().for_each(|dy| *dy *= factor as f32);
         dy[target] = (-others * factor) as f32;
         let log_sum = libm::log1p((own - 1.0) + others);
-        *share = ((log_sum + f64::from(highest - scores[target])) * weight) as f32;
+        *row_loss = ((log_sum + f64::from(highest - scores[target])) * weight) as f32;
     }
 }

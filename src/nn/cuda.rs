@@ -3,26 +3,26 @@
 
 #![allow(unsafe_code)]
 
-use super::runs::{Plan, RUN, Run};
+use super::sum_tree::{CHUNK, Chunk, SumTree};
 use super::{Activation, Matrix};
 use crate::device::cuda::Grid::{Blocks, Elements, Threads};
-use crate::device::cuda::{Lane, PACK};
+use crate::device::cuda::{PACK, Stream};
 use crate::device::{DType, Element, Scratch, View, ViewMut};
 use crate::error::Result;
 
-pub(super) fn fill_rows(lane: Lane<'_>, y: &mut Matrix, row: View<'_>) -> Result<()> {
+pub(super) fn fill_rows(stream: Stream<'_>, y: &mut Matrix, row: View<'_>) -> Result<()> {
     let [rows, columns] = y.shape();
-    let (y, row) = (lane.address::<f32>(y.view())?, lane.address::<f32>(row)?);
+    let (y, row) = (stream.address::<f32>(y.view())?, stream.address::<f32>(row)?);
     // SAFETY: `row` has a float for each column.
-    unsafe { lane.launch("fill_rows", Blocks(rows), &[&y, &row, &rows, &columns]) }
+    unsafe { stream.launch("fill_rows", Blocks(rows), &[&y, &row, &rows, &columns]) }
 }
 
-pub(super) fn add_rows(lane: Lane<'_>, sums: ViewMut<'_>, x: &Matrix) -> Result<()> {
+pub(super) fn add_rows(stream: Stream<'_>, sums: ViewMut<'_>, x: &Matrix) -> Result<()> {
     let [rows, columns] = x.shape();
-    let (sums, x) = (lane.address::<f32>(sums.view())?, lane.address::<f32>(x.view())?);
-    let grid = Threads(rows.div_ceil(RUN) * columns.div_ceil(PACK));
-    // SAFETY: `sums` has a row for each run.
-    unsafe { lane.launch("add_rows", grid, &[&sums, &x, &rows, &columns]) }
+    let (sums, x) = (stream.address::<f32>(sums.view())?, stream.address::<f32>(x.view())?);
+    let grid = Threads(rows.div_ceil(CHUNK) * columns.div_ceil(PACK));
+    // SAFETY: `sums` has a row for each chunk.
+    unsafe { stream.launch("add_rows", grid, &[&sums, &x, &rows, &columns]) }
 }
 
 /// The names of its forward and its backward.
@@ -34,39 +34,41 @@ fn kernels_of(function: Activation) -> [&'static str; 2] {
 }
 
 pub(super) fn activate(
-    lane: Lane<'_>,
+    stream: Stream<'_>,
     function: Activation,
     y: &mut Matrix,
     x: &Matrix,
 ) -> Result<()> {
-    let ([y, x], n) = lane.floats([y.view(), x.view()])?;
+    let ([y, x], n) = stream.floats([y.view(), x.view()])?;
     // SAFETY: It reaches `n` floats of each.
-    unsafe { lane.launch(kernels_of(function)[0], Elements(n), &[&y, &x, &n]) }
+    unsafe { stream.launch(kernels_of(function)[0], Elements(n), &[&y, &x, &n]) }
 }
 
 pub(super) fn activate_backward(
-    lane: Lane<'_>,
+    stream: Stream<'_>,
     function: Activation,
     dx: &mut Matrix,
     x: &Matrix,
     dy: &Matrix,
 ) -> Result<()> {
-    let ([dx, x, dy], n) = lane.floats([dx.view(), x.view(), dy.view()])?;
+    let ([dx, x, dy], n) = stream.floats([dx.view(), x.view(), dy.view()])?;
     // SAFETY: It reaches `n` floats of each.
-    unsafe { lane.launch(kernels_of(function)[1], Elements(n), &[&dx, &x, &dy, &n]) }
+    unsafe { stream.launch(kernels_of(function)[1], Elements(n), &[&dx, &x, &dy, &n]) }
 }
 
 pub(super) fn look_up(
-    lane: Lane<'_>,
+    stream: Stream<'_>,
     y: &mut Matrix,
     table: View<'_>,
     ids: View<'_>,
 ) -> Result<()> {
-    let ([rows, columns], ids) = (y.shape(), lane.address::<i32>(ids)?);
+    let ([rows, columns], ids) = (y.shape(), stream.address::<i32>(ids)?);
     let entries = table.len() / columns.max(1);
-    let (y, table) = (lane.address::<f32>(y.view())?, lane.address::<f32>(table)?);
+    let (y, table) = (stream.address::<f32>(y.view())?, stream.address::<f32>(table)?);
     // SAFETY: There is an id for each row, and each is a row of the table.
-    unsafe { lane.launch("look_up", Blocks(rows), &[&y, &table, &entries, &ids, &rows, &columns]) }
+    unsafe {
+        stream.launch("look_up", Blocks(rows), &[&y, &table, &entries, &ids, &rows, &columns])
+    }
 }
 
 /// The kernels' `Array`.
@@ -79,38 +81,38 @@ struct Array {
 
 impl Array {
     /// `view` as items of `width` elements of type `T`.
-    fn of<T: Element>(lane: Lane<'_>, view: View<'_>, width: usize) -> Result<Self> {
-        Ok(Self { start: lane.address::<T>(view)?, len: view.len() / width })
+    fn of<T: Element>(stream: Stream<'_>, view: View<'_>, width: usize) -> Result<Self> {
+        Ok(Self { start: stream.address::<T>(view)?, len: view.len() / width })
     }
 }
 
 pub(super) fn add_to_table(
-    lane: Lane<'_>,
+    stream: Stream<'_>,
     table: ViewMut<'_>,
     partial: &mut Matrix,
     dy: &Matrix,
-    plan: &Plan,
+    tree: &SumTree,
 ) -> Result<()> {
-    const RUN_WORDS: usize = size_of::<Run>() / size_of::<i32>();
+    const CHUNK_WORDS: usize = size_of::<Chunk>() / size_of::<i32>();
     let ([rows, columns], [most_partial, _]) = (dy.shape(), partial.shape());
     // The size depends on the number of tokens alone, so that a steady step allocates nothing.
     let mut uploaded =
-        Scratch::new(dy.device(), DType::I32, (1 + RUN_WORDS) * rows + most_partial)?;
+        Scratch::new(dy.device(), DType::I32, (1 + CHUNK_WORDS) * rows + most_partial)?;
     let words: Vec<i32> =
-        [bytemuck::cast_slice(&plan.order), bytemuck::cast_slice(&plan.runs)].concat();
+        [bytemuck::cast_slice(&tree.order), bytemuck::cast_slice(&tree.chunks)].concat();
     uploaded.view_mut().slice(0..words.len())?.copy_from(&words)?;
 
-    let rows_of = |view| Array::of::<f32>(lane, view, columns);
+    let rows_of = |view| Array::of::<f32>(stream, view, columns);
     let (table, partial, mut x) =
         (rows_of(table.view())?, rows_of(partial.view())?, rows_of(dy.view())?);
-    let order = Array::of::<i32>(lane, uploaded.view().slice(0..plan.order.len())?, 1)?;
-    for level in &plan.levels {
-        let [start, end] = [level.start, level.end].map(|run| order.len + run * RUN_WORDS);
-        let runs = Array::of::<i32>(lane, uploaded.view().slice(start..end)?, RUN_WORDS)?;
-        let grid = Threads(runs.len * columns.div_ceil(PACK));
-        // SAFETY: It keeps within each array, none of which is empty. Runs of one level differ in their targets.
+    let order = Array::of::<i32>(stream, uploaded.view().slice(0..tree.order.len())?, 1)?;
+    for level in &tree.levels {
+        let [start, end] = [level.start, level.end].map(|chunk| order.len + chunk * CHUNK_WORDS);
+        let chunks = Array::of::<i32>(stream, uploaded.view().slice(start..end)?, CHUNK_WORDS)?;
+        let grid = Threads(chunks.len * columns.div_ceil(PACK));
+        // SAFETY: It keeps within each array, none of which is empty. Chunks of one level differ in their targets.
         unsafe {
-            lane.launch("add_to_table", grid, &[&table, &partial, &x, &order, &runs, &columns])
+            stream.launch("add_to_table", grid, &[&table, &partial, &x, &order, &chunks, &columns])
         }?;
         x = partial;
     }
@@ -118,36 +120,40 @@ pub(super) fn add_to_table(
 }
 
 pub(super) fn squared_error(
-    lane: Lane<'_>,
-    shares: &mut Matrix,
+    stream: Stream<'_>,
+    row_losses: &mut Matrix,
     dy: &mut Matrix,
     y: &Matrix,
     target: &Matrix,
 ) -> Result<()> {
-    let ([rows, columns], shares) = (y.shape(), lane.address::<f32>(shares.view())?);
-    let ([dy, y, target], _) = lane.floats([dy.view(), y.view(), target.view()])?;
+    let ([rows, columns], row_losses) = (y.shape(), stream.address::<f32>(row_losses.view())?);
+    let ([dy, y, target], _) = stream.floats([dy.view(), y.view(), target.view()])?;
     // SAFETY: The three matrices have one shape, and there is a share for each row.
     unsafe {
-        lane.launch("squared_error", Blocks(rows), &[&shares, &dy, &y, &target, &rows, &columns])
+        stream.launch(
+            "squared_error",
+            Blocks(rows),
+            &[&row_losses, &dy, &y, &target, &rows, &columns],
+        )
     }
 }
 
 pub(super) fn cross_entropy(
-    lane: Lane<'_>,
-    shares: &mut Matrix,
+    stream: Stream<'_>,
+    row_losses: &mut Matrix,
     dy: &mut Matrix,
     scores: &Matrix,
     targets: View<'_>,
 ) -> Result<()> {
-    let ([rows, columns], shares) = (scores.shape(), lane.address::<f32>(shares.view())?);
+    let ([rows, columns], row_losses) = (scores.shape(), stream.address::<f32>(row_losses.view())?);
     let (([dy, scores], _), targets) =
-        (lane.floats([dy.view(), scores.view()])?, lane.address::<i32>(targets)?);
+        (stream.floats([dy.view(), scores.view()])?, stream.address::<i32>(targets)?);
     // SAFETY: The matrices have one shape, and each row has a share and a target that is a column.
     unsafe {
-        lane.launch(
+        stream.launch(
             "cross_entropy",
             Blocks(rows),
-            &[&shares, &dy, &scores, &targets, &rows, &columns],
+            &[&row_losses, &dy, &scores, &targets, &rows, &columns],
         )
     }
 }

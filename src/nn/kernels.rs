@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 use super::cuda;
-use super::runs::{Plan, RUN};
+use super::sum_tree::{CHUNK, SumTree};
 use super::{Activation, Factor, Matrix, Tokens, cpu, product};
 use crate::device::{View, ViewMut, on_gpu};
 use crate::error::{Result, ensure};
@@ -31,9 +31,9 @@ pub(crate) fn multiply_on(
 ) -> Result<()> {
     let [rows, columns] = left.product_shape(right)?;
     holds(product.view(), [rows, columns])?;
-    on_gpu!(left.values, lane => {
+    on_gpu!(left.values, stream => {
         let factors = [left, right].map(|factor| (factor.values, factor.transposed));
-        lane.gpu.multiply((product, f32::from(write == Write::Add)), factors, [rows, left.shape[1], columns])
+        stream.gpu.multiply((product, f32::from(write == Write::Add)), factors, [rows, left.shape[1], columns])
     });
     product::multiply(threads, product.into_slice()?, write, left, right)
 }
@@ -41,7 +41,7 @@ pub(crate) fn multiply_on(
 /// Sets each row of `y` to `row`.
 pub(super) fn fill_rows(y: &mut Matrix, row: View<'_>) -> Result<()> {
     holds(row, [1, y.shape()[1]])?;
-    on_gpu!(row, lane => cuda::fill_rows(lane, y, row));
+    on_gpu!(row, stream => cuda::fill_rows(stream, y, row));
     cpu::fill_rows(y.view_mut().into_slice()?, row.as_slice()?);
     Ok(())
 }
@@ -49,26 +49,26 @@ pub(super) fn fill_rows(y: &mut Matrix, row: View<'_>) -> Result<()> {
 /// Adds each row of `x` to `sum`. Many rows are summed as a tree, so that rounding errors stay small.
 pub(super) fn add_rows(sum: ViewMut<'_>, x: &Matrix) -> Result<()> {
     let [rows, columns] = x.shape();
-    if rows <= RUN {
-        return sum_runs(sum, x);
+    if rows <= CHUNK {
+        return sum_chunks(sum, x);
     }
-    let mut partial = Matrix::blank(x.device(), [rows.div_ceil(RUN), columns])?;
-    sum_runs(partial.view_mut(), x)?;
+    let mut partial = Matrix::blank(x.device(), [rows.div_ceil(CHUNK), columns])?;
+    sum_chunks(partial.view_mut(), x)?;
     add_rows(sum, &partial)
 }
 
-/// Adds the rows of `x` to `sums` if they make one run. If they make more, it sets a row of `sums` for each.
-fn sum_runs(sums: ViewMut<'_>, x: &Matrix) -> Result<()> {
+/// Adds the rows of `x` to `sums` if they make one chunk. If they make more, it sets a row of `sums` for each.
+fn sum_chunks(sums: ViewMut<'_>, x: &Matrix) -> Result<()> {
     let [rows, columns] = x.shape();
-    holds(sums.view(), [rows.div_ceil(RUN).max(1), columns])?;
-    on_gpu!(x.view(), lane => cuda::add_rows(lane, sums, x));
+    holds(sums.view(), [rows.div_ceil(CHUNK).max(1), columns])?;
+    on_gpu!(x.view(), stream => cuda::add_rows(stream, sums, x));
     cpu::add_rows(sums.into_slice()?, x.view().as_slice()?, columns.max(1));
     Ok(())
 }
 
 pub(super) fn activate(function: Activation, y: &mut Matrix, x: &Matrix) -> Result<()> {
     y.expect(x.shape(), "an activation's output")?;
-    on_gpu!(x.view(), lane => cuda::activate(lane, function, y, x));
+    on_gpu!(x.view(), stream => cuda::activate(stream, function, y, x));
     cpu::activate(function, y.view_mut().into_slice()?, x.view().as_slice()?);
     Ok(())
 }
@@ -81,7 +81,7 @@ pub(super) fn activate_backward(
 ) -> Result<()> {
     dx.expect(x.shape(), "the gradient of an activation's input")?;
     dy.expect(x.shape(), "the gradient of an activation's output")?;
-    on_gpu!(x.view(), lane => cuda::activate_backward(lane, function, dx, x, dy));
+    on_gpu!(x.view(), stream => cuda::activate_backward(stream, function, dx, x, dy));
     let (x, dy) = (x.view().as_slice()?, dy.view().as_slice()?);
     cpu::activate_backward(function, dx.view_mut().into_slice()?, x, dy);
     Ok(())
@@ -97,56 +97,56 @@ fn indexing<'a>(table: View<'_>, rows: &Matrix, tokens: &'a Tokens) -> Result<(V
 
 pub(crate) fn look_up(y: &mut Matrix, table: View<'_>, tokens: &Tokens) -> Result<()> {
     let (ids, width) = indexing(table, y, tokens)?;
-    on_gpu!(table, lane => cuda::look_up(lane, y, table, ids));
+    on_gpu!(table, stream => cuda::look_up(stream, y, table, ids));
     cpu::look_up(y.view_mut().into_slice()?, table.as_slice()?, ids.as_slice()?, width);
     Ok(())
 }
 
 pub(crate) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> Result<()> {
     let (_, width) = indexing(table.view(), dy, tokens)?;
-    let plan = Plan::new(tokens.on_host())?;
+    let tree = SumTree::new(tokens.on_host())?;
     // The size depends on the number of tokens alone, so that a steady step allocates nothing.
-    let partial_rows = Plan::most_partial_sums(tokens.len()).max(1);
+    let partial_rows = SumTree::most_partial_sums(tokens.len()).max(1);
     let mut partial = Matrix::blank(dy.device(), [partial_rows, width])?;
-    on_gpu!(dy.view(), lane => cuda::add_to_table(lane, table, &mut partial, dy, &plan));
+    on_gpu!(dy.view(), stream => cuda::add_to_table(stream, table, &mut partial, dy, &tree));
     let (partial, dy) = (partial.view_mut().into_slice()?, dy.view().as_slice()?);
-    cpu::add_to_table(table.into_slice()?, partial, dy, &plan, width);
+    cpu::add_to_table(table.into_slice()?, partial, dy, &tree, width);
     Ok(())
 }
 
 /// The shape of a loss's argument `y`, if its outputs fit it.
-fn loss_shape(shares: &Matrix, dy: &Matrix, y: &Matrix) -> Result<[usize; 2]> {
+fn loss_shape(row_losses: &Matrix, dy: &Matrix, y: &Matrix) -> Result<[usize; 2]> {
     let shape @ [rows, columns] = y.shape();
     ensure!(columns > 0, "a loss needs at least one column, but got shape {shape:?}");
-    shares.expect([rows, 1], "the rows' losses")?;
+    row_losses.expect([rows, 1], "the rows' losses")?;
     dy.expect(shape, "a loss's gradient").map(|()| shape)
 }
 
 pub(super) fn squared_error(
-    shares: &mut Matrix,
+    row_losses: &mut Matrix,
     dy: &mut Matrix,
     y: &Matrix,
     target: &Matrix,
 ) -> Result<()> {
-    let shape @ [_, columns] = loss_shape(shares, dy, y)?;
+    let shape @ [_, columns] = loss_shape(row_losses, dy, y)?;
     target.expect(shape, "the target of a mean squared error")?;
-    on_gpu!(y.view(), lane => cuda::squared_error(lane, shares, dy, y, target));
-    let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
-    cpu::squared_error(shares, dy, y.view().as_slice()?, target.view().as_slice()?, columns);
+    on_gpu!(y.view(), stream => cuda::squared_error(stream, row_losses, dy, y, target));
+    let (row_losses, dy) = (row_losses.view_mut().into_slice()?, dy.view_mut().into_slice()?);
+    cpu::squared_error(row_losses, dy, y.view().as_slice()?, target.view().as_slice()?, columns);
     Ok(())
 }
 
 pub(super) fn cross_entropy(
-    shares: &mut Matrix,
+    row_losses: &mut Matrix,
     dy: &mut Matrix,
     scores: &Matrix,
     targets: &Tokens,
 ) -> Result<()> {
-    let [rows, columns] = loss_shape(shares, dy, scores)?;
+    let [rows, columns] = loss_shape(row_losses, dy, scores)?;
     ensure!(targets.len() == rows, "{rows} rows of scores need as many targets, not {targets:?}");
     let targets = targets.below(columns, "classes of the loss")?;
-    on_gpu!(targets, lane => cuda::cross_entropy(lane, shares, dy, scores, targets));
-    let (shares, dy) = (shares.view_mut().into_slice()?, dy.view_mut().into_slice()?);
-    cpu::cross_entropy(shares, dy, scores.view().as_slice()?, targets.as_slice()?, columns);
+    on_gpu!(targets, stream => cuda::cross_entropy(stream, row_losses, dy, scores, targets));
+    let (row_losses, dy) = (row_losses.view_mut().into_slice()?, dy.view_mut().into_slice()?);
+    cpu::cross_entropy(row_losses, dy, scores.view().as_slice()?, targets.as_slice()?, columns);
     Ok(())
 }

@@ -7,7 +7,7 @@ use crate::error::Result;
 #[derive(Debug)]
 pub struct Loss {
     /// Each row's share of the mean. It stays on the device unless it is asked for.
-    shares: Matrix,
+    row_losses: Matrix,
     gradient: Matrix,
 }
 
@@ -15,21 +15,21 @@ impl Loss {
     /// The mean over all elements of `(y - target)²`.
     pub fn mean_squared_error(y: &Matrix, target: &Matrix) -> Result<Self> {
         let mut loss = Self::blank(y)?;
-        kernels::squared_error(&mut loss.shares, &mut loss.gradient, y, target)?;
+        kernels::squared_error(&mut loss.row_losses, &mut loss.gradient, y, target)?;
         Ok(loss)
     }
 
     /// The mean over rows of `-log softmax(scores)[target]`.
     pub fn cross_entropy(scores: &Matrix, targets: &Tokens) -> Result<Self> {
         let mut loss = Self::blank(scores)?;
-        kernels::cross_entropy(&mut loss.shares, &mut loss.gradient, scores, targets)?;
+        kernels::cross_entropy(&mut loss.row_losses, &mut loss.gradient, scores, targets)?;
         Ok(loss)
     }
 
     /// Copies the loss to the host.
     pub fn value(&self) -> Result<f64> {
         // Not `sum`, which gives -0 for a batch with no rows.
-        Ok(self.shares.to_array()?.fold(0.0, |sum, &share| sum + f64::from(share)))
+        Ok(self.row_losses.to_array()?.fold(0.0, |sum, &loss| sum + f64::from(loss)))
     }
 
     /// The gradient of the loss with respect to its first argument.
@@ -43,7 +43,7 @@ impl Loss {
     }
 
     fn blank(y: &Matrix) -> Result<Self> {
-        let shares = Matrix::blank(y.device(), [y.shape()[0], 1])?;
-        Ok(Self { shares, gradient: Matrix::blank(y.device(), y.shape())? })
+        let row_losses = Matrix::blank(y.device(), [y.shape()[0], 1])?;
+        Ok(Self { row_losses, gradient: Matrix::blank(y.device(), y.shape())? })
     }
 }

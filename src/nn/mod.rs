@@ -40,7 +40,7 @@ mod linear;
 mod loss;
 mod matrix;
 mod product;
-mod runs;
+mod sum_tree;
 mod tokens;
 mod weight;
 

@@ -65,7 +65,7 @@ fn strips<'a>(
     product.axis_chunks_iter_mut(Axis(1), STRIP).zip(b.axis_chunks_iter(Axis(1), STRIP))
 }
 
-/// gemm's vectors run along the product's memory. With that laid out by columns they run over the few rows
+/// gemm's vectors chunk along the product's memory. With that laid out by columns they chunk over the few rows
 /// of `a`, padded to whole vectors, and `b` is read where it lies.
 fn by_columns(
     mut product: ArrayViewMut2<'_, f32>,

@@ -15,7 +15,7 @@ use super::placement::Seat;
 use super::watchdog::Watchdog;
 use crate::comm::Origin;
 use crate::comm::channel::Members;
-use crate::device::cuda::{Audit, Gpu};
+use crate::device::cuda::{CollectiveCheck, Gpu};
 use crate::device::suggest_cpu;
 use crate::error::Result;
 use crate::world::{Link, World};
@@ -45,8 +45,8 @@ impl Fabric {
                 Arc::clone(link),
                 world.local_size(),
             ));
-            let shared_stream = (!ordered).then(|| gpu.urgent_stream()).transpose()?;
-            gpu.add_audit(Arc::<Link>::clone(link));
+            let shared_stream = (!ordered).then(|| gpu.high_priority_stream()).transpose()?;
+            gpu.add_collective_check(Arc::<Link>::clone(link));
             Ok(Self {
                 watchdog: Watchdog::start(&comms)?,
                 comms,
@@ -60,7 +60,7 @@ impl Fabric {
     }
 
     pub fn stream_for_group(&self) -> Result<Arc<CudaStream>> {
-        self.shared_stream.clone().map_or_else(|| self.comms.gpu.urgent_stream(), Ok)
+        self.shared_stream.clone().map_or_else(|| self.comms.gpu.high_priority_stream(), Ok)
     }
 
     pub fn communicator(
@@ -99,7 +99,7 @@ impl Fabric {
             Seat::check(ranks.iter().copied().zip(seats)).map_err(suggest_cpu)?;
             api.unique_id()
         };
-        let id = world.decide(ranks, purpose, &Seat::at(&gpu.card), check_and_draw_id)?;
+        let id = world.decide(ranks, purpose, &Seat::at(&gpu.properties), check_and_draw_id)?;
         let id = id.map_err(|cause| link.fail(cause))?;
         self.peers.lock().extend(ranks);
         self.comms.join(&id, me, ranks.len(), task)
@@ -119,8 +119,8 @@ impl Drop for Fabric {
     }
 }
 
-impl Audit for Link {
-    fn check(&self) -> Result<()> {
+impl CollectiveCheck for Link {
+    fn job_status(&self) -> Result<()> {
         Link::check(self)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaEvent, CudaStream};
 use once_cell::sync::OnceCell;
 
-use crate::device::cuda::{Gpu, Lane};
+use crate::device::cuda::{Gpu, Stream};
 use crate::error::Result;
 use crate::world::Link;
 use crate::world::checks::Mark;
@@ -23,7 +23,7 @@ pub(in crate::comm) struct Fence {
 pub(super) struct Claims {
     pub calls: Vec<Mark>,
     /// The streams of operands that are users' slices.
-    pub guests: Vec<Arc<CudaStream>>,
+    pub user_streams: Vec<Arc<CudaStream>>,
     /// A barrier is of use only if the host waits for it.
     pub blocks_host: bool,
 }
@@ -35,15 +35,22 @@ impl Fence {
         let Self { gpu, event, link, claims, joined } = self;
         let join = || {
             claims.calls.iter().for_each(|&call| link.rely_on(call));
-            gpu.main().wait_for(event)?;
-            claims.guests.iter().try_for_each(|stream| Lane { gpu, stream }.wait_for(event))
+            gpu.main_stream().wait_event(event)?;
+            claims
+                .user_streams
+                .iter()
+                .try_for_each(|stream| Stream { gpu, raw: stream }.wait_event(event))
         };
         joined.get_or_init(join).clone()
     }
 
     pub fn wait(&self) -> Result<()> {
         self.join()?;
-        if self.claims.blocks_host { self.gpu.main().synchronize() } else { self.link.check() }
+        if self.claims.blocks_host {
+            self.gpu.main_stream().synchronize()
+        } else {
+            self.link.check()
+        }
     }
 
     pub fn is_reached(&self) -> bool {

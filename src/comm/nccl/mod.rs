@@ -35,8 +35,8 @@ use self::workspace::Workspace;
 use super::call::{Call, Kind, Signature};
 use super::channel::Members;
 use super::{Origin, ReduceOp};
-use crate::device::cuda::{Gpu, Lane};
-use crate::device::{Clock, DType, View, ViewMut};
+use crate::device::cuda::{Gpu, Stream};
+use crate::device::{DType, StampSource, View, ViewMut};
 use crate::error::Result;
 use crate::world::World;
 use crate::world::checks::{GroupId, Half, Halves, LoggedCall, Mark};
@@ -86,39 +86,45 @@ impl Nccl {
 
     /// Orders the work that follows after all that the main stream has been given, and after `earlier`.
     pub fn begin<'a>(&mut self, earlier: impl IntoIterator<Item = &'a Fence>) -> Result<()> {
-        let lane = self.route.lane();
+        let stream = self.route.stream();
         for fence in earlier {
             self.claims.calls.extend(&fence.claims.calls);
-            self.claims.guests.extend_from_slice(&fence.claims.guests);
-            lane.wait_for(&fence.event)?;
+            self.claims.user_streams.extend_from_slice(&fence.claims.user_streams);
+            stream.wait_event(&fence.event)?;
         }
-        lane.follow(lane.gpu.main())
+        stream.wait_stream(stream.gpu.main_stream())
     }
 
     pub fn end(&mut self) -> Result<Fence> {
-        let (lane, link) = (self.route.lane(), Arc::clone(&self.route.members.link));
+        let (stream, link) = (self.route.stream(), Arc::clone(&self.route.members.link));
         let claims = mem::take(&mut self.claims);
-        Ok(Fence { gpu: lane.gpu, event: lane.mark()?, link, claims, joined: OnceCell::new() })
+        Ok(Fence {
+            gpu: stream.gpu,
+            event: stream.record_event()?,
+            link,
+            claims,
+            joined: OnceCell::new(),
+        })
     }
 
-    pub fn clock(&self) -> Clock {
-        Clock::Stream(self.route.lane().gpu, Arc::clone(&self.route.stream))
+    pub fn stamp_source(&self) -> StampSource {
+        StampSource::Stream(self.route.stream().gpu, Arc::clone(&self.route.stream))
     }
 
     pub fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
-        self.route.lane().add(sum, term)
+        self.route.stream().add(sum, term)
     }
 
     pub fn run(&mut self, call: Call<'_>, signature: Signature) -> Result<()> {
         let Self { route, workspace, descriptions, claims, collectives } = self;
-        let (lane, Members { ranks, me, link, .. }) = (route.lane(), &*route.members);
+        let (stream, Members { ranks, me, link, .. }) = (route.stream(), &*route.members);
         let views = [call.input, call.output.as_ref().map(ViewMut::view)];
         let averaged = call.kind.op() == Some(ReduceOp::Avg);
 
         // Host memory is copied to the GPU, and values are cast to their type on the wire. Narrow
         // ones are widened to be averaged.
         let on_host = |view: Option<View<'_>>| {
-            view.filter(|view| view.span().is_none()).map(|view| (view.len(), view.dtype()))
+            view.filter(|view| view.gpu_slice().is_none()).map(|view| (view.len(), view.dtype()))
         };
         let recast = |view: Option<View<'_>>| {
             let (len, dtype) = view.map(|view| (view.len(), view.dtype()))?;
@@ -129,18 +135,20 @@ impl Nccl {
         let wanted =
             [on_host(views[0]), on_host(views[1]), recast(views[0]), recast(views[1]), token];
         let [staged_input, staged_output, cast_input, cast_output, token] =
-            workspace.carve(lane, wanted)?;
+            workspace.carve(stream, wanted)?;
         let [input, output] =
             [(views[0], staged_input), (views[1], staged_output)].map(|(view, staged)| {
                 view.map(|view| {
-                    staged.map_or_else(|| lane.span(view).map(|span| (span, view.dtype())), Ok)
+                    staged
+                        .map_or_else(|| stream.operand(view).map(|slice| (slice, view.dtype())), Ok)
                 })
                 .transpose()
             });
         let (input, output) = (input?, output?);
-        for guest in input.iter().chain(&output).filter_map(|(span, _)| span.guest()) {
-            claims.guests.push(Arc::clone(guest.stream));
-            lane.follow(guest)?;
+        for user_stream in input.iter().chain(&output).filter_map(|(slice, _)| slice.user_stream())
+        {
+            claims.user_streams.push(Arc::clone(user_stream.raw));
+            stream.wait_stream(user_stream)?;
         }
         // A call with no input works in place.
         let (given, source, staged, cast) = match input {
@@ -148,10 +156,10 @@ impl Nccl {
             None => (views[1], output, staged_output, cast_output),
         };
         if let Some((given, (staged, _))) = given.zip(staged) {
-            lane.upload(staged, given.host_bytes()?)?;
+            stream.upload(staged, given.host_bytes()?)?;
         }
         if let Some((cast, source)) = cast.zip(source) {
-            lane.cast(cast, source, 1.0)?;
+            stream.cast(cast, source, 1.0)?;
         }
 
         let name = CallName {
@@ -164,7 +172,7 @@ impl Nccl {
         let own = *me * signature.bytes()..(*me + 1) * signature.bytes();
         let own = summed
             .filter(|_| kind == Kind::AllGather)
-            .map(|(span, dtype)| (span.slice(own), dtype));
+            .map(|(slice, dtype)| (slice.slice(own), dtype));
         let operation = Operation {
             kind,
             size: ranks.len(),
@@ -178,19 +186,19 @@ impl Nccl {
         let has_result = !matches!(call.kind, Kind::Reduce { root, .. } if root != *me);
         let unfinished = has_result && (averaged || cast_output.is_some());
         if let Some((output, summed)) = output.zip(summed).filter(|_| unfinished) {
-            lane.cast(output, summed, if averaged { ranks.len() as f64 } else { 1.0 })?;
+            stream.cast(output, summed, if averaged { ranks.len() as f64 } else { 1.0 })?;
         }
         if let Some((output, (staged, _))) = call.output.zip(staged_output) {
             link.rely_on(mark);
-            lane.download(output.into_host_bytes()?, staged)?;
+            stream.download(output.into_host_bytes()?, staged)?;
         }
         Ok(())
     }
 }
 
 impl Route {
-    fn lane(&self) -> Lane<'_> {
-        Lane { gpu: self.fabric.comms.gpu, stream: &self.stream }
+    fn stream(&self) -> Stream<'_> {
+        Stream { gpu: self.fabric.comms.gpu, raw: &self.stream }
     }
 
     fn launch(&self, operation: Operation<'_>, call: &Call<'_>, name: CallName) -> Result<Mark> {
@@ -208,9 +216,10 @@ impl Route {
         let task = Task { what: &name, timeout: *timeout };
         // The peers now count on this call, so no failure of it is this rank's alone.
         let fail = |cause| link.fail_by_itself(format_args!("failed: {cause}"));
-        operation.launch(&fabric.comms, self.comm, self.lane(), task).map_err(fail)?;
+        operation.launch(&fabric.comms, self.comm, self.stream(), task).map_err(fail)?;
         // With no event after it, only an abort keeps the call from outliving its operands.
-        let end = self.lane().mark().map_err(fail).inspect_err(|_| fabric.comms.abort())?;
+        let end =
+            self.stream().record_event().map_err(fail).inspect_err(|_| fabric.comms.abort())?;
         fabric.watchdog.watch(Watched { name, since, end, line, _errand: link.errand() });
         Ok(mark)
     }

@@ -8,11 +8,11 @@ use super::api::{IN_PROGRESS, SUCCESS, data_type, reduction};
 use super::communicators::{Comm, Communicators, Task};
 use crate::comm::Kind;
 use crate::device::DType;
-use crate::device::cuda::{Lane, Span};
+use crate::device::cuda::{GpuSlice, Stream};
 use crate::error::Result;
 
 /// Elements on the group's GPU.
-pub(super) type Operand<'a> = (Span<'a>, DType);
+pub(super) type Operand<'a> = (GpuSlice<'a>, DType);
 
 /// A call whose operands fit each other, as [`Call::check`](crate::comm::Call::check) has found.
 #[derive(Clone, Copy)]
@@ -29,13 +29,14 @@ impl Operation<'_> {
         self,
         comms: &Communicators,
         comm: Comm,
-        lane: Lane<'_>,
+        stream: Stream<'_>,
         task: Task<'_>,
     ) -> Result<()> {
         let Self { kind, size, input, output } = self;
-        let stream = lane.stream.cu_stream();
-        let raw =
-            |(span, dtype): Operand<'_>| (span.address, span.len / dtype.size(), data_type(dtype));
+        let stream = stream.raw.cu_stream();
+        let raw = |(slice, dtype): Operand<'_>| {
+            (slice.address, slice.len / dtype.size(), data_type(dtype))
+        };
         let (Some((from, sent, dtype)), Some((to, received, _))) =
             (input.or(output).map(raw), output.or(input).map(raw))
         else {
@@ -108,10 +109,10 @@ fn slices(
     operand: Option<Operand<'_>>,
     peers: Peers,
 ) -> impl Iterator<Item = (c_int, Operand<'_>)> {
-    operand.filter(|(span, _)| span.len > 0).into_iter().flat_map(move |(span, dtype)| {
-        let len = span.len / peers.len();
+    operand.filter(|(slice, _)| slice.len > 0).into_iter().flat_map(move |(slice, dtype)| {
+        let len = slice.len / peers.len();
         (0..)
             .zip(peers.clone())
-            .map(move |(at, peer)| (peer as c_int, (span.slice(at * len..(at + 1) * len), dtype)))
+            .map(move |(at, peer)| (peer as c_int, (slice.slice(at * len..(at + 1) * len), dtype)))
     })
 }

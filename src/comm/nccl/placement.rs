@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::api::Api;
 use crate::device::cuda::cublas::Cublas;
-use crate::device::cuda::driver::{Card, Driver, sharing};
+use crate::device::cuda::driver::{Driver, GpuProperties, sharing};
 use crate::device::cuda::nvrtc::Nvrtc;
 use crate::error::{Result, error};
 
@@ -18,15 +18,15 @@ pub(in crate::comm) struct Seat {
 }
 
 impl Seat {
-    pub fn at(card: &Card) -> Self {
-        Self { uuid: card.uuid, shared: sharing() }
+    pub fn at(properties: &GpuProperties) -> Self {
+        Self { uuid: properties.uuid, shared: sharing() }
     }
 
     /// The seat that a rank would get, if it has one and all the libraries.
     pub fn find(local_rank: usize) -> Result<Self> {
         let driver = Driver::get()?;
-        let card = driver.card(driver.ordinal(local_rank)?)?;
-        Api::get().and(Nvrtc::get()).and(Cublas::get()).map(|_| Self::at(&card))
+        let properties = driver.properties(driver.ordinal(local_rank)?)?;
+        Api::get().and(Nvrtc::get()).and(Cublas::get()).map(|_| Self::at(&properties))
     }
 
     pub fn check(seats: impl IntoIterator<Item = (usize, Self)>) -> Result<()> {

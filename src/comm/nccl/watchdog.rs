@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::communicators::Communicators;
 use super::names::CallName;
-use crate::device::cuda::Attempt;
+use crate::device::cuda::OrCannot;
 use crate::error::{Error, Result};
 use crate::world::{Errand, LineId};
 
@@ -183,6 +183,6 @@ impl Shared {
 
 impl Watched {
     fn has_ended(&self) -> Result<bool> {
-        self.end.try_is_complete().attempt(format_args!("complete {}", self.name))
+        self.end.try_is_complete().or_cannot(format_args!("complete {}", self.name))
     }
 }

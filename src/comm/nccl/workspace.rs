@@ -2,10 +2,10 @@
 
 use super::operation::Operand;
 use crate::device::DType;
-use crate::device::cuda::{Lane, Memory};
+use crate::device::cuda::{Memory, Stream};
 use crate::error::Result;
 
-/// It is used and freed on the group's lane alone, so it needs no events. It only grows, so a steady
+/// It is used and freed on the group's stream alone, so it needs no events. It only grows, so a steady
 /// step allocates nothing.
 #[derive(Default)]
 pub(super) struct Workspace(Option<Memory>);
@@ -14,7 +14,7 @@ impl Workspace {
     /// Room for so many elements of each type, with arbitrary contents.
     pub fn carve<const N: usize>(
         &mut self,
-        lane: Lane<'_>,
+        stream: Stream<'_>,
         wanted: [Option<(usize, DType)>; N],
     ) -> Result<[Option<Operand<'_>>; N]> {
         let mut end = 0_usize;
@@ -24,15 +24,15 @@ impl Workspace {
             Some((start..end, dtype))
         });
         if ranges.iter().any(Option::is_some)
-            && self.0.as_ref().is_none_or(|memory| memory.span().len < end)
+            && self.0.as_ref().is_none_or(|memory| memory.gpu_slice().len < end)
         {
             self.0 = None;
-            self.0 = Some(Memory::zeros(lane, end)?);
+            self.0 = Some(Memory::zeros(stream, end)?);
         }
         Ok(ranges.map(|range| {
             range
                 .zip(self.0.as_ref())
-                .map(|((range, dtype), memory)| (memory.span().slice(range), dtype))
+                .map(|((range, dtype), memory)| (memory.gpu_slice().slice(range), dtype))
         }))
     }
 }

@@ -48,8 +48,8 @@ unsafe impl Send for Handle {}
 impl Cublas {
     pub fn get() -> Result<&'static Self> {
         static CUBLAS: Lazy<Result<Cublas>> = Lazy::new(|| {
-            let wanted = toolkit("cuBLAS", "DEVICEMESH_CUBLAS_LIB", "libcublas", "nvidia-cublas");
-            wanted.load(|library| {
+            let search = toolkit("cuBLAS", "DEVICEMESH_CUBLAS_LIB", "libcublas", "nvidia-cublas");
+            search.load(|library| {
                 let (functions, mut version) = (Functions::resolve(library)?, [0; 3]);
                 for (property, part) in (0..).zip(&mut version) {
                     // SAFETY: It writes one integer.
@@ -77,7 +77,7 @@ impl Cublas {
         unsafe {
             self.check((self.functions.cublasCreate_v2)(&raw mut handle), gpu)?;
             self.check(
-                (self.functions.cublasSetStream_v2)(handle, gpu.main().stream.cu_stream()),
+                (self.functions.cublasSetStream_v2)(handle, gpu.main_stream().raw.cu_stream()),
                 gpu,
             )?;
         }
@@ -100,7 +100,8 @@ impl Gpu {
         let [Ok(rows), Ok(inner), Ok(columns)] = sizes.map(c_int::try_from) else {
             return Err(error!(Invalid, "cuBLAS multiplies no sizes as large as {sizes:?}"));
         };
-        let [c, a, b] = [product.view(), left, right].map(|view| self.main().address::<f32>(view));
+        let [c, a, b] =
+            [product.view(), left, right].map(|view| self.main_stream().address::<f32>(view));
         let (c, a, b, cublas) = (c?, a?, b?, Cublas::get()?);
         let lda = if left_transposed { rows } else { inner }.max(1);
         let ldb = if right_transposed { inner } else { columns }.max(1);

@@ -10,7 +10,7 @@ use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{CUdevice_attribute, CUevent, CUresult};
 use once_cell::sync::Lazy;
 
-use super::library::{Library, Wanted, functions};
+use super::library::{Library, LibrarySearch, functions};
 use crate::device::SHARE_GPU;
 use crate::error::{Error, ErrorKind, Result, error};
 
@@ -36,7 +36,7 @@ pub(crate) struct Driver {
 }
 
 /// What can be known of a GPU without making a context on it.
-pub(crate) struct Card {
+pub(crate) struct GpuProperties {
     pub name: String,
     pub uuid: [u8; 16],
     pub bytes: usize,
@@ -91,7 +91,7 @@ impl Driver {
             ));
         }
         let gpus =
-            if status == 0 { result::device::get_count().attempt("count GPUs")? } else { 0 };
+            if status == 0 { result::device::get_count().or_cannot("count GPUs")? } else { 0 };
         Ok(Self { path: library.path, version, gpus: gpus.unsigned_abs() as usize, functions })
     }
 
@@ -114,7 +114,7 @@ impl Driver {
         }
     }
 
-    pub fn card(&self, ordinal: usize) -> Result<Card> {
+    pub fn properties(&self, ordinal: usize) -> Result<GpuProperties> {
         use CUdevice_attribute::{
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
@@ -127,14 +127,14 @@ impl Driver {
                 (result::device::total_mem(device)?, attribute(MAJOR)?, attribute(MINOR)?)
             };
             let uuid = bytemuck::cast(result::device::get_uuid(device)?.bytes);
-            Ok(Card {
+            Ok(GpuProperties {
                 name: result::device::get_name(device)?,
                 uuid,
                 bytes,
                 architecture: major * 10 + minor,
             })
         };
-        describe().attempt(format_args!("query GPU {ordinal}"))
+        describe().or_cannot(format_args!("query GPU {ordinal}"))
     }
 }
 
@@ -155,9 +155,9 @@ pub(super) fn toolkit(
     variable: &'static str,
     stem: &str,
     wheel: &str,
-) -> Wanted {
+) -> LibrarySearch {
     let majors = majors();
-    Wanted {
+    LibrarySearch {
         name,
         variable,
         files: majors.iter().map(|major| format!("{stem}.so.{major}")).collect(),
@@ -166,13 +166,13 @@ pub(super) fn toolkit(
 }
 
 /// Gives the driver's errors their context.
-pub(crate) trait Attempt<T> {
+pub(crate) trait OrCannot<T> {
     /// `action` completes "cannot ...".
-    fn attempt(self, action: impl fmt::Display) -> Result<T>;
+    fn or_cannot(self, action: impl fmt::Display) -> Result<T>;
 }
 
-impl<T> Attempt<T> for Result<T, DriverError> {
-    fn attempt(self, action: impl fmt::Display) -> Result<T> {
+impl<T> OrCannot<T> for Result<T, DriverError> {
+    fn or_cannot(self, action: impl fmt::Display) -> Result<T> {
         self.map_err(|error| {
             let kind = match error.0 {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,

@@ -10,23 +10,23 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::cublas::Blas;
-use super::driver::{Card, Driver};
+use super::driver::{Driver, GpuProperties};
 use super::kernels::KERNELS;
 use super::module::Module;
 use super::transfer::{Downloads, Uploads};
-use super::{Attempt, Lane, memory};
+use super::{OrCannot, Stream, memory};
 use crate::device::ScratchCache;
 use crate::error::Result;
 
 /// It lives as long as the process, so that all meshes share one stream and views can name it.
 pub(crate) struct Gpu {
-    pub card: Card,
+    pub properties: GpuProperties,
     stream: Arc<CudaStream>,
     /// Its stream is the main one. candle cannot be given a stream, so we take the one that it makes.
     #[cfg(feature = "candle-cuda")]
     pub candle: candle_core::CudaDevice,
     /// One outlives its job, as buffers do, until the next job starts.
-    audits: Mutex<Vec<Arc<dyn Audit>>>,
+    checks: Mutex<Vec<Arc<dyn CollectiveCheck>>>,
     pub(in crate::device) scratch: Mutex<ScratchCache>,
     /// The bytes that the library has allocated.
     pub(in crate::device) allocated: AtomicUsize,
@@ -40,9 +40,9 @@ pub(crate) struct Gpu {
 
 /// Knows whether what collectives have left on a GPU can be believed. A stream that has ended does
 /// not say so: it also ends after an abort, and after ranks made different calls of one size.
-pub(crate) trait Audit: Send + Sync {
+pub(crate) trait CollectiveCheck: Send + Sync {
     /// Fails if the job has.
-    fn check(&self) -> Result<()>;
+    fn job_status(&self) -> Result<()>;
 
     /// Starts the check of all collectives whose results were taken.
     fn report(&self);
@@ -58,7 +58,7 @@ impl Gpu {
         if let Some(gpu) = gpus.get(&ordinal) {
             return Ok(gpu);
         }
-        let card = Driver::get()?.card(ordinal)?;
+        let properties = Driver::get()?.properties(ordinal)?;
         // cudarc's tracking of events stays on, for users' own code. The library passes addresses,
         // which it does not see, so parts of one buffer never wait for each other.
         #[cfg(not(feature = "candle-cuda"))]
@@ -70,11 +70,11 @@ impl Gpu {
                 crate::error::error!(Unavailable, "candle cannot open GPU {ordinal}: {cause}")
             })?;
         let gpu = Self {
-            card,
-            stream: stream.attempt(format_args!("open GPU {ordinal}"))?,
+            properties,
+            stream: stream.or_cannot(format_args!("open GPU {ordinal}"))?,
             #[cfg(feature = "candle-cuda")]
             candle,
-            audits: Mutex::default(),
+            checks: Mutex::default(),
             scratch: Mutex::default(),
             allocated: AtomicUsize::new(0),
             module: OnceCell::new(),
@@ -100,26 +100,28 @@ impl Gpu {
 
     /// Makes this the GPU that the calling thread's raw calls go to.
     pub fn bind(&self) -> Result<()> {
-        self.context().bind_to_thread().attempt(format_args!("use {self}"))
+        self.context().bind_to_thread().or_cannot(format_args!("use {self}"))
     }
 
-    pub fn main(&'static self) -> Lane<'static> {
-        Lane { gpu: self, stream: &self.stream }
+    pub fn main_stream(&'static self) -> Stream<'static> {
+        Stream { gpu: self, raw: &self.stream }
     }
 
     /// A stream whose kernels get their turn before the main stream's, as peers may be waiting.
-    pub fn urgent_stream(&self) -> Result<Arc<CudaStream>> {
-        self.context().new_stream_with_priority(-1).attempt(format_args!("make a stream on {self}"))
+    pub fn high_priority_stream(&self) -> Result<Arc<CudaStream>> {
+        self.context()
+            .new_stream_with_priority(-1)
+            .or_cannot(format_args!("make a stream on {self}"))
     }
 
-    pub fn add_audit(&self, audit: Arc<dyn Audit>) {
-        let mut audits = self.audits.lock();
-        audits.retain(|known| Arc::strong_count(known) > 1);
-        audits.push(audit);
+    pub fn add_collective_check(&self, check: Arc<dyn CollectiveCheck>) {
+        let mut checks = self.checks.lock();
+        checks.retain(|known| Arc::strong_count(known) > 1);
+        checks.push(check);
     }
 
-    pub(super) fn audits(&self) -> Vec<Arc<dyn Audit>> {
-        self.audits.lock().clone()
+    pub(super) fn checks(&self) -> Vec<Arc<dyn CollectiveCheck>> {
+        self.checks.lock().clone()
     }
 }
 

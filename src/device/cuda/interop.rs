@@ -11,7 +11,7 @@ use cudarc::driver::{
 
 use super::memory::Owner;
 use super::nvrtc::Nvrtc;
-use super::{Gpu, Span};
+use super::{Gpu, GpuSlice};
 use crate::device::{AsView, AsViewMut, Device, Element, View, ViewMut};
 use crate::error::{Error, Result, ensure, error};
 
@@ -22,7 +22,7 @@ impl Device {
         let gpu = self.gpu().ok_or_else(|| error!(Invalid, "device {self} has no CUDA stream"))?;
         // cudarc does not look in Python's wheels for the compiler, but finds one that is loaded.
         let _ = Nvrtc::get();
-        Ok(gpu.main().stream)
+        Ok(gpu.main_stream().raw)
     }
 }
 
@@ -30,13 +30,13 @@ impl<'a> View<'a> {
     /// The elements of a GPU buffer, for use on its [stream](Device::cuda_stream).
     pub fn as_cuda<T: Element>(self) -> Result<CudaView<'a, T>> {
         self.expect::<T>()?;
-        let Some(span @ Span { owner: Owner::Library(memory), .. }) = self.span() else {
+        let Some(slice @ GpuSlice { owner: Owner::Library(memory), .. }) = self.gpu_slice() else {
             return Err(not_a_gpu_buffer(self));
         };
-        let start = (span.address - memory.span().address) as usize;
+        let start = (slice.address - memory.gpu_slice().address) as usize;
         // SAFETY: Any bytes are an `Element`, and views start at whole elements of aligned memory.
-        let typed = unsafe { memory.slice.slice(start..start + span.len).transmute(self.len()) };
-        Ok(typed.expect("the span has these elements"))
+        let typed = unsafe { memory.slice.slice(start..start + slice.len).transmute(self.len()) };
+        Ok(typed.expect("the slice has these elements"))
     }
 }
 
@@ -51,7 +51,7 @@ impl<'a> ViewMut<'a> {
         // SAFETY: As in `as_cuda`. The typed view refers to `memory`, which is borrowed for `'a`, and
         // not to `bytes`, which is dropped.
         unsafe {
-            let typed = bytes.transmute_mut(len).expect("the span has these elements");
+            let typed = bytes.transmute_mut(len).expect("the slice has these elements");
             Ok(std::mem::transmute::<CudaViewMut<'_, T>, CudaViewMut<'a, T>>(typed))
         }
     }
@@ -61,11 +61,11 @@ fn not_a_gpu_buffer(view: View<'_>) -> Error {
     error!(Invalid, "{view} on {} are not part of a GPU buffer of this library", view.device())
 }
 
-fn span_of<T>(slice: &impl DevicePtr<T>) -> Result<Span<'_>> {
+fn gpu_slice_of<T>(slice: &impl DevicePtr<T>) -> Result<GpuSlice<'_>> {
     let stream = slice.stream();
     let gpu = Gpu::get(stream.context().ordinal())?;
     ensure!(stream.context() == gpu.context(), "a slice on {gpu} must be of its primary context");
-    Ok(Span {
+    Ok(GpuSlice {
         gpu,
         address: slice.device_ptr(stream).0,
         len: slice.num_bytes(),
@@ -78,7 +78,7 @@ macro_rules! readable {
         /// A call on it is ordered as if it ran on the slice's own stream.
         impl<T: Element> AsView for $type {
             fn as_view(&self) -> Result<View<'_>> {
-                Ok(View::on_gpu(span_of(self)?, T::DTYPE))
+                Ok(View::on_gpu(gpu_slice_of(self)?, T::DTYPE))
             }
         }
     )+};
@@ -91,7 +91,7 @@ macro_rules! writable {
                 // This makes its stream wait for readers on others.
                 let stream = Arc::clone(self.stream());
                 drop(self.device_ptr_mut(&stream));
-                Ok(ViewMut::of_user(span_of(self)?, T::DTYPE))
+                Ok(ViewMut::of_user(gpu_slice_of(self)?, T::DTYPE))
             }
         }
     )+};

@@ -3,8 +3,8 @@
 #![allow(unsafe_code)]
 
 use super::Grid::{Blocks, Elements, Threads};
-use super::lane::BLOCK;
-use super::{Lane, Program, Span};
+use super::stream::BLOCK;
+use super::{GpuSlice, Program, Stream};
 use crate::device::kernels::{AdamWStep, Distribution, GradientStats, SgdStep};
 use crate::device::{DType, Scratch, View, ViewMut};
 use crate::error::{Result, error};
@@ -28,7 +28,7 @@ pub(crate) static KERNELS: Program = Program {
 /// Enough blocks to fill the largest GPU.
 const FULL_GRID: usize = 2048;
 
-impl Lane<'_> {
+impl Stream<'_> {
     /// The addresses of `f32` operands of one length, and that length.
     pub fn floats<const N: usize>(self, operands: [View<'_>; N]) -> Result<([u64; N], usize)> {
         let (mut addresses, len) = ([0; N], operands[0].len());
@@ -68,7 +68,7 @@ impl Lane<'_> {
         unsafe { self.launch("scale", Elements(n), &[&data, &n, &factor]) }
     }
 
-    /// On the main lane alone, because it borrows from the scratch pool.
+    /// On the main stream alone, because it borrows from the scratch pool.
     pub(in crate::device) fn add_squares(self, total: ViewMut<'_>, values: View<'_>) -> Result<()> {
         let scratch = Scratch::new(&values.device(), DType::F64, FULL_GRID)?;
         let (total, sums) =
@@ -152,8 +152,13 @@ impl Lane<'_> {
     }
 
     /// `to = from / divisor`, between a type and its [widened](DType::widened) one. If those are the
-    /// same, the spans may be too.
-    pub fn cast(self, to: (Span<'_>, DType), from: (Span<'_>, DType), divisor: f64) -> Result<()> {
+    /// same, the slices may be too.
+    pub fn cast(
+        self,
+        to: (GpuSlice<'_>, DType),
+        from: (GpuSlice<'_>, DType),
+        divisor: f64,
+    ) -> Result<()> {
         let ((to, to_type), (from, from_type)) = (to, from);
         let n = to.len / to_type.size();
         assert!(n == from.len / from_type.size() && to.gpu == self.gpu && from.gpu == self.gpu);

@@ -25,13 +25,13 @@ extern "C" __global__ void look_up(f32* y, const f32* table, u64 entries, const 
     FOR_EACH_ROW(row, rows) copy_row(y + row * columns, table + below(entries, ids[row]) * columns, columns);
 }
 
-// Sums of rows use no atomics, so that their order is fixed. A thread adds up one pack of columns over a *run* of at
-// most RUN rows. A longer sum leaves a partial sum for each run, and the next launch adds those up in the same way.
+// Sums of rows use no atomics, so that their order is fixed. A thread adds up one pack of columns over a *chunk* of at
+// most CHUNK rows. A longer sum leaves a partial sum for each chunk, and the next launch adds those up in the same way.
 
-constexpr u32 RUN = 32;
+constexpr u32 CHUNK = 32;
 
 // Sets a pack of `sum`, or adds to it, the same pack of `row(0)` to `row(count - 1)`.
-template <u32 N, class Row> __device__ __forceinline__ void sum_run(f32* sum, bool adds, u64 pack, u32 count, Row row) {
+template <u32 N, class Row> __device__ __forceinline__ void sum_chunk(f32* sum, bool adds, u64 pack, u32 count, Row row) {
     Pack<f32, N> total = {};
     if (adds) total = ((const Pack<f32, N>*)sum)[pack];
 #pragma unroll 4
@@ -45,14 +45,14 @@ template <u32 N, class Row> __device__ __forceinline__ void sum_run(f32* sum, bo
 
 template <u32 N> __device__ __forceinline__ void add_rows_in_packs(f32* sums, const f32* x, u64 rows, u64 columns) {
     u64 packs = columns / N;
-    FOR_EACH(i, (rows + RUN - 1) / RUN * packs) {
-        u64 run = i / packs, first = run * RUN;
+    FOR_EACH(i, (rows + CHUNK - 1) / CHUNK * packs) {
+        u64 chunk = i / packs, first = chunk * CHUNK;
         auto row = [=](u32 k) { return x + (first + k) * columns; };
-        sum_run<N>(sums + run * columns, rows <= RUN, i - run * packs, rows - first < RUN ? rows - first : RUN, row);
+        sum_chunk<N>(sums + chunk * columns, rows <= CHUNK, i - chunk * packs, rows - first < CHUNK ? rows - first : CHUNK, row);
     }
 }
 
-// Adds the rows to `sums` if they make one run. If they make more, it sets a row of `sums` for each.
+// Adds the rows to `sums` if they make one chunk. If they make more, it sets a row of `sums` for each.
 extern "C" __global__ void add_rows(f32* sums, const f32* x, u64 rows, u64 columns) {
     if (start_packs<4>(sums, x, x + columns)) return add_rows_in_packs<4>(sums, x, rows, columns);
     add_rows_in_packs<1>(sums, x, rows, columns);
@@ -64,32 +64,32 @@ template <class T> struct Array {
     u64 len;
 };
 
-// As in src/nn/runs.rs.
-struct Run {
+// As in src/nn/sum_tree.rs.
+struct Chunk {
     u32 first, count, target, is_partial;
 };
 
 template <u32 N>
 __device__ __forceinline__ void add_to_table_in_packs(Array<f32> table, Array<f32> partial, Array<const f32> x,
-                                                      Array<const u32> order, Array<const Run> runs, u64 columns) {
+                                                      Array<const u32> order, Array<const Chunk> chunks, u64 columns) {
     u64 packs = columns / N;
-    FOR_EACH(i, runs.len * packs) {
+    FOR_EACH(i, chunks.len * packs) {
         u64 index = i / packs;
-        Run run = runs.start[index];
-        Array<f32> sums = run.is_partial ? partial : table;
-        auto row = [=](u32 k) { return x.start + below(x.len, order.start[below(order.len, run.first + k)]) * columns; };
-        sum_run<N>(sums.start + below(sums.len, run.target) * columns, !run.is_partial, i - index * packs,
-                   run.count < RUN ? run.count : RUN, row);
+        Chunk chunk = chunks.start[index];
+        Array<f32> sums = chunk.is_partial ? partial : table;
+        auto row = [=](u32 k) { return x.start + below(x.len, order.start[below(order.len, chunk.first + k)]) * columns; };
+        sum_chunk<N>(sums.start + below(sums.len, chunk.target) * columns, !chunk.is_partial, i - index * packs,
+                   chunk.count < CHUNK ? chunk.count : CHUNK, row);
     }
 }
 
 // `x` may be `partial`, of which no launch reads the rows that it sets.
 extern "C" __global__ void add_to_table(Array<f32> table, Array<f32> partial, Array<const f32> x,
-                                        Array<const u32> order, Array<const Run> runs, u64 columns) {
+                                        Array<const u32> order, Array<const Chunk> chunks, u64 columns) {
     if (start_packs<4>(table.start, partial.start, x.start, x.start + columns)) {
-        return add_to_table_in_packs<4>(table, partial, x, order, runs, columns);
+        return add_to_table_in_packs<4>(table, partial, x, order, chunks, columns);
     }
-    add_to_table_in_packs<1>(table, partial, x, order, runs, columns);
+    add_to_table_in_packs<1>(table, partial, x, order, chunks, columns);
 }
 
 extern "C" __global__ void relu(f32* y, const f32* x, u64 n) {
@@ -116,7 +116,7 @@ extern "C" __global__ void silu_backward(f32* dx, const f32* x, const f32* dy, u
 
 // The losses' sums use no packs, since their order would then depend on where each row starts.
 
-extern "C" __global__ void squared_error(f32* shares, f32* dy, const f32* y, const f32* target, u64 rows, u64 columns) {
+extern "C" __global__ void squared_error(f32* row_losses, f32* dy, const f32* y, const f32* target, u64 rows, u64 columns) {
     f32 weight = 1.0f / (f32)(rows * columns);
     FOR_EACH_ROW(row, rows) {
         f64 sum = 0;
@@ -126,11 +126,11 @@ extern "C" __global__ void squared_error(f32* shares, f32* dy, const f32* y, con
             dy[i] = 2.0f * error * weight;
         }
         sum = block_sum(sum);
-        if (threadIdx.x == 0) shares[row] = sum * weight;
+        if (threadIdx.x == 0) row_losses[row] = sum * weight;
     }
 }
 
-extern "C" __global__ void cross_entropy(f32* shares, f32* dy, const f32* scores, const u32* targets, u64 rows,
+extern "C" __global__ void cross_entropy(f32* row_losses, f32* dy, const f32* scores, const u32* targets, u64 rows,
                                          u64 columns) {
     f64 weight = 1.0 / (f64)rows;
     FOR_EACH_ROW(row, rows) {
@@ -147,7 +147,7 @@ extern "C" __global__ void cross_entropy(f32* shares, f32* dy, const f32* scores
         __syncthreads();
         if (threadIdx.x == 0) {
             dy[target] = -others * factor;
-            shares[row] = (log1p((own - 1.0) + others) + (highest - scores[target])) * weight;
+            row_losses[row] = (log1p((own - 1.0) + others) + (highest - scores[target])) * weight;
         }
     }
 }

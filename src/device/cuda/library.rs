@@ -19,7 +19,7 @@ use once_cell::sync::Lazy;
 use crate::error::{Result, error};
 
 /// Where to look for a library, and what to say if it is nowhere.
-pub(crate) struct Wanted {
+pub(crate) struct LibrarySearch {
     pub name: &'static str,
     /// Holds a path that is used in place of any search.
     pub variable: &'static str,
@@ -36,7 +36,7 @@ pub(crate) struct Library {
     pub path: PathBuf,
 }
 
-impl Wanted {
+impl LibrarySearch {
     /// What `accept` makes of the first library that it accepts: that of the variable, if it is set, else
     /// those on the library path, else those in the wheels of the active Python.
     ///

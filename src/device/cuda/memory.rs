@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use cudarc::driver::sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
 
-use super::{Attempt, Gpu, Lane};
+use super::{Gpu, OrCannot, Stream};
 use crate::error::{ErrorKind, Result, error};
 
-/// Memory that is zeroed and freed in the order of the lane that it was made on. So whatever other
-/// lane uses it must first follow that one, and be followed by it before the memory is dropped.
+/// Memory that is zeroed and freed in the order of the stream that it was made on. So whatever other
+/// stream uses it must first follow that one, and be followed by it before the memory is dropped.
 pub(crate) struct Memory {
     gpu: &'static Gpu,
     address: u64,
@@ -22,7 +22,7 @@ pub(crate) struct Memory {
 
 /// Bytes on a GPU.
 #[derive(Clone, Copy)]
-pub(crate) struct Span<'a> {
+pub(crate) struct GpuSlice<'a> {
     pub gpu: &'static Gpu,
     pub address: u64,
     pub len: usize,
@@ -51,7 +51,7 @@ pub(super) fn keep_freed(gpu: &Gpu) -> Result<()> {
             result::mem_pool::set_attribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, value)
         })
     }
-    .attempt(format_args!("configure the memory pool of {gpu}"))
+    .or_cannot(format_args!("configure the memory pool of {gpu}"))
 }
 
 impl Gpu {
@@ -62,24 +62,24 @@ impl Gpu {
         }
         let trim = || {
             // The driver counts memory as free only once a synchronization has seen the free.
-            self.main().stream.synchronize()?;
+            self.main_stream().raw.synchronize()?;
             // SAFETY: The device is the context's, and its default pool always exists.
             unsafe {
                 let pool = result::device::get_default_mem_pool(self.context().cu_device())?;
                 result::mem_pool::trim_to(pool, 0)
             }
         };
-        trim().attempt(format_args!("release the idle memory of {self}"))
+        trim().or_cannot(format_args!("release the idle memory of {self}"))
     }
 }
 
 impl Memory {
-    pub fn zeros(lane: Lane<'_>, bytes: usize) -> Result<Self> {
-        let gpu = lane.gpu;
+    pub fn zeros(stream: Stream<'_>, bytes: usize) -> Result<Self> {
+        let gpu = stream.gpu;
         // The driver has no empty allocation.
-        let slice = lane.stream.alloc_zeros::<u8>(bytes.max(1));
-        let slice = slice.attempt(format_args!("allocate {bytes} bytes on {gpu}")).map_err(|cause| {
-            let [held, total] = [gpu.allocated.load(Relaxed), gpu.card.bytes].map(|bytes| bytes >> 20);
+        let slice = stream.raw.alloc_zeros::<u8>(bytes.max(1));
+        let slice = slice.or_cannot(format_args!("allocate {bytes} bytes on {gpu}")).map_err(|cause| {
+            let [held, total] = [gpu.allocated.load(Relaxed), gpu.properties.bytes].map(|bytes| bytes >> 20);
             match cause.kind() {
                 ErrorKind::OutOfMemory => error!(
                     OutOfMemory,
@@ -90,12 +90,12 @@ impl Memory {
             }
         })?;
         gpu.allocated.fetch_add(slice.len(), Relaxed);
-        let address = slice.device_ptr(lane.stream).0;
+        let address = slice.device_ptr(stream.raw).0;
         Ok(Self { gpu, address, slice })
     }
 
-    pub fn span(&self) -> Span<'_> {
-        Span {
+    pub fn gpu_slice(&self) -> GpuSlice<'_> {
+        GpuSlice {
             gpu: self.gpu,
             address: self.address,
             len: self.slice.len(),
@@ -110,19 +110,19 @@ impl Drop for Memory {
     }
 }
 
-impl<'a> Span<'a> {
+impl<'a> GpuSlice<'a> {
     /// Some of the bytes, which must be there.
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { address: self.address + range.start as u64, len: range.len(), ..self }
     }
 
-    /// The lane of a user's slice that is not on the main one. Work on the slice must follow that
-    /// lane, and be followed by it.
-    pub fn guest(self) -> Option<Lane<'a>> {
+    /// The stream of a user's slice that is not on the main one. Work on the slice must follow that
+    /// stream, and be followed by it.
+    pub fn user_stream(self) -> Option<Stream<'a>> {
         match self.owner {
-            Owner::User(stream) if stream != self.gpu.main().stream => {
-                Some(Lane { gpu: self.gpu, stream })
+            Owner::User(stream) if stream != self.gpu.main_stream().raw => {
+                Some(Stream { gpu: self.gpu, raw: stream })
             }
             _ => None,
         }

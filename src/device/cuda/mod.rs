@@ -1,35 +1,35 @@
 //! NVIDIA GPUs. The driver and the libraries are loaded when they are first needed.
 //!
-//! A *GPU* has one *main* stream, which orders all computing, copying and freeing. A *lane* is a
-//! stream together with what can be launched on it, and a *span* is a range of a GPU's memory.
+//! A *GPU* has one *main* stream, which orders all computing, copying and freeing. A *stream* is a
+//! stream together with what can be launched on it, and a *slice* is a range of a GPU's memory.
 
 pub(crate) mod cublas;
 pub(crate) mod driver;
 mod gpu;
 mod interop;
 pub(crate) mod kernels;
-mod lane;
 pub(crate) mod library;
 mod memory;
 mod module;
-mod moment;
 pub(crate) mod nvrtc;
 #[allow(dead_code)]
 mod readback;
+mod stream;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod transfer;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub(crate) use self::driver::Attempt;
-pub(crate) use self::gpu::{Audit, Gpu};
-pub(crate) use self::lane::{Grid, Lane, PACK};
-pub(crate) use self::memory::{Memory, Span};
-pub(crate) use self::moment::Moment;
+pub(crate) use self::driver::OrCannot;
+pub(crate) use self::gpu::{CollectiveCheck, Gpu};
+pub(crate) use self::memory::{GpuSlice, Memory};
 pub(crate) use self::nvrtc::Program;
 pub(super) use self::readback::PinnedCopy;
+pub(crate) use self::stream::{Grid, PACK, Stream};
+pub(crate) use self::timing::TimingEvent;
 pub(super) use self::transfer::copy;
 use crate::error::Result;
 

@@ -8,7 +8,7 @@ use std::ffi::CString;
 use cudarc::driver::result;
 use cudarc::driver::sys::CUfunction;
 
-use super::{Attempt, Gpu, Program};
+use super::{Gpu, OrCannot, Program};
 use crate::error::{Result, error};
 
 /// The kernels of a program, by their names. It is never unloaded.
@@ -22,16 +22,16 @@ unsafe impl Sync for Module {}
 impl Module {
     /// Compiles `program`, and looks up each of its kernels, since the driver loads one only then.
     pub fn load(gpu: &Gpu, program: &Program) -> Result<Self> {
-        let image = program.compile(gpu.card.architecture)?;
+        let image = program.compile(gpu.properties.architecture)?;
         gpu.bind()?;
         // SAFETY: The image is the compiler's whole output.
         let module = unsafe { result::module::load_data(image.as_ptr().cast()) }
-            .attempt(format_args!("load {} on {gpu}", program.name))?;
+            .or_cannot(format_args!("load {} on {gpu}", program.name))?;
         let find = |&kernel: &&'static str| {
             let name = CString::new(kernel).unwrap_or_default();
             // SAFETY: The module is loaded.
             let function = unsafe { result::module::get_function(module, name) };
-            Ok((kernel, function.attempt(format_args!("load the kernel {kernel} on {gpu}"))?))
+            Ok((kernel, function.or_cannot(format_args!("load the kernel {kernel} on {gpu}"))?))
         };
         program.kernels.iter().map(find).collect::<Result<_>>().map(Self)
     }

@@ -40,8 +40,8 @@ pub(crate) struct Nvrtc {
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
         static NVRTC: Lazy<Result<Nvrtc>> = Lazy::new(|| {
-            let wanted = toolkit("NVRTC", "DEVICEMESH_NVRTC_LIB", "libnvrtc", "nvidia-cuda-nvrtc");
-            wanted.load(|library| {
+            let search = toolkit("NVRTC", "DEVICEMESH_NVRTC_LIB", "libnvrtc", "nvidia-cuda-nvrtc");
+            search.load(|library| {
                 let (functions, mut major, mut minor) = (Functions::resolve(library)?, 0, 0);
                 // SAFETY: It writes two integers.
                 unsafe { (functions.nvrtcVersion)(&raw mut major, &raw mut minor) };

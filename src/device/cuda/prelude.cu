@@ -57,7 +57,7 @@ template <u32 N, u32 K, class F, class... T> __device__ __forceinline__ void app
 }
 
 // The blocks that share some work, and which of them this is.
-struct Team {
+struct BlockGroup {
     u64 block, blocks;
 };
 
@@ -67,9 +67,9 @@ struct Team {
 // A pack is 16 bytes of the widest operand, and a *tile* is the packs that a warp takes at a time. The elements before
 // the first tile and after the last go one by one, as all do if the operands' packs do not line up.
 template <class F, class First, class... T>
-__device__ __forceinline__ void map_in(Team team, u64 n, F f, First* first, T*... others) {
+__device__ __forceinline__ void map_in(BlockGroup group, u64 n, F f, First* first, T*... others) {
     constexpr u32 N = sizeof(First) == 8 || ((sizeof(T) == 8) || ...) ? 2 : 4, TILE = WARP * PACKS * N;
-    u64 thread = team.block * BLOCK + threadIdx.x, threads = team.blocks * BLOCK;
+    u64 thread = group.block * BLOCK + threadIdx.x, threads = group.blocks * BLOCK;
     u64 head = -((u64)first / sizeof(First)) % N;
     u64 tiled = head < n && start_packs<N>(first + head, others + head...) ? (n - head) / TILE * TILE : 0;
 #pragma unroll 1

@@ -5,7 +5,7 @@
 use cudarc::driver::{CudaEvent, result};
 
 use super::transfer::pin;
-use super::{Attempt, Gpu};
+use super::{Gpu, OrCannot};
 use crate::device::View;
 use crate::error::{Result, error};
 
@@ -30,16 +30,18 @@ impl PinnedCopy {
 
     pub fn start(&mut self, values: View<'_>) -> Result<()> {
         let (gpu, target) = (self.gpu, &mut self.memory[..self.bytes]);
-        let address = gpu.main().address::<f64>(values)?;
+        let address = gpu.main_stream().address::<f64>(values)?;
         assert_eq!(values.len() * size_of::<f64>(), target.len());
         self.arrived = None;
         if !target.is_empty() {
             gpu.bind()?;
             // SAFETY: The lengths are equal. The target is never freed, and is not read before `arrived`.
-            unsafe { result::memcpy_dtoh_async(target, address, gpu.main().stream.cu_stream()) }
-                .attempt(format_args!("copy from {gpu}"))?;
+            unsafe {
+                result::memcpy_dtoh_async(target, address, gpu.main_stream().raw.cu_stream())
+            }
+            .or_cannot(format_args!("copy from {gpu}"))?;
         }
-        self.arrived = Some(gpu.main().mark()?);
+        self.arrived = Some(gpu.main_stream().record_event()?);
         Ok(())
     }
 
@@ -47,7 +49,7 @@ impl PinnedCopy {
         let arrived = self.arrived.as_ref();
         let arrived =
             arrived.ok_or_else(|| error!(Invalid, "no copy from {} has started", self.gpu))?;
-        self.gpu.main().block_on(arrived)?;
+        self.gpu.main_stream().synchronize_event(arrived)?;
         Ok(bytemuck::cast_slice(&self.memory[..self.bytes]))
     }
 }

@@ -16,7 +16,7 @@ pub(super) use self::types::{ncclComm, ncclComm_t, ncclDataType_t, ncclRedOp_t, 
 use crate::comm::ReduceOp;
 use crate::device::DType;
 use crate::device::cuda::driver::majors;
-use crate::device::cuda::library::{Wanted, functions, message};
+use crate::device::cuda::library::{LibrarySearch, functions, message};
 use crate::error::{Error, Result, error};
 
 /// 2.26 is the first that can order launches across communicators, but PyTorch saw its non-blocking mode hang.
@@ -70,7 +70,7 @@ impl Api {
     }
 
     fn load() -> Result<Self> {
-        let wanted = Wanted {
+        let wanted = LibrarySearch {
             name: "NCCL",
             variable: "DEVICEMESH_NCCL_LIB",
             files: vec!["libnccl.so.2".into(), "libnccl.so".into()],

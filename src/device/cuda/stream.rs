@@ -10,7 +10,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaEvent, CudaStream, result};
 use smallvec::SmallVec;
 
-use super::{Attempt, Gpu, Span, poll};
+use super::{Gpu, GpuSlice, OrCannot, poll};
 use crate::device::{Element, View};
 use crate::error::{Result, ensure, error};
 
@@ -24,9 +24,9 @@ pub(crate) const PACK: usize = 4;
 const PACKS: usize = 2;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Lane<'a> {
+pub(crate) struct Stream<'a> {
     pub gpu: &'static Gpu,
-    pub stream: &'a Arc<CudaStream>,
+    pub raw: &'a Arc<CudaStream>,
 }
 
 /// How much parallel work a kernel has. Kernels loop if they are given fewer threads than that.
@@ -38,44 +38,44 @@ pub(crate) enum Grid {
     Blocks(usize),
 }
 
-impl Lane<'_> {
-    /// An event that completes with all that this lane has been given so far.
-    pub fn mark(self) -> Result<CudaEvent> {
-        self.stream.record_event(None).attempt(format_args!("record an event on {}", self.gpu))
+impl Stream<'_> {
+    /// An event that completes with all that this stream has been given so far.
+    pub fn record_event(self) -> Result<CudaEvent> {
+        self.raw.record_event(None).or_cannot(format_args!("record an event on {}", self.gpu))
     }
 
-    /// Holds back what this lane is given from now on, until `event`.
-    pub fn wait_for(self, event: &CudaEvent) -> Result<()> {
-        self.stream.wait(event).attempt(format_args!("order the streams of {}", self.gpu))
+    /// Holds back what this stream is given from now on, until `event`.
+    pub fn wait_event(self, event: &CudaEvent) -> Result<()> {
+        self.raw.wait(event).or_cannot(format_args!("order the streams of {}", self.gpu))
     }
 
-    /// Holds back what this lane is given from now on, until all that `other` has been given.
-    pub fn follow(self, other: Lane<'_>) -> Result<()> {
-        self.wait_for(&other.mark()?)
+    /// Holds back what this stream is given from now on, until all that `other` has been given.
+    pub fn wait_stream(self, other: Stream<'_>) -> Result<()> {
+        self.wait_event(&other.record_event()?)
     }
 
     /// Blocks this thread until `event`, or until the job fails.
-    pub fn block_on(self, event: &CudaEvent) -> Result<()> {
-        let audits = self.gpu.audits();
+    pub fn synchronize_event(self, event: &CudaEvent) -> Result<()> {
+        let checks = self.gpu.checks();
         poll(|_| {
-            let complete = event.try_is_complete().attempt(format_args!("wait for {}", self.gpu));
+            let complete = event.try_is_complete().or_cannot(format_args!("wait for {}", self.gpu));
             // Afterwards, because an abort completes events too.
-            audits.iter().try_for_each(|audit| audit.check()).and(complete)
+            checks.iter().try_for_each(|check| check.job_status()).and(complete)
         })
     }
 
-    /// Blocks this thread until the lane is idle, and its results can be believed.
+    /// Blocks this thread until the stream is idle, and its results can be believed.
     pub fn synchronize(self) -> Result<()> {
-        let (end, audits) = (self.mark()?, self.gpu.audits());
+        let (end, checks) = (self.record_event()?, self.gpu.checks());
         // The check runs while the GPU works, and has usually ended first.
-        audits.iter().for_each(|audit| audit.report());
-        self.block_on(&end)?;
-        audits.iter().try_for_each(|audit| audit.confirm())
+        checks.iter().for_each(|check| check.report());
+        self.synchronize_event(&end)?;
+        checks.iter().try_for_each(|check| check.confirm())
     }
 
     /// The memory of an operand, which must be on this GPU.
-    pub fn span(self, view: View<'_>) -> Result<Span<'_>> {
-        view.span().filter(|span| span.gpu == self.gpu).ok_or_else(|| {
+    pub fn operand(self, view: View<'_>) -> Result<GpuSlice<'_>> {
+        view.gpu_slice().filter(|slice| slice.gpu == self.gpu).ok_or_else(|| {
             error!(Invalid, "{view} are on {}, but they are needed on {}", view.device(), self.gpu)
         })
     }
@@ -83,19 +83,19 @@ impl Lane<'_> {
     /// The address of an operand, which must be on this GPU and of type `T`.
     pub fn address<T: Element>(self, view: View<'_>) -> Result<u64> {
         view.expect::<T>()?;
-        let span = self.span(view)?;
+        let slice = self.operand(view)?;
         // Its own stream could free it under the kernel.
         ensure!(
-            span.guest().is_none(),
+            slice.user_stream().is_none(),
             "{view} belong to another stream, so no kernel of the library takes them"
         );
-        Ok(span.address)
+        Ok(slice.address)
     }
 
     /// # Safety
     ///
     /// `arguments` must match the kernel's parameters. All that it reaches through them must be
-    /// allocated, and be borrowed exclusively where it writes, until this lane has run it.
+    /// allocated, and be borrowed exclusively where it writes, until this stream has run it.
     pub unsafe fn launch(self, kernel: &str, grid: Grid, arguments: &[&dyn Any]) -> Result<()> {
         let blocks = match grid {
             Grid::Threads(threads) => threads.div_ceil(BLOCK),
@@ -112,8 +112,8 @@ impl Lane<'_> {
         let (grid, block) = ((blocks.min(1 << 20) as u32, 1, 1), (BLOCK as u32, 1, 1));
         // SAFETY: The caller vouches for the arguments, which the driver copies before it returns.
         unsafe {
-            result::launch_kernel(function, grid, block, 0, self.stream.cu_stream(), &mut arguments)
+            result::launch_kernel(function, grid, block, 0, self.raw.cu_stream(), &mut arguments)
         }
-        .attempt(format_args!("launch {kernel} on {}", self.gpu))
+        .or_cannot(format_args!("launch {kernel} on {}", self.gpu))
     }
 }
