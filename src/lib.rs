@@ -43,6 +43,11 @@ pub mod model;
 mod net;
 pub mod nn;
 pub mod optim;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod simulation;
+mod start;
+mod trace;
 mod world;
 
 pub use comm::{Group, Pending, ReduceOp};
@@ -55,9 +60,6 @@ pub use hsdp::{Hsdp, HsdpConfig};
 pub use mesh::DeviceMesh;
 pub use model::{DataParallel, Optimizer};
 pub use world::World;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use world::simulation;
 pub use {half, ndarray};
 
 /// Makes the manual's code a part of the tests.

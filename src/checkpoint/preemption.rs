@@ -36,7 +36,7 @@ impl Preemption {
         let signalled = Arc::default();
         signal_hook::flag::register(SIGTERM, Arc::clone(&signalled))
             .map_err(|cause| Error::system("catch SIGTERM", cause))?;
-        mesh.world().link().expect_preemption()?;
+        mesh.world().expect_preemption()?;
         Ok(Self {
             signalled,
             mesh: DeviceMesh::subset(mesh.world(), "cpu", mesh.layout().clone())?,

@@ -10,7 +10,8 @@ use super::turn::Turn;
 use super::{nccl::Nccl, pending::Outcome};
 use crate::device::{Buffer, Device, Pool, Stamp, StampSource, View, ViewMut, kernels};
 use crate::error::Result;
-use crate::world::{Label, Link, World};
+use crate::trace::{Label, Span, Tracer};
+use crate::world::{Journal, Link, World};
 
 /// Who is in a group, as its transport and its messages need to know.
 pub(super) struct Members {
@@ -21,6 +22,7 @@ pub(super) struct Members {
     pub me: usize,
     pub timeout: Duration,
     pub link: Arc<Link>,
+    pub journal: Arc<Journal>,
 }
 
 /// Who takes part in making a group.
@@ -45,6 +47,7 @@ pub(crate) struct Channel {
     members: Arc<Members>,
     transport: Transport,
     stamps: StampSource,
+    tracer: Option<Arc<Tracer>>,
     calls: u64,
     /// Those of them that all members make.
     collectives: u64,
@@ -88,6 +91,7 @@ impl Channel {
             members: Arc::clone(members),
             stamps,
             transport,
+            tracer: world.shared_service(),
             calls: 0,
             collectives: 0,
             narrowed: Pool::new(&Device::CPU),
@@ -118,7 +122,7 @@ impl Channel {
                 "bytes": call.bytes(), "blocking": self.caller == Caller::Blocked,
             }),
         };
-        let _span = link.span(span, || self.stamps.now(), label);
+        let _span = Span::enter(self.tracer.as_deref(), span, || self.stamps.now(), label);
         match (&mut self.transport, call) {
             #[cfg(feature = "cuda")]
             (Transport::Nccl(nccl), call) => nccl.run(call, signature),

@@ -92,10 +92,10 @@ impl Group {
         let me = ranks.iter().position(|&member| member == rank).ok_or_else(|| {
             error!(Invalid, "rank {rank} cannot {purpose}: a group is made by its members alone")
         })?;
-        let link = world.link();
+        let (link, journal) = (Arc::clone(world.link()), Arc::clone(world.journal()));
         let members =
-            Arc::new(Members { name, ranks, me, timeout: world.timeout(), link: Arc::clone(link) });
-        let queue = Queue::new(Channel::open(world, device, &members, purpose, origin)?, link);
+            Arc::new(Members { name, ranks, me, timeout: world.timeout(), link, journal });
+        let queue = Queue::new(Channel::open(world, device, &members, purpose, origin)?, world);
         Ok(Self(Arc::new(Inner { members, device: device.clone(), queue, world: world.clone() })))
     }
 

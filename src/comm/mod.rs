@@ -9,6 +9,9 @@ mod call;
 mod channel;
 mod choice;
 mod cpu;
+mod dev_shm;
+mod faults;
+pub(crate) mod fingerprints;
 mod group;
 mod header;
 #[cfg(feature = "mpi")]
@@ -30,7 +33,8 @@ mod turn;
 
 pub(crate) use self::call::{Call, Kind};
 pub(crate) use self::channel::Origin;
+pub(crate) use self::dev_shm::FreeShm;
 pub use self::group::Group;
 pub use self::op::ReduceOp;
 pub use self::pending::Pending;
-pub(crate) use self::tag::{ModelTag, describe_differences};
+pub(crate) use self::tag::ModelTag;

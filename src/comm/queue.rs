@@ -14,13 +14,14 @@ use super::call::Call;
 use super::channel::{Caller, Channel};
 use super::pending::Outcome;
 use crate::error::{Error, Result};
-use crate::world::Link;
+use crate::world::{InFlight, Link, World};
 
 type Job = Box<dyn FnOnce(&mut Channel) + Send>;
 
 pub(super) struct Queue {
     channel: Arc<Mutex<Channel>>,
     link: Arc<Link>,
+    in_flight: Arc<InFlight>,
     backlog: Mutex<Backlog>,
     #[cfg(feature = "cuda")]
     on_gpu: bool,
@@ -34,12 +35,13 @@ struct Backlog {
 }
 
 impl Queue {
-    pub fn new(channel: Channel, link: &Arc<Link>) -> Self {
+    pub fn new(channel: Channel, world: &World) -> Self {
         Self {
             #[cfg(feature = "cuda")]
             on_gpu: channel.is_on_gpu(),
             channel: Arc::new(Mutex::new(channel)),
-            link: Arc::clone(link),
+            link: Arc::clone(world.link()),
+            in_flight: Arc::clone(world.in_flight()),
             backlog: Mutex::default(),
         }
     }
@@ -93,7 +95,7 @@ impl Queue {
                 }
             },
         };
-        let (errand, end) = (self.link.errand(), Arc::clone(&outcome));
+        let (errand, end) = (self.in_flight.begin(), Arc::clone(&outcome));
         let job = move |channel: &mut Channel| {
             let _ = end.result.set(all_ended().and_then(|()| work(channel)));
             drop(errand);

@@ -83,7 +83,7 @@ fn describe_float(bits: u32) -> String {
 
 /// Takes each member's description of a collective, with its tag, and adds to each description those
 /// fields of the tag that differ between the members.
-pub(crate) fn describe_differences(calls: &[(String, Option<ModelTag>)]) -> Vec<String> {
+pub(super) fn describe_differences(calls: &[(String, Option<ModelTag>)]) -> Vec<String> {
     let differs = |phrase: &Phrase| {
         let mut phrases = calls.iter().filter_map(|(_, tag)| tag.as_ref()).map(phrase);
         phrases.next().is_some_and(|first| phrases.any(|other| other != first))

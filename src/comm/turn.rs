@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::ModelTag;
 use super::call::{Call, Signature};
 use super::channel::{Caller, Members};
+use super::faults::{self, Direction};
 use crate::error::{Error, Ranks, Result, error};
 use crate::world::LineId;
-use crate::world::faults::{self, Direction};
 
 /// How long a blocked caller keeps offering its core to others before it pays for a sleep.
 pub(super) const YIELDING: Duration = Duration::from_micros(500);
@@ -34,14 +34,14 @@ impl<'a> Turn<'a> {
         number: u64,
         caller: Caller,
     ) -> Self {
-        let (kind, journal) = (signature.kind, &members.link.journal);
+        let (kind, journal) = (signature.kind, &members.journal);
         let line =
             journal.begin(kind.name(), kind.is_collective().then_some(number), unit, &members.name);
         Self { members, signature, unit, model, caller, number, line }
     }
 
     pub fn finish(self) {
-        self.members.link.journal.finish(self.line);
+        self.members.journal.finish(self.line);
     }
 
     pub fn rank(&self) -> usize {
@@ -57,7 +57,7 @@ impl<'a> Turn<'a> {
         let Members { link, timeout, .. } = self.members;
         link.check()?;
         let awaited = self.world_ranks(awaited);
-        link.journal.awaits(self.line, &awaited);
+        self.members.journal.awaits(self.line, &awaited);
         if awaited.is_empty() || since.elapsed() < *timeout {
             return Ok(());
         }

@@ -14,8 +14,9 @@ use super::{Job, TERMINAL, cause};
 use crate::device::SHARE_GPU;
 use crate::error::Result;
 use crate::net::{self, Reach, TOKEN, Token};
+use crate::trace::{TRACE, replace_trace};
 use crate::world::store::Server;
-use crate::world::{self, SUPERVISED, TRACE};
+use crate::world::{self, SUPERVISED};
 
 /// Set unless the user has.
 const DEFAULTS: [(&str, &str); 2] = [
@@ -100,7 +101,7 @@ impl Attempt {
         cause::watch(&store, token, events.clone())?;
         // A job that fails before it has joined must not leave an older trace as its own.
         if let Some(file) = job.trace.as_ref().filter(|_| self.node == 0) {
-            world::replace_trace(file, "")?;
+            replace_trace(file, "")?;
         }
         let logs = job.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{}", self.restarts)));
         let (mut relay, mut ranks) = (Relay::new(logs), Vec::new());

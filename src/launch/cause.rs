@@ -8,7 +8,7 @@ use super::event::{self, Event};
 use super::process::End;
 use crate::error::error;
 use crate::net::Token;
-use crate::world::store::{Client, FIRST_CAUSE, Server};
+use crate::world::store::{Client, FIRST_CAUSE, LauncherStore, Server};
 use crate::{Error, Result};
 
 /// The first sign that a job has failed.
@@ -73,6 +73,5 @@ pub(super) fn watch(store: &Server, token: Option<Token>, events: Sender<Event>)
 
 /// Reports for a rank that could not join its world. `None` if no launcher of ours heard it.
 pub(super) fn tell_launcher(error: &Error) -> Option<()> {
-    let mut store = Client::of_launcher().ok()??;
-    store.compare_set(FIRST_CAUSE, b"", &postcard::to_stdvec(error).ok()?).ok().map(drop)
+    LauncherStore::connect().ok()??.report_cause(error).ok()
 }

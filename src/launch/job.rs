@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use super::dev_shm::FreeShm;
 use super::{Exit, supervisor};
+use crate::comm::FreeShm;
 use crate::device::gpu_count;
 use crate::error::{ensure, error};
 use crate::{Error, Result, world};

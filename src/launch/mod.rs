@@ -6,7 +6,6 @@
 mod attempt;
 mod cause;
 mod cluster;
-mod dev_shm;
 mod event;
 mod exit;
 mod job;
@@ -21,8 +20,6 @@ mod supervisor;
 use std::env;
 use std::io::{self, IsTerminal};
 
-#[cfg(feature = "cuda")]
-pub(crate) use dev_shm::FreeShm;
 pub use exit::Exit;
 pub use job::Job;
 
@@ -65,7 +62,7 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
     let (error, launcher_knows) = match World::global() {
         Ok(world) => match main(&world) {
             // The last calls may still be under way, and may yet fail.
-            Ok(()) => match world.link().settle() {
+            Ok(()) => match world.settle() {
                 Ok(()) => return Exit::SUCCESS,
                 Err(error) => (error, world.cause_reached_launcher()),
             },
@@ -84,7 +81,7 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
 /// An error that blames a rank already, as that of a checkpoint may, is not put down to this one.
 fn fail(world: &World, error: Box<dyn std::error::Error>) -> Error {
     match error.downcast_ref::<Error>().filter(|ours| ours.rank().is_some()) {
-        Some(ours) => world.link().fail(ours.clone()),
+        Some(ours) => world.fail(ours.clone()),
         None => world.abort(error),
     }
 }

@@ -28,7 +28,7 @@ pub(crate) fn agree(mesh: &DeviceMesh, units: &Units, settings: String, seed: u6
         Mismatch,
         "ranks built different models: rank {first} has {ours}, but rank {other} has {theirs}"
     );
-    Err(world.link().fail(cause))
+    Err(world.fail(cause))
 }
 
 fn describe(units: &Units) -> impl Iterator<Item = String> {

@@ -2,21 +2,21 @@
 
 use super::{Params, Pass};
 use crate::mesh::DeviceMesh;
-use crate::world::Span;
+use crate::trace::Span;
 
 pub(crate) fn compute<'a>(mesh: &'a DeviceMesh, pass: Pass, params: &Params) -> Span<'a> {
     let span = tracing::debug_span!("compute", rank = mesh.rank(), ?pass, units = ?params);
     let verb = if pass == Pass::Backward { "backward" } else { "forward" };
     let name = || format!("{verb} {}", Vec::from_iter(params.unit_names()).join(", "));
-    mesh.world().link().compute_track_span(span, mesh.device(), "compute", name)
+    Span::on_compute_track(mesh.world(), span, mesh.device(), "compute", name)
 }
 
 pub(crate) fn step(mesh: &DeviceMesh) -> Span<'_> {
     let span = tracing::debug_span!("step", rank = mesh.rank());
-    mesh.world().link().compute_track_span(span, mesh.device(), "step", || "optimizer".into())
+    Span::on_compute_track(mesh.world(), span, mesh.device(), "step", || "optimizer".into())
 }
 
 pub(super) fn wait(mesh: &DeviceMesh) -> Span<'_> {
     let span = tracing::debug_span!("wait", rank = mesh.rank());
-    mesh.world().link().compute_track_span(span, mesh.device(), "wait", || "wait".into())
+    Span::on_compute_track(mesh.world(), span, mesh.device(), "wait", || "wait".into())
 }

@@ -109,7 +109,7 @@ impl Tally {
 
     /// The gradients' new phase.
     pub fn end(&mut self, mesh: &DeviceMesh, waits: &Waits) -> Result<Phase> {
-        waits.count(|| mesh.world().link().end_step())?;
+        waits.count(|| mesh.world().end_step())?;
         let counts = self.divisor == Divisor::Count;
         if counts {
             kernels::average_over_samples(self.buffer.view_mut())?;

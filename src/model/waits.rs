@@ -35,7 +35,7 @@ impl Waits {
 
 /// A model's state, unless the job has failed, or an optimizer or a hook has called back.
 pub(crate) fn lock<'a, S>(state: &'a Mutex<S>, world: &World) -> Result<MutexGuard<'a, S>> {
-    world.link().check()?;
+    world.check()?;
     let state = state.try_lock_for(world.timeout());
     state.ok_or_else(|| {
         error!(Timeout, "the model is busy in another call, such as an optimizer's update")

@@ -17,7 +17,7 @@ use rustix::io::{Errno, retry_on_intr};
 use super::token::{Proof, Token, nonce};
 
 /// It changes with any protocol that is spoken behind a door.
-const GREETING: [u8; 16] = *b"devicemesh door2";
+const GREETING: [u8; 16] = *b"devicemesh net 3";
 /// A nonce, a label and a proof.
 const REPLY: usize = 64;
 const REFUSAL: Proof = [0; 32];

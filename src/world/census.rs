@@ -17,7 +17,7 @@ pub(super) struct Census {
 }
 
 /// Each of some ranks waits for each of some others, in a call or in a meeting.
-pub(super) struct Wait {
+pub(crate) struct Wait {
     pub waiting: Vec<usize>,
     pub awaited: Vec<usize>,
 }

@@ -88,7 +88,7 @@ pub(super) struct Hosts {
 }
 
 impl Hosts {
-    /// What the launcher has said of this host stands, since it chooses GPUs by that.
+    /// What the launcher has said of this host stands, since it assigns devices by that.
     pub fn new(place: Placement, of_rank: Vec<usize>) -> Self {
         let here = |end| of_rank[..end].iter().filter(|&&host| host == of_rank[place.rank]).count();
         let local_rank = place.local_rank.unwrap_or_else(|| here(place.rank));

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use super::coordinator::Coordinator;
 use super::env::{self, Carrier, Launcher, Placement, Rendezvous};
 use super::hotline::Hotline;
-use super::link::Link;
+use super::membership::{MakeService, Membership, Network};
 use super::roster::Roster;
+use super::store::{self, LauncherStore};
 use super::wire::{self, Invitation};
-use super::{Membership, Network, store};
 use crate::error::{Result, error};
 use crate::net::{self, Reach, Token};
 
@@ -32,11 +32,11 @@ impl Keys {
 }
 
 /// Connects this process to the job that its environment describes.
-pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
+pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Membership> {
     let (launcher, carrier) = (Launcher::find(), Carrier::from_env()?);
     let place = launcher.map_or(Ok(Placement::on_one_host(0, 1)), Launcher::placement)?;
     let Some(launcher) = launcher.filter(|&it| place.size > 1 || it == Launcher::Ours) else {
-        return Ok(Membership::new(place, timeout, Link::new(place, None), None, None));
+        return Ok(Membership::new(place, timeout, None, services));
     };
     #[cfg(feature = "mpi")]
     let mpi = (carrier == Carrier::Mpi).then(|| super::mpi::Session::start(place)).transpose()?;
@@ -52,13 +52,20 @@ pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
     let server = hosting.then(|| store::Server::bind(&host, port, place.reach(), store_token));
     let _server = server.transpose()?;
     let mut store = store::Client::connect(&host, port, store_token, timeout)?;
-    let link = Link::new(place, store::Client::of_launcher()?);
+    let mut membership = Membership::new(place, timeout, LauncherStore::connect()?, services);
+    let link = Arc::clone(&membership.link);
     let keys = Keys(token.map_or(0, |token| token.derive("keys")));
     let ip = own_address(place.reach(), &host, store.local_ip())?;
 
     let (coordinator, mut invitation) = if place.rank == 0 {
         let drawn = Token::of(&Token::draw()?);
-        let coordinator = Coordinator::start(ip, place.size, token.unwrap_or(drawn), timeout)?;
+        let coordinator = Coordinator::start(
+            ip,
+            place.size,
+            token.unwrap_or(drawn),
+            timeout,
+            membership.servers(),
+        )?;
         let invitation =
             Invitation { token: token.is_none().then_some(drawn), ..coordinator.invitation() };
         (Some(Arc::new(coordinator)), invitation)
@@ -75,10 +82,9 @@ pub(super) fn from_env(timeout: Duration) -> Result<Membership> {
     let token = token.or(invitation.token).ok_or_else(|| {
         error!(Environment, "rank 0 has a DEVICEMESH_TOKEN, and this rank has none")
     })?;
-    link.connect(&invitation, token, timeout)?;
     let network = Network { ip, first_host: invitation.address.ip(), token, carrier };
-    let mut membership =
-        Membership::new(place, timeout, Arc::clone(&link), coordinator.clone(), Some(network));
+    membership.connect(&invitation, network)?;
+    membership.coordinator = coordinator.clone();
     // A job can do without it.
     membership.hotline = Hotline::open(invitation.job, Arc::clone(&link)).ok();
     #[cfg(feature = "mpi")]

@@ -13,20 +13,32 @@ use serde::de::DeserializeOwned;
 
 use super::coordinator::Coordinator;
 use super::env::{Carrier, Placement};
+use super::first_cause::FirstCause;
 use super::host::{self, HostMap, Hosts};
 use super::hotline::Hotline;
-use super::link::Link;
+use super::in_flight::InFlight;
+use super::journal::Journal;
+use super::link::{Dispatcher, Link};
 use super::rank_list::RankList;
 use super::roster::Roster;
-use super::timeline::Timeline;
-use super::wire::{self, Agenda, Audience, Meeting};
+use super::service::{ServiceClient, ServiceId, ServiceServer, Services};
+use super::store::LauncherStore;
+use super::wire::{self, Agenda, Audience, Invitation, Meeting};
 use crate::error::{Result, error};
 use crate::net::Token;
+
+/// Makes one rank's client of a service.
+pub(crate) type MakeService = fn(&Arc<Link>, ServiceId) -> Arc<dyn ServiceClient>;
 
 pub(super) struct Membership {
     pub place: Placement,
     pub timeout: Duration,
     pub link: Arc<Link>,
+    pub journal: Arc<Journal>,
+    pub in_flight: Arc<InFlight>,
+    pub services: Services,
+    /// `None` unless our own launcher started this rank.
+    pub launcher: Option<Arc<LauncherStore>>,
     /// Held by rank 0, or by all ranks if they are threads.
     pub coordinator: Option<Arc<Coordinator>>,
     /// `None` in a world of one.
@@ -52,27 +64,45 @@ pub(crate) struct Network {
 }
 
 impl Membership {
-    /// It takes all ranks to be on one host, until it learns better.
+    /// A rank that is not connected yet. It takes all ranks to be on one host, until it learns better.
     pub fn new(
         place: Placement,
         timeout: Duration,
-        link: Arc<Link>,
-        coordinator: Option<Arc<Coordinator>>,
-        network: Option<Network>,
+        launcher: Option<LauncherStore>,
+        services: &[MakeService],
     ) -> Self {
+        let launcher = launcher.map(Arc::new);
+        let link = Arc::new(Link::new(place, FirstCause::new(place.rank, launcher.clone())));
         Self {
+            place,
+            timeout,
+            journal: Arc::default(),
+            in_flight: Arc::new(InFlight::new(Arc::clone(&link))),
+            services: (0..).zip(services).map(|(id, make)| make(&link, ServiceId(id))).collect(),
+            link,
+            launcher,
+            coordinator: None,
+            network: None,
             hosts: Hosts::new(place, vec![0; place.size]),
             hotline: None,
             models_built: AtomicU32::new(0),
             #[cfg(feature = "mpi")]
             mpi: None,
             tenants: Mutex::default(),
-            place,
-            timeout,
-            link,
-            coordinator,
-            network,
         }
+    }
+
+    /// The coordinator's sides of the services. Only rank 0 calls this.
+    pub fn servers(&self) -> Vec<Box<dyn ServiceServer>> {
+        self.services.iter().map(|service| service.server()).collect()
+    }
+
+    pub fn connect(&mut self, to: &Invitation, network: Network) -> Result<()> {
+        let (link, journal) = (Arc::clone(&self.link), Arc::clone(&self.journal));
+        let dispatcher = Dispatcher { link, journal, services: self.services.clone() };
+        dispatcher.start(to, network.token, self.timeout)?;
+        self.network = Some(network);
+        Ok(())
     }
 
     /// Returns once all ranks have come.
@@ -91,22 +121,20 @@ impl Membership {
         Ok(())
     }
 
-    /// Rank 0 makes the file before the meeting, so the others find it afterwards.
+    /// The last part of joining, which returns once all ranks have come.
     pub fn introduce(&mut self) -> Result<()> {
-        let Placement { rank, size, .. } = self.place;
-        if rank == 0 {
-            let file = Timeline::create(&self.link, size)?;
-            self.coordinator
-                .iter()
-                .zip(file)
-                .for_each(|(coordinator, file)| coordinator.keep_trace(file));
-        }
+        self.services.iter().try_for_each(|service| service.before_join())?;
         self.learn_hosts()?;
-        if rank == 0 {
-            Ok(())
-        } else {
-            Timeline::open(&self.link, rank, size, self.hosts.of_rank[rank] == 0).map(drop)
-        }
+        let this_host = self.hosts.of_rank[self.place.rank];
+        self.services.iter().try_for_each(|service| service.after_join(this_host))
+    }
+
+    /// Waits for all operations in flight, and then for the services. If those ended well, a failure
+    /// elsewhere is not this rank's error.
+    pub fn settle(&self) -> Result<()> {
+        self.services.iter().for_each(|service| service.send_pending());
+        self.in_flight.wait()?;
+        self.services.iter().try_for_each(|service| service.settle())
     }
 
     pub fn meet<T>(
@@ -157,7 +185,9 @@ impl Drop for Membership {
         if thread::panicking() {
             self.link.fail_by_itself("panicked");
         }
-        self.link.timeline.get().inspect(|timeline| timeline.flush(&self.link));
+        self.services.iter().for_each(|service| service.before_goodbye());
+        // A failure has been recorded and spread by whoever found it.
+        let _ = self.settle();
         self.link.say_goodbye();
         self.tenants.lock().clear();
         #[cfg(feature = "mpi")]

@@ -5,12 +5,12 @@
 //! members of a new mesh or group compare what they are building and swap small notes.
 
 mod census;
-pub(crate) mod checks;
 mod coordinator;
 mod env;
-pub(crate) mod faults;
+mod first_cause;
 mod host;
 pub(crate) mod hotline;
+mod in_flight;
 mod join;
 mod journal;
 mod link;
@@ -19,11 +19,11 @@ mod membership;
 mod mpi;
 mod rank_list;
 mod roster;
+pub(crate) mod service;
 #[cfg(feature = "cli")]
-pub mod simulation;
+pub(crate) mod simulation;
 pub(crate) mod store;
-mod timeline;
-mod wire;
+pub(crate) mod wire;
 
 use std::any::Any;
 use std::net::Ipv4Addr;
@@ -37,20 +37,23 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::census::Wait;
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
-    Carrier, MAX_RANKS, SUPERVISED, describe_launcher, launched, timeout, token,
+    Carrier, MAX_RANKS, SUPERVISED, describe_launcher, launched, setting, timeout, token,
 };
 use self::env::{MAX_TIMEOUT, Placement};
 pub(crate) use self::host::{Whereabouts, name as host_name};
-pub(crate) use self::journal::LineId;
-#[cfg(feature = "cuda")]
-pub(crate) use self::link::Errand;
+pub(crate) use self::in_flight::InFlight;
+#[allow(unused_imports, reason = "only optional transports name it")]
+pub(crate) use self::in_flight::InFlightGuard;
+pub(crate) use self::journal::{Journal, LineId};
 pub(crate) use self::link::Link;
-use self::membership::Membership;
 pub(crate) use self::membership::Network;
+use self::membership::{MakeService, Membership};
+pub(crate) use self::rank_list::RankList;
 use self::roster::Roster;
-pub(crate) use self::timeline::{Label, Span, TRACE, replace_trace};
+use self::service::ServiceClient;
 use self::wire::Audience;
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
@@ -77,38 +80,24 @@ pub struct World {
 }
 
 impl World {
-    /// The job of this process, as its launcher's variables describe it. The first call joins it,
-    /// and returns once all ranks have.
-    pub fn global() -> Result<Self> {
+    /// [`global`](Self::global), with these services if the job is joined now.
+    pub(crate) fn of_process(services: &[MakeService]) -> Result<Self> {
         // Weak, because a static is never dropped and so would never say goodbye.
         static GLOBAL: Lazy<Mutex<Weak<Membership>>> = Lazy::new(Mutex::default);
         let mut global = GLOBAL.lock();
         if let Some(membership) = global.upgrade() {
             return Ok(Self::of(membership));
         }
-        let mut membership = join::from_env(env::timeout()?)?;
+        let mut membership = join::from_env(env::timeout()?, services)?;
         membership.introduce().map_err(|cause| membership.link.fail(cause))?;
         let world = Self::of(Arc::new(membership));
         *global = Arc::downgrade(&world.membership);
         Ok(world)
     }
 
-    /// Runs a job of `size` ranks, at most 256, as threads of this process, and returns what each
-    /// returned. It is meant for tests: a rank's panic is passed on to the caller.
-    ///
-    /// ```
-    /// let ranks = devicemesh::World::on_threads(3, |world| world.rank())?;
-    /// assert_eq!(ranks, [0, 1, 2]);
-    /// # Ok::<(), devicemesh::Error>(())
-    /// ```
-    pub fn on_threads<T: Send>(size: usize, main: impl Fn(Self) -> T + Sync) -> Result<Vec<T>> {
-        let carrier =
-            if Carrier::from_env()? == Carrier::Tcp { Carrier::Tcp } else { Carrier::Nearest };
-        Self::on_threads_over(carrier, size, main)
-    }
-
-    /// As [`on_threads`](Self::on_threads), whatever transport the environment asks for.
-    pub(crate) fn on_threads_over<T: Send>(
+    /// [`on_threads`](Self::on_threads), with these services.
+    pub(crate) fn of_threads<T: Send>(
+        services: &[MakeService],
         carrier: Carrier,
         size: usize,
         main: impl Fn(Self) -> T + Sync,
@@ -119,21 +108,20 @@ impl World {
         );
         let timeout = env::timeout()?;
         let (ip, token) = (Ipv4Addr::LOCALHOST.into(), Token::of(&Token::draw()?));
-        let coordinator = Arc::new(Coordinator::start(ip, size, token, timeout)?);
-        let network = Some(Network { ip, first_host: ip, token, carrier });
-        let join = |rank| {
-            let place = Placement::on_one_host(rank, size);
-            let link = Link::new(place, None);
-            link.connect(&coordinator.invitation(), token, timeout)?;
-            Ok(Self::of(Arc::new(Membership::new(
-                place,
-                timeout,
-                link,
-                Some(Arc::clone(&coordinator)),
-                network,
-            ))))
+        let new =
+            |rank| Membership::new(Placement::on_one_host(rank, size), timeout, None, services);
+        let memberships = Vec::from_iter((0..size).map(new));
+        let servers = memberships[0].servers();
+        let coordinator = Arc::new(Coordinator::start(ip, size, token, timeout, servers)?);
+        let join = |mut membership: Membership| {
+            membership.connect(
+                &coordinator.invitation(),
+                Network { ip, first_host: ip, token, carrier },
+            )?;
+            membership.coordinator = Some(Arc::clone(&coordinator));
+            Ok(Self::of(Arc::new(membership)))
         };
-        let worlds = (0..size).map(join).collect::<Result<Vec<_>>>()?;
+        let worlds = memberships.into_iter().map(join).collect::<Result<Vec<_>>>()?;
         // A goodbye reaches only the ranks that the coordinator has seated.
         if !coordinator.wait(Roster::all_arrived, Instant::now() + timeout) {
             return Err(coordinator.no_show(timeout));
@@ -195,6 +183,26 @@ impl World {
         self.link().fail_by_itself(format_args!("failed: {cause}"))
     }
 
+    /// The first cause, if the job has failed.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.link().check()
+    }
+
+    /// Fails the job with `cause` as it is, unless it has failed already, and returns the first cause.
+    pub(crate) fn fail(&self, cause: Error) -> Error {
+        self.link().fail(cause)
+    }
+
+    /// Waits for the operations that this rank has started, which may yet fail.
+    pub(crate) fn settle(&self) -> Result<()> {
+        self.membership.settle()
+    }
+
+    /// Asks our launcher, if it started this rank, to allow time for a save after SIGTERM.
+    pub(crate) fn expect_preemption(&self) -> Result<()> {
+        self.membership.launcher.iter().try_for_each(|store| store.expect_preemption())
+    }
+
     /// Swaps a note with each of `members`, who must all come for the same `purpose`. That
     /// completes the sentence "rank 3 tried to ...", and so must tell apart what must not be mixed.
     ///
@@ -226,7 +234,7 @@ impl World {
     }
 
     /// The first of `members` works out a `verdict` from the notes of all, and all return that.
-    #[cfg(feature = "cuda")]
+    #[allow(dead_code, reason = "only optional transports use it")]
     pub(crate) fn decide<T, V>(
         &self,
         members: &[usize],
@@ -258,6 +266,25 @@ impl World {
         &self.membership.link
     }
 
+    pub(crate) fn journal(&self) -> &Arc<Journal> {
+        &self.membership.journal
+    }
+
+    pub(crate) fn in_flight(&self) -> &Arc<InFlight> {
+        &self.membership.in_flight
+    }
+
+    /// This rank's client of a service, if the job was made with that service.
+    pub(crate) fn service<T: ServiceClient>(&self) -> Option<&T> {
+        self.membership.services.iter().find_map(|service| (&**service as &dyn Any).downcast_ref())
+    }
+
+    /// As [`service`](Self::service), for background work, which must not keep a `World`.
+    pub(crate) fn shared_service<T: ServiceClient>(&self) -> Option<Arc<T>> {
+        let mut services = self.membership.services.iter().cloned();
+        services.find_map(|service| (service as Arc<dyn Any + Send + Sync>).downcast().ok())
+    }
+
     /// The job's tenant of this type, which `make` makes the first time.
     pub(crate) fn tenant<T: Any + Send + Sync>(
         &self,
@@ -273,7 +300,7 @@ impl World {
     }
 
     /// The timeout, whatever [`with_timeout`](Self::with_timeout) has made of it.
-    #[cfg(feature = "cuda")]
+    #[allow(dead_code, reason = "only optional transports use it")]
     pub(crate) fn default_timeout(&self) -> Duration {
         self.membership.timeout
     }

@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result, error};
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct RankList(Vec<Run>);
+pub(crate) struct RankList(Vec<Run>);
 
 /// Evenly spaced ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,6 +36,18 @@ impl RankList {
         let ranks = ranks.take(job_size + 1).map(|rank| rank.filter(|&rank| rank < job_size));
         ranks.collect::<Option<Vec<_>>>().filter(|ranks| ranks.len() <= job_size)
     }
+
+    /// As [`expand`](Self::expand), with an error that names the rank that sent the list.
+    pub fn expand_from(&self, sender: usize, job_size: usize) -> Result<Vec<usize>> {
+        self.expand(job_size).ok_or_else(|| unreadable(sender))
+    }
+}
+
+pub(super) fn unreadable(rank: usize) -> Error {
+    error!(
+        Mismatch,
+        "rank {rank} sent a list of ranks that makes no sense; do all run one program?"
+    )
 }
 
 impl Run {

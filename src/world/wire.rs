@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::checks::{GroupId, Notice, Report, Unmatched};
 use super::host::Whereabouts;
 use super::journal::Position;
 use super::rank_list::RankList;
+use super::service::ServiceId;
 use crate::error::{Error, Result, error};
 use crate::net::Token;
 
@@ -80,8 +80,8 @@ impl Notes {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Answer {
     pub position: Position,
-    /// On the group that the roll call named, if this rank is a member.
-    pub unmatched: Option<Unmatched>,
+    /// The answer to a service's question, if there was one and it concerns this rank.
+    pub for_service: Option<Vec<u8>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,19 +89,14 @@ pub(super) enum ToCoordinator {
     Meet(Meeting),
     Fail(Error),
     Goodbye,
-    /// With the name and the ranks of a group whose calls are to be checked.
-    OpenGroup(GroupId, String, RankList),
-    Reports(Vec<Report>),
-    /// The sender cannot go on until the calls that it has reported are matched.
-    Waiting,
+    /// For the server of a service.
+    Service(ServiceId, Vec<u8>),
     /// The sender has waited this long in this call, or else in its meeting, and gives up.
     Stuck(Option<String>, Duration),
     /// Asks where all ranks are.
     Inquire,
     Present(Answer),
     Ping,
-    /// Text for the trace.
-    Trace(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -110,20 +105,21 @@ pub(super) enum FromCoordinator {
     Failed(Error),
     /// These ranks have said goodbye.
     Left(RankList),
-    Check(Notice),
-    /// Asks where the rank is, and for its unmatched collectives on the `listed` group.
+    /// For the client of a service.
+    Service(ServiceId, Vec<u8>),
+    /// Asks where the rank is, and may bring a service's question.
     RollCall {
-        listed: Option<GroupId>,
+        question: Option<(ServiceId, Vec<u8>)>,
     },
     Report(String),
     Pong,
 }
 
-pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     postcard::to_stdvec(value).map_err(|cause| error!(System, "cannot encode a message: {cause}"))
 }
 
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|cause| {
         error!(Mismatch, "cannot read a peer's message ({cause}); do all ranks run one program?")
     })
@@ -147,13 +143,14 @@ fn damaged_messages_cause_no_panic_and_take_little_memory() {
     fuzz::messages(&[
         ToCoordinator::Meet(Meeting { agenda, note: vec![1, 2] }),
         ToCoordinator::Fail(cause.clone()),
-        ToCoordinator::Reports(Vec::new()),
+        ToCoordinator::Service(ServiceId(1), vec![3, 4]),
         ToCoordinator::Stuck(Some("barrier".into()), Duration::MAX),
-        ToCoordinator::Present(Answer { position, unmatched: Some(Unmatched::default()) }),
+        ToCoordinator::Present(Answer { position, for_service: Some(vec![5]) }),
     ]);
     fuzz::messages(&[
         FromCoordinator::Met(Notes::of([vec![1], vec![]])),
         FromCoordinator::Failed(cause),
+        FromCoordinator::RollCall { question: Some((ServiceId(0), vec![6])) },
         FromCoordinator::Left(RankList::of([3])),
     ]);
 }

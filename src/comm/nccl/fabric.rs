@@ -15,16 +15,19 @@ use super::placement::Seat;
 use super::watchdog::Watchdog;
 use crate::comm::Origin;
 use crate::comm::channel::Members;
+use crate::comm::fingerprints::Fingerprints;
 use crate::device::cuda::{CollectiveCheck, Gpu};
 use crate::device::suggest_cpu;
 use crate::error::Result;
-use crate::world::{Link, World};
+use crate::world::{InFlight, World};
 
 /// It lasts as long as the world, and so do its communicators: ranks drop a group at different times,
 /// but must end its communicator together.
 pub(super) struct Fabric {
     pub comms: Arc<Communicators>,
     pub watchdog: Watchdog,
+    pub fingerprints: Arc<Fingerprints>,
+    pub in_flight: Arc<InFlight>,
     /// Held during a launch, so that there is one order of them.
     pub launching: Mutex<()>,
     /// The stream of all groups, if the user has told NCCL not to order launches across streams.
@@ -46,9 +49,12 @@ impl Fabric {
                 world.local_size(),
             ));
             let shared_stream = (!ordered).then(|| gpu.high_priority_stream()).transpose()?;
-            gpu.add_collective_check(Arc::<Link>::clone(link));
+            let fingerprints = Fingerprints::of(world);
+            gpu.add_collective_check(Arc::<Fingerprints>::clone(&fingerprints));
             Ok(Self {
-                watchdog: Watchdog::start(&comms)?,
+                watchdog: Watchdog::start(&comms, &fingerprints)?,
+                fingerprints,
+                in_flight: Arc::clone(world.in_flight()),
                 comms,
                 launching: Mutex::default(),
                 shared_stream,
@@ -119,9 +125,9 @@ impl Drop for Fabric {
     }
 }
 
-impl CollectiveCheck for Link {
+impl CollectiveCheck for Fingerprints {
     fn job_status(&self) -> Result<()> {
-        Link::check(self)
+        self.check_job()
     }
 
     fn report(&self) {

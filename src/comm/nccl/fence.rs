@@ -5,15 +5,14 @@ use std::sync::Arc;
 use cudarc::driver::{CudaEvent, CudaStream};
 use once_cell::sync::OnceCell;
 
+use crate::comm::fingerprints::{Fingerprints, Mark};
 use crate::device::cuda::{Gpu, Stream};
 use crate::error::Result;
-use crate::world::Link;
-use crate::world::checks::Mark;
 
 pub(in crate::comm) struct Fence {
     pub(super) gpu: &'static Gpu,
     pub(super) event: CudaEvent,
-    pub(super) link: Arc<Link>,
+    pub(super) fingerprints: Arc<Fingerprints>,
     pub(super) claims: Claims,
     pub(super) joined: OnceCell<Result<()>>,
 }
@@ -32,9 +31,9 @@ impl Fence {
     /// Orders all that the operands' own streams do from now on after the work. That must happen
     /// before they are used, and before they are freed.
     pub fn join(&self) -> Result<()> {
-        let Self { gpu, event, link, claims, joined } = self;
+        let Self { gpu, event, fingerprints, claims, joined } = self;
         let join = || {
-            claims.calls.iter().for_each(|&call| link.rely_on(call));
+            claims.calls.iter().for_each(|&call| fingerprints.rely_on(call));
             gpu.main_stream().wait_event(event)?;
             claims
                 .user_streams
@@ -49,11 +48,11 @@ impl Fence {
         if self.claims.blocks_host {
             self.gpu.main_stream().synchronize()
         } else {
-            self.link.check()
+            self.fingerprints.check_job()
         }
     }
 
     pub fn is_reached(&self) -> bool {
-        self.event.try_is_complete().unwrap_or(true) || self.link.check().is_err()
+        self.event.try_is_complete().unwrap_or(true) || self.fingerprints.check_job().is_err()
     }
 }

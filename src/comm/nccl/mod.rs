@@ -2,7 +2,7 @@
 //!
 //! The caller's thread launches each call on the group's own stream, in program order, and returns
 //! without waiting. One event leads in from the main stream, and a *fence* leads back out. NCCL
-//! compares nothing and keeps no time, so each call is also logged for the [checks](crate::world::checks),
+//! compares nothing and keeps no time, so each call is also logged for the [check of fingerprints](super::fingerprints),
 //! and given to the *watchdog*. What a rank's groups share is its *fabric*.
 
 pub(crate) mod api;
@@ -34,12 +34,12 @@ use self::watchdog::Watched;
 use self::workspace::Workspace;
 use super::call::{Call, Kind, Signature};
 use super::channel::Members;
+use super::fingerprints::{Fingerprints, GroupId, Half, Halves, LoggedCall, Mark};
 use super::{Origin, ReduceOp};
 use crate::device::cuda::{Gpu, Stream};
 use crate::device::{DType, StampSource, View, ViewMut};
 use crate::error::Result;
 use crate::world::World;
-use crate::world::checks::{GroupId, Half, Halves, LoggedCall, Mark};
 
 pub(super) struct Nccl {
     route: Route,
@@ -69,7 +69,7 @@ impl Nccl {
         origin: Origin,
     ) -> Result<Self> {
         let fabric = Fabric::of(world, gpu)?;
-        let id = open_checks(world, &members, purpose)?;
+        let id = open_checks(world, &fabric.fingerprints, &members, purpose)?;
         let comm = fabric.communicator(world, &members, purpose, origin)?;
         let route = Route { stream: fabric.stream_for_group()?, members, fabric, comm, id };
         let mut nccl = Self {
@@ -96,12 +96,13 @@ impl Nccl {
     }
 
     pub fn end(&mut self) -> Result<Fence> {
-        let (stream, link) = (self.route.stream(), Arc::clone(&self.route.members.link));
+        let (stream, fingerprints) =
+            (self.route.stream(), Arc::clone(&self.route.fabric.fingerprints));
         let claims = mem::take(&mut self.claims);
         Ok(Fence {
             gpu: stream.gpu,
             event: stream.record_event()?,
-            link,
+            fingerprints,
             claims,
             joined: OnceCell::new(),
         })
@@ -117,7 +118,7 @@ impl Nccl {
 
     pub fn run(&mut self, call: Call<'_>, signature: Signature) -> Result<()> {
         let Self { route, workspace, descriptions, claims, collectives } = self;
-        let (stream, Members { ranks, me, link, .. }) = (route.stream(), &*route.members);
+        let (stream, Members { ranks, me, .. }) = (route.stream(), &*route.members);
         let views = [call.input, call.output.as_ref().map(ViewMut::view)];
         let averaged = call.kind.op() == Some(ReduceOp::Avg);
 
@@ -189,7 +190,7 @@ impl Nccl {
             stream.cast(output, summed, if averaged { ranks.len() as f64 } else { 1.0 })?;
         }
         if let Some((output, (staged, _))) = call.output.zip(staged_output) {
-            link.rely_on(mark);
+            route.fabric.fingerprints.rely_on(mark);
             stream.download(output.into_host_bytes()?, staged)?;
         }
         Ok(())
@@ -202,17 +203,17 @@ impl Route {
     }
 
     fn launch(&self, operation: Operation<'_>, call: &Call<'_>, name: CallName) -> Result<Mark> {
-        let (Members { link, timeout, .. }, fabric) = (&*self.members, &self.fabric);
+        let (Members { link, journal, timeout, .. }, fabric) = (&*self.members, &self.fabric);
         let _order = fabric.launching.lock();
         let since = fabric.watchdog.wait_for_room()?;
-        let line = link.journal.begin(call.kind.name(), name.number, call.unit, &name.group.name);
+        let line = journal.begin(call.kind.name(), name.number, call.unit, &name.group.name);
         // Logged first, because a launch may wait for a peer that is making another call.
         let logged = LoggedCall {
             description: Arc::clone(&name.description),
             model: call.model,
             halves: halves(call),
         };
-        let mark = link.enter(self.id, logged)?;
+        let mark = fabric.fingerprints.enter(self.id, logged)?;
         let task = Task { what: &name, timeout: *timeout };
         // The peers now count on this call, so no failure of it is this rank's alone.
         let fail = |cause| link.fail_by_itself(format_args!("failed: {cause}"));
@@ -220,19 +221,30 @@ impl Route {
         // With no event after it, only an abort keeps the call from outliving its operands.
         let end =
             self.stream().record_event().map_err(fail).inspect_err(|_| fabric.comms.abort())?;
-        fabric.watchdog.watch(Watched { name, since, end, line, _errand: link.errand() });
+        fabric.watchdog.watch(Watched {
+            name,
+            since,
+            end,
+            line,
+            _errand: fabric.in_flight.begin(),
+        });
         Ok(mark)
     }
 }
 
 /// Agrees with the other members on the id under which the group's calls are checked.
-fn open_checks(world: &World, members: &Members, purpose: &str) -> Result<GroupId> {
+fn open_checks(
+    world: &World,
+    fingerprints: &Fingerprints,
+    members: &Members,
+    purpose: &str,
+) -> Result<GroupId> {
     static GROUPS: AtomicU64 = AtomicU64::new(0);
-    let Members { name, ranks, me, timeout, link } = members;
+    let Members { name, ranks, me, timeout, .. } = members;
     let drawn = (*me == 0).then(|| GROUPS.fetch_add(1, Ordering::Relaxed));
-    drawn.inspect(|&number| link.announce_group((ranks[0], number), name, ranks));
+    drawn.inspect(|&number| fingerprints.announce_group((ranks[0], number), name, ranks));
     let id = (ranks[0], world.meet(ranks, purpose, &drawn.unwrap_or(0))?[0]);
-    link.open_log(id, name, ranks.len(), *timeout);
+    fingerprints.open_log(id, name, ranks.len(), *timeout);
     Ok(id)
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::comm::call::Signature;
 use crate::comm::channel::Members;
-use crate::world::faults;
+use crate::comm::faults;
 
 /// The most descriptions that a group keeps. A program whose sizes always change would never reuse one.
 const MAX_KEPT: usize = 1 << 16;

@@ -14,9 +14,10 @@ use parking_lot::{Condvar, Mutex};
 
 use super::communicators::Communicators;
 use super::names::CallName;
+use crate::comm::fingerprints::Fingerprints;
 use crate::device::cuda::OrCannot;
 use crate::error::{Error, Result};
-use crate::world::{Errand, LineId};
+use crate::world::{InFlightGuard, LineId};
 
 /// How often open calls are looked at while the host waits for room, and otherwise.
 const POLL_WHEN_FULL: Duration = Duration::from_micros(100);
@@ -42,11 +43,12 @@ pub(super) struct Watched {
     pub end: CudaEvent,
     pub line: LineId,
     /// The rank does not say goodbye while it has calls under way.
-    pub _errand: Errand,
+    pub _errand: InFlightGuard,
 }
 
 struct Shared {
     comms: Arc<Communicators>,
+    fingerprints: Arc<Fingerprints>,
     /// Oldest first. `None` once the threads have been told to stop, or the job has failed.
     calls: Mutex<Option<VecDeque<Arc<Watched>>>>,
     /// When the last call began, unless its check has been hurried since.
@@ -58,9 +60,10 @@ struct Shared {
 }
 
 impl Watchdog {
-    pub fn start(comms: &Arc<Communicators>) -> Result<Self> {
+    pub fn start(comms: &Arc<Communicators>, fingerprints: &Arc<Fingerprints>) -> Result<Self> {
         let shared = Arc::new(Shared {
             comms: Arc::clone(comms),
+            fingerprints: Arc::clone(fingerprints),
             calls: Mutex::new(Some(VecDeque::new())),
             last_call: Mutex::default(),
             work: Condvar::new(),
@@ -141,7 +144,7 @@ impl Shared {
                     place += 1;
                 } else if call.has_ended()? {
                     self.calls.lock().as_mut().map(|calls| calls.remove(place));
-                    self.comms.link.journal.finish(call.line);
+                    call.name.group.journal.finish(call.line);
                     self.room.notify_all();
                     last_end = Instant::now();
                 } else {
@@ -167,7 +170,7 @@ impl Shared {
             self.comms.check()?;
             let went_quiet = self.last_call.lock().take_if(|it| it.elapsed() >= QUIET).is_some();
             if went_quiet {
-                link.hurry_checks();
+                self.fingerprints.hurry_checks();
             }
             let mut calls = self.calls.lock();
             let Some(open) = &*calls else { return link.check() };

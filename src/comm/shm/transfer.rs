@@ -12,10 +12,10 @@ use super::peer::PeerArena;
 use super::step::Place;
 use super::wait::Waiter;
 use crate::comm::call::{Call, Kind, Signature};
+use crate::comm::faults::Direction;
 use crate::comm::region::{Source, Target};
 use crate::device::{View, ViewMut, kernels};
 use crate::error::Result;
-use crate::world::faults::Direction;
 
 /// One direction of a transfer. Pieces are counted over the life of the pair.
 struct Half<D> {

@@ -5,11 +5,11 @@
 
 use super::wires::{Lane, Wires};
 use crate::comm::call::{Call, Signature};
+use crate::comm::faults::Direction;
 use crate::comm::header::{Encoded, Header};
 use crate::comm::turn::Turn;
 use crate::device::{View, ViewMut, kernels};
 use crate::error::{Result, error};
-use crate::world::faults::Direction;
 
 /// For each member, the halves that it has announced and that this one has yet to match.
 pub(super) struct Pairs(Vec<Announced>);

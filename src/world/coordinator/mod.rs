@@ -2,7 +2,7 @@
 //!
 //! A store cannot tell that a client has died, and a closed connection can. So ranks use the store
 //! only to find the coordinator, which then spreads the first cause of a failure, arranges meetings
-//! and checks calls. The [`Roster`] holds what it knows, and one thread serves all connections.
+//! and runs the servers of [services](super::service). The [`Roster`] holds what it knows, and one thread serves all connections.
 
 mod server;
 
@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use self::server::Server;
+use self::server::{Server, Shared};
 use super::host::Whereabouts;
 use super::roster::Roster;
-use super::timeline::TraceFile;
+use super::service::ServiceServer;
 use super::wire::Invitation;
 use crate::error::{Error, Ranks, Result, error};
 use crate::net::{self, Door, Token};
@@ -31,15 +31,16 @@ pub(super) struct Coordinator {
     job: u64,
 }
 
-struct Shared {
-    roster: Mutex<Roster>,
-    changed: Condvar,
-}
-
 impl Coordinator {
-    pub fn start(ip: IpAddr, size: usize, token: Token, timeout: Duration) -> Result<Self> {
+    pub fn start(
+        ip: IpAddr,
+        size: usize,
+        token: Token,
+        timeout: Duration,
+        services: Vec<Box<dyn ServiceServer>>,
+    ) -> Result<Self> {
         net::reserve_files(size + OTHER_FILES, format_args!("the connections of {size} ranks"))?;
-        let roster = Mutex::new(Roster::new(size));
+        let roster = Mutex::new(Roster::new(size, services));
         let shared = Arc::new(Shared { roster, changed: Condvar::new() });
         let listen = || -> io::Result<_> {
             let (server, admit) = Server::start(Arc::clone(&shared), timeout)?;
@@ -54,10 +55,6 @@ impl Coordinator {
     pub fn invitation(&self) -> Invitation {
         let first_rank = Whereabouts::here();
         Invitation { address: self.door.address(), token: None, job: self.job, first_rank }
-    }
-
-    pub fn keep_trace(&self, file: TraceFile) {
-        self.shared.roster.lock().trace = Some(file);
     }
 
     /// The error for ranks that have not arrived in time.

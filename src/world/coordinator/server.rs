@@ -10,19 +10,25 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::retry_on_intr;
 use rustix::net::sockopt;
 
-use super::Shared;
 use crate::net::{self, frame};
 use crate::world::roster::Roster;
 use crate::world::wire::{FromCoordinator, Hello};
 
 /// The key of the socket that announces newcomers. Connections have those after it.
 const BELL: u64 = 0;
+
+/// What the thread shares with those that wait for a change in it.
+pub(super) struct Shared {
+    pub roster: Mutex<Roster>,
+    pub changed: Condvar,
+}
 
 /// Dropping it sends what is still to be said, and closes every connection.
 pub(super) struct Server {

@@ -33,7 +33,7 @@ pub(crate) enum Carrier {
 }
 
 impl Carrier {
-    pub(super) fn from_env() -> Result<Self> {
+    pub(crate) fn from_env() -> Result<Self> {
         // MPI can join only ranks that were started through its process interface.
         #[cfg(feature = "mpi")]
         let has_mpi =
@@ -98,7 +98,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// One that is empty counts as not set.
-pub(super) fn setting(name: &str) -> Option<String> {
+pub(crate) fn setting(name: &str) -> Option<String> {
     variable(name).filter(|value| !value.is_empty())
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::inbox::Heard;
 use super::{Link, REPLY};
 use crate::error::{Error, Ranks, error};
 use crate::world::wire::ToCoordinator;
@@ -18,7 +19,7 @@ impl Link {
     /// once it has gone the `awaited` ranks are.
     pub fn give_up(&self, call: &str, awaited: &[usize], waited: Duration) -> Error {
         let timed_out = format!("rank {} timed out after {waited:?}", self.rank);
-        self.fail(match self.coordinator.get().is_none() || self.report_stuck(Some(call), waited) {
+        self.fail(match self.connection.get().is_none() || self.report_stuck(Some(call), waited) {
             true => error!(Timeout, "{timed_out} in {call}"),
             false if self.has_left(0) => match awaited {
                 [] => error!(Timeout, "{timed_out} in {call}"),
@@ -41,7 +42,7 @@ impl Link {
         self.tell(&ToCoordinator::Stuck(call.map(Into::into), waited));
         let answers = self.coordinator_answers();
         if answers {
-            self.wait(VERDICT, |_| self.check().is_err());
+            self.inbox.wait(VERDICT, |_| self.check().is_err());
         }
         answers
     }
@@ -58,7 +59,7 @@ impl Link {
         suspect: Option<usize>,
         symptom: &Error,
     ) -> Option<Error> {
-        self.coordinator.get()?;
+        self.connection.get()?;
         // A peer that gives up on a silent coordinator has no way to say so.
         if !self.coordinator_answers() {
             if self.has_left(0) {
@@ -68,8 +69,8 @@ impl Link {
                 Error::new(symptom.kind(), format_args!("{symptom}: {}", self.no_coordinator()));
             return Some(self.fail(cause.blaming(0)));
         }
-        let has_left = |news: &super::News| suspect.is_some_and(|it| news.left.contains(&it));
-        self.wait(patience, |news| self.check().is_err() || has_left(news));
+        let has_left = |heard: &Heard| suspect.is_some_and(|it| heard.left.contains(&it));
+        self.inbox.wait(patience, |heard| self.check().is_err() || has_left(heard));
         self.check().err()
     }
 
@@ -78,22 +79,22 @@ impl Link {
         if let Err(cause) = self.check() {
             return format!("the job has failed: {cause}");
         }
-        self.update(|news| news.report = None);
+        self.inbox.update(|heard| heard.report = None);
         self.tell(&ToCoordinator::Inquire);
-        self.wait(REPLY + crate::world::roster::ROLL_CALL, |news| news.report.is_some());
-        let report = self.news.lock().report.take();
+        self.inbox.wait(REPLY + crate::world::roster::ROLL_CALL, |heard| heard.report.is_some());
+        let report = self.inbox.lock().report.take();
         report.unwrap_or_else(|| self.no_coordinator())
     }
 
     fn coordinator_answers(&self) -> bool {
-        let before = self.news.lock().pongs;
+        let before = self.inbox.lock().pongs;
         self.tell(&ToCoordinator::Ping);
-        self.wait(SIGN_OF_LIFE, |news| {
-            news.pongs > before || news.coordinator_closed || self.check().is_err()
+        self.inbox.wait(SIGN_OF_LIFE, |heard| {
+            heard.pongs > before || heard.coordinator_closed || self.check().is_err()
         });
-        self.update(|news| {
-            news.coordinator_silent = news.pongs == before && self.check().is_ok();
-            news.pongs > before
+        self.inbox.update(|heard| {
+            heard.coordinator_silent = heard.pongs == before && self.check().is_ok();
+            heard.pongs > before
         })
     }
 

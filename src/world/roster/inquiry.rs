@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::{Roster, Seat};
 use crate::error::{Error, Ranks, error};
 use crate::world::census::{Activity, Census, Standing, Wait};
-use crate::world::checks::{CollectiveFault, GroupId};
+use crate::world::service::ServiceId;
 use crate::world::wire::{Answer, FromCoordinator};
 
 /// How long ranks have to answer.
@@ -16,19 +16,11 @@ pub(in crate::world) const ROLL_CALL: Duration = Duration::from_secs(1);
 /// Why the roll is called.
 pub(super) enum Inquiry {
     /// `rank` wants to know where all ranks are.
-    Report {
-        rank: usize,
-    },
+    Report { rank: usize },
     /// `rank` has waited this long in this call, or else in its meeting.
-    Deadline {
-        rank: usize,
-        call: Option<String>,
-        waited: Duration,
-    },
-    Fault {
-        group: GroupId,
-        fault: CollectiveFault,
-    },
+    Deadline { rank: usize, call: Option<String>, waited: Duration },
+    /// A service has found a fault, and needs the ranks' answers to name it.
+    Fault { service: ServiceId, question: Vec<u8> },
 }
 
 /// One roll call runs at a time, for all inquiries that came before it began.
@@ -84,13 +76,13 @@ impl Roster {
         }
         if self.roll_call.running.is_none() && !self.roll_call.queued.is_empty() {
             let inquiries = mem::take(&mut self.roll_call.queued);
-            let listed = inquiries.iter().find_map(|inquiry| match inquiry {
-                Inquiry::Fault { group, .. } => Some(*group),
+            let question = inquiries.iter().find_map(|inquiry| match inquiry {
+                Inquiry::Fault { service, question } => Some((*service, question.clone())),
                 _ => None,
             });
             let present =
                 Vec::from_iter((0..self.seats.len()).filter(|&it| self.host(it).is_some()));
-            self.mailbox.post(present.iter().copied(), &FromCoordinator::RollCall { listed });
+            self.mailbox.post(present.iter().copied(), &FromCoordinator::RollCall { question });
             let (end, silent) = (now + ROLL_CALL, present.into_iter().collect());
             self.roll_call.running =
                 Some(Running { inquiries, end, silent, answers: HashMap::new() });
@@ -114,9 +106,11 @@ impl Roster {
                 Inquiry::Deadline { rank, call, waited } => {
                     self.fail(self.blame(rank, call, waited, &census));
                 }
-                Inquiry::Fault { group, fault } => {
-                    let listed = |rank| answers.get(&rank)?.unmatched.as_ref();
-                    self.fail(self.checker.explain(group, &fault, listed));
+                Inquiry::Fault { service, .. } => {
+                    let answers = answers
+                        .iter()
+                        .filter_map(|(&rank, answer)| Some((rank, answer.for_service.as_deref()?)));
+                    self.fail(self.services[service.0].explain(&Vec::from_iter(answers)));
                 }
             }
         }
@@ -138,7 +132,8 @@ impl Roster {
                 move |awaited: &Vec<usize>| Wait { waiting: vec![rank], awaited: awaited.clone() };
             answer.position.open.iter().map(move |line| wait(&line.awaited))
         });
-        let waits = in_calls.chain(self.meetings.waits()).chain(self.checker.waits());
+        let in_services = self.services.iter().flat_map(|service| service.waits());
+        let waits = in_calls.chain(self.meetings.waits()).chain(in_services);
         Census::new(self.seats.iter().enumerate().map(standing).collect(), waits)
     }
 
@@ -146,8 +141,8 @@ impl Roster {
         let (mut culprits, mut hint) = (census.culprits(), String::new());
         if culprits.is_empty() {
             culprits = census.awaited_by(rank);
-            if self.checker.is_in_use() {
-                hint = "; on GPUs, ranks must also call different groups in the same order".into();
+            for advice in self.services.iter().filter_map(|service| service.deadlock_advice()) {
+                hint += &format!("; {advice}");
             }
             let elsewhere = |&host: &&String| Some(host) != self.host(rank);
             let there = culprits.iter().flat_map(|&it| self.host(it)).find(elsewhere);

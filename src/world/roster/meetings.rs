@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::error::{Error, Result, error, who_did_what};
 use crate::world::census::Wait;
+use crate::world::rank_list::unreadable;
 use crate::world::wire::{Agenda, Audience, Meeting, Notes};
 
 type MeetingId = u64;
@@ -69,7 +70,7 @@ impl Meetings {
     }
 
     fn begin(&mut self, rank: usize, agenda: Agenda) -> Result<MeetingId> {
-        let members = agenda.members.expand(self.ranks.len()).ok_or_else(|| unreadable(rank))?;
+        let members = agenda.members.expand_from(rank, self.ranks.len())?;
         if let Some(&gone) = members.iter().find(|&&member| self.ranks[member].has_left) {
             return Err(stood_up(rank, gone, &agenda));
         }
@@ -139,11 +140,4 @@ impl Meetings {
 fn stood_up(rank: usize, gone: usize, Agenda { purpose, .. }: &Agenda) -> Error {
     error!(RankFailed, "rank {gone} left the job while rank {rank} waited for it to {purpose}")
         .blaming(gone)
-}
-
-pub(super) fn unreadable(rank: usize) -> Error {
-    error!(
-        Mismatch,
-        "rank {rank} sent a list of ranks that makes no sense; do all run one program?"
-    )
 }

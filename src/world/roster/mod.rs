@@ -13,11 +13,10 @@ use std::time::{Duration, Instant};
 pub(super) use self::inquiry::ROLL_CALL;
 use self::inquiry::{Inquiry, RollCall};
 use self::mailbox::Mailbox;
-use self::meetings::{Complete, Meetings, unreadable};
-use super::checks::{Checker, Fault};
+use self::meetings::{Complete, Meetings};
 use super::host::Whereabouts;
 use super::rank_list::RankList;
-use super::timeline::TraceFile;
+use super::service::{Fault, Response, ServiceId, ServiceServer};
 use super::wire::{Audience, FromCoordinator, Hello, Notes, ToCoordinator};
 use crate::error::{Error, Ranks, Result, error};
 use crate::net;
@@ -33,13 +32,13 @@ pub(super) struct Roster {
     present: usize,
     cause: Option<Error>,
     meetings: Meetings,
-    checker: Checker,
+    /// In the order of their ids.
+    services: Vec<Box<dyn ServiceServer>>,
     roll_call: RollCall,
     /// The ranks whose goodbyes have not been passed on, and the earliest time for that.
     departures: Vec<usize>,
     next_announcement: Instant,
     mailbox: Mailbox,
-    pub trace: Option<TraceFile>,
 }
 
 enum Seat {
@@ -50,19 +49,18 @@ enum Seat {
 }
 
 impl Roster {
-    pub fn new(size: usize) -> Self {
+    pub fn new(size: usize, services: Vec<Box<dyn ServiceServer>>) -> Self {
         Self {
             seats: (0..size).map(|_| Seat::Empty).collect(),
             absent: size,
             present: 0,
             cause: None,
             meetings: Meetings::new(size),
-            checker: Checker::new(size),
+            services,
             roll_call: RollCall::default(),
             departures: Vec::new(),
             next_announcement: Instant::now(),
             mailbox: Mailbox::new(size),
-            trace: None,
         }
     }
 
@@ -105,7 +103,7 @@ impl Roster {
             ToCoordinator::Fail(cause) => self.fail(cause),
             ToCoordinator::Goodbye => self.see_off(rank),
             ToCoordinator::Present(position) => self.roll_call.answer(rank, position),
-            ToCoordinator::Trace(text) => self.trace.iter().for_each(|file| file.append(&text)),
+            ToCoordinator::Service(id, message) => self.serve(id, rank, &message),
             ToCoordinator::Ping => self.mailbox.post([rank], &FromCoordinator::Pong),
             ToCoordinator::Inquire => self.roll_call.request(Inquiry::Report { rank }),
             ToCoordinator::Stuck(call, waited) => {
@@ -117,12 +115,6 @@ impl Roster {
                 Ok(complete) => complete.into_iter().for_each(|it| self.share_notes(it)),
                 Err(cause) => self.fail(cause),
             },
-            ToCoordinator::OpenGroup(id, name, ranks) => match ranks.expand(self.seats.len()) {
-                Some(ranks) => self.checker.open(id, name, ranks),
-                None => self.fail(unreadable(rank)),
-            },
-            ToCoordinator::Reports(reports) => self.check(|checker| checker.report(rank, reports)),
-            ToCoordinator::Waiting => self.check(|checker| checker.hurry(rank)),
         }
     }
 
@@ -165,7 +157,10 @@ impl Roster {
 
     fn see_off(&mut self, rank: usize) {
         self.meetings.leave(rank).unwrap_or_else(|cause| self.fail(cause));
-        self.check(|checker| checker.leave(rank));
+        for id in 0..self.services.len() {
+            let response = self.services[id].rank_left(rank);
+            self.carry_out(ServiceId(id), response);
+        }
         self.vacate(rank);
         self.departures.push(rank);
         self.mailbox.post([rank], &FromCoordinator::Left(RankList::of([rank])));
@@ -193,16 +188,26 @@ impl Roster {
         self.mailbox.post(others.iter().copied(), &FromCoordinator::Met(Notes::default()));
     }
 
-    fn check(&mut self, work: impl FnOnce(&mut Checker) -> Result<(), Fault>) {
-        match work(&mut self.checker) {
-            Ok(()) => {}
-            Err(Fault::Known(cause)) => self.fail(cause),
-            Err(Fault::InCollectives(group, fault)) => {
-                self.roll_call.request(Inquiry::Fault { group, fault });
+    fn serve(&mut self, id: ServiceId, rank: usize, message: &[u8]) {
+        let has_failed = self.has_failed();
+        if let Some(server) = self.services.get_mut(id.0)
+            && (!has_failed || server.outlives_failure())
+        {
+            let response = server.receive(rank, message);
+            self.carry_out(id, response);
+        }
+    }
+
+    fn carry_out(&mut self, service: ServiceId, Response { messages, fault }: Response) {
+        match fault {
+            None => {}
+            Some(Fault::Known(cause)) => self.fail(cause),
+            Some(Fault::NeedsAnswers { question }) => {
+                self.roll_call.request(Inquiry::Fault { service, question });
             }
         }
-        for (rank, notice) in self.checker.take_notices() {
-            self.mailbox.post([rank], &FromCoordinator::Check(notice));
+        for (rank, message) in messages {
+            self.mailbox.post([rank], &FromCoordinator::Service(service, message));
         }
     }
 

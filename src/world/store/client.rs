@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use super::protocol::{self, KEY_EXISTS, MAX_KEY, MAX_VALUE, Request, WAIT_CANCELLED};
 use crate::error::{ensure, error};
 use crate::net::{self, Label, Token};
-use crate::world::env::{self, Launcher, SUPERVISED};
 use crate::{Error, Result};
 
 /// How long a listener may take to show that it is a store.
@@ -37,15 +36,6 @@ impl Client {
             .blaming(0)
         })?;
         Self::greet(stream, store, token, timeout.max(HANDSHAKE))
-    }
-
-    /// Connects to this rank's launcher, if that is ours. It is up before any rank.
-    pub fn of_launcher() -> Result<Option<Self>> {
-        let address = env::setting(SUPERVISED).and_then(|text| text.parse::<SocketAddr>().ok());
-        let token = env::token().as_deref().map(Token::of);
-        let connect =
-            |it: SocketAddr| Self::connect(&it.ip().to_string(), it.port(), token, Duration::ZERO);
-        address.filter(|_| Launcher::find() == Some(Launcher::Ours)).map(connect).transpose()
     }
 
     fn greet(

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 
 use super::{INTERNAL_ERROR, SYSTEM_ERROR, UNHANDLED_CUDA_ERROR};
+use crate::comm::FreeShm;
 use crate::device::cuda::driver::{Driver, sharing};
-use crate::launch::FreeShm;
 
 /// `detail` is the text of NCCL's last warning.
 pub(super) fn advice(status: c_int, detail: &str, ranks_on_host: usize) -> Option<String> {

@@ -6,10 +6,10 @@ use std::cmp::Ordering;
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 
-use super::{Half, Transfer};
+use super::messages::{Half, Transfer};
+use crate::comm::faults::{self, Direction};
 use crate::error::{Error, Result};
-use crate::world::census::Wait;
-use crate::world::faults::{self, Direction};
+use crate::world::Wait;
 
 /// Members are given by their places in the group.
 pub(super) struct Transfers {

@@ -3,17 +3,17 @@
 
 use std::fmt::Display;
 
-use crate::comm::{ModelTag, describe_differences};
+use super::tag::{ModelTag, describe_differences};
 use crate::error::{Error, error, who_did_what};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Direction {
+pub(super) enum Direction {
     Send,
     Receive,
 }
 
 /// A call as messages place it. Only collectives are numbered.
-pub(crate) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
+pub(super) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
     match number {
         Some(number) => format!("{call}, #{number} on group {group:?}"),
         None => format!("{call} on group {group:?}"),
@@ -21,7 +21,7 @@ pub(crate) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
 }
 
 /// `calls` describes that of each of `ranks`.
-pub(crate) fn calls_differ(
+pub(super) fn calls_differ(
     number: u64,
     group: &str,
     ranks: &[usize],
@@ -32,7 +32,7 @@ pub(crate) fn calls_differ(
     error!(Mismatch, "collective #{number} on group {group:?} differs: {}", who_did_what(deeds))
 }
 
-pub(crate) fn amounts_differ(
+pub(super) fn amounts_differ(
     group: &str,
     [from, to]: [usize; 2],
     [sent, wanted]: [&str; 2],
@@ -41,7 +41,7 @@ pub(crate) fn amounts_differ(
 }
 
 /// For a transfer whose `peer` waits in turn: in this half of a transfer, or else in a collective.
-pub(crate) fn deadlock(
+pub(super) fn deadlock(
     [rank, peer]: [usize; 2],
     call: impl Display,
     half: Option<Direction>,
@@ -54,7 +54,7 @@ pub(crate) fn deadlock(
     error!(Mismatch, "rank {rank} waits for rank {peer} in {call}, but rank {peer} {theirs}")
 }
 
-pub(crate) fn left_behind([rank, gone]: [usize; 2], call: impl Display) -> Error {
+pub(super) fn left_behind([rank, gone]: [usize; 2], call: impl Display) -> Error {
     error!(RankFailed, "rank {gone} left the job while rank {rank} waited for it in {call}")
         .blaming(gone)
 }

@@ -5,17 +5,31 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Counts, Fingerprint, GroupId, LoggedCall, Mark, Notice, Report, Transfer, Unmatched};
-use crate::comm::ModelTag;
+use super::messages::{Counts, Fingerprint, GroupId, Halves, Notice, Report, Transfer, Unmatched};
+use crate::comm::{ModelTag, faults};
 use crate::hash::{random, stable_hash};
-use crate::world::faults;
+use crate::world::wire;
 
 /// A program that neither steps nor reads still reports after so many calls, which bounds its logs.
 pub(super) const REPORT_EVERY: u64 = 1024;
 
+/// One call, as a rank logs it.
+pub(crate) struct LoggedCall {
+    /// For a collective, this must be the same on all members.
+    pub description: Arc<str>,
+    /// So must this. It is kept out of the description, which is then the same at every step.
+    pub model: Option<ModelTag>,
+    /// `None` for a collective.
+    pub halves: Option<Halves>,
+}
+
+/// A group's calls up to a certain one.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark(GroupId, pub(super) Counts);
+
 /// The logs of all of a rank's groups.
 #[derive(Default)]
-pub(in crate::world) struct Logs {
+pub(crate) struct Logs {
     groups: BTreeMap<GroupId, Log>,
     /// Reports that are yet to be sent.
     outgoing: Vec<Report>,
@@ -155,6 +169,11 @@ impl Logs {
         let log = self.groups.get(&id)?;
         let calls = log.collectives.iter().map(|call| (Arc::clone(&call.description), call.model));
         Some(Unmatched { first: log.matched.collectives, calls: calls.collect() })
+    }
+
+    /// The answer to the checker's question after a fault: the unmatched collectives of the group it names.
+    pub fn answer(&self, question: &[u8]) -> Option<Vec<u8>> {
+        wire::encode(&self.unmatched(wire::decode(question).ok()?)?).ok()
     }
 
     /// How long a rank may wait for these calls to be matched.

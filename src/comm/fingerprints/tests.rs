@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::log::REPORT_EVERY;
-use super::*;
+use super::checker::{CheckFailure, Checker};
+use super::log::{LoggedCall, Logs, Mark, REPORT_EVERY};
+use super::messages::{GroupId, Half, Halves, Notice, Report};
+use crate::device::DType;
 use crate::error::Error;
 use crate::hash::random;
 
@@ -125,11 +127,11 @@ impl Job {
         heard.map(|()| true).map_err(|fault| self.explain(fault))
     }
 
-    fn explain(&self, fault: Fault) -> Error {
+    fn explain(&self, fault: CheckFailure) -> Error {
         let listed = Vec::from_iter(self.ranks.iter().map(|rank| rank.logs.unmatched(GROUP)));
         match fault {
-            Fault::Known(cause) => cause,
-            Fault::InCollectives(id, fault) => {
+            CheckFailure::Known(cause) => cause,
+            CheckFailure::InCollectives(id, fault) => {
                 self.checker.explain(id, &fault, |rank| listed[rank].as_ref())
             }
         }

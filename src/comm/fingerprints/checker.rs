@@ -4,13 +4,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
+use super::messages::{Counts, Fingerprint, GroupId, Notice, Report, Unmatched};
 use super::transfers::{Event, Transfers};
-use super::{Counts, Fingerprint, GroupId, Notice, Report, Unmatched};
+use crate::comm::faults;
 use crate::error::{Error, error, who_did_what};
-use crate::world::census::Wait;
-use crate::world::faults;
+use crate::world::Wait;
 
-pub(in crate::world) struct Checker {
+pub(super) struct Checker {
     groups: HashMap<GroupId, Group>,
     ranks: Vec<Rank>,
     /// Notices that are yet to be sent, each with its rank.
@@ -50,13 +50,13 @@ struct Rank {
 }
 
 /// Why the calls on a group cannot go on.
-pub(in crate::world) enum Fault {
+pub(super) enum CheckFailure {
     Known(Error),
     /// Putting it in words takes the descriptions that the members have in their logs.
     InCollectives(GroupId, CollectiveFault),
 }
 
-pub(in crate::world) enum CollectiveFault {
+pub(super) enum CollectiveFault {
     /// The members' hashes of so many collectives are these.
     Differ {
         collectives: u64,
@@ -96,7 +96,7 @@ impl Checker {
         mem::take(&mut self.outgoing)
     }
 
-    pub fn report(&mut self, rank: usize, reports: Vec<Report>) -> Result<(), Fault> {
+    pub fn report(&mut self, rank: usize, reports: Vec<Report>) -> Result<(), CheckFailure> {
         for Report { group: id, fingerprint, transfers } in reports {
             let reached = fingerprint.map_or(0, |it| it.collectives);
             self.with_transfers(id, rank, |all, member| all.add(member, transfers, reached))?;
@@ -107,7 +107,7 @@ impl Checker {
     }
 
     /// `rank` cannot go on until what it has reported is matched.
-    pub fn hurry(&mut self, rank: usize) -> Result<(), Fault> {
+    pub fn hurry(&mut self, rank: usize) -> Result<(), CheckFailure> {
         for &(id, collectives) in &self.ranks[rank].pending {
             let Some(Group { ranks, comparisons, .. }) = self.groups.get_mut(&id) else { continue };
             let Some(comparison) = comparisons.get_mut(&collectives) else { continue };
@@ -126,7 +126,7 @@ impl Checker {
     }
 
     /// `rank` has said goodbye.
-    pub fn leave(&mut self, rank: usize) -> Result<(), Fault> {
+    pub fn leave(&mut self, rank: usize) -> Result<(), CheckFailure> {
         for id in self.ranks[rank].groups.clone() {
             self.with_transfers(id, rank, Transfers::leave)?;
             if let Some(group) = self.groups.get_mut(&id) {
@@ -137,7 +137,12 @@ impl Checker {
         Ok(())
     }
 
-    fn compare(&mut self, id: GroupId, rank: usize, theirs: Fingerprint) -> Result<(), Fault> {
+    fn compare(
+        &mut self,
+        id: GroupId,
+        rank: usize,
+        theirs: Fingerprint,
+    ) -> Result<(), CheckFailure> {
         let Fingerprint { collectives, hash } = theirs;
         let is_unmatched =
             |it: &&mut Group| collectives > it.matched && it.places.contains_key(&rank);
@@ -150,7 +155,7 @@ impl Checker {
         }
         if hashes.values().any(|&other| other != hash) {
             let differ = CollectiveFault::Differ { collectives, hashes: hashes.clone() };
-            return Err(Fault::InCollectives(id, differ));
+            return Err(CheckFailure::InCollectives(id, differ));
         }
 
         // Equal hashes vouch for all earlier collectives too.
@@ -182,11 +187,12 @@ impl Checker {
         id: GroupId,
         rank: usize,
         change: impl FnOnce(&mut Transfers, usize),
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CheckFailure> {
         let Some(group) = self.groups.get_mut(&id) else { return Ok(()) };
         let Some(&member) = group.places.get(&rank) else { return Ok(()) };
         change(&mut group.transfers, member);
-        let events = group.transfers.advance(&group.name, &group.ranks).map_err(Fault::Known)?;
+        let events =
+            group.transfers.advance(&group.name, &group.ranks).map_err(CheckFailure::Known)?;
         self.outgoing.extend(events.into_iter().map(|(member, event)| {
             let notice = match event {
                 Event::Wanted => Notice::WantTransfers(id),
@@ -245,11 +251,11 @@ impl Checker {
 }
 
 impl Group {
-    fn expect_none_left_behind(&self, id: GroupId) -> Result<(), Fault> {
+    fn expect_none_left_behind(&self, id: GroupId) -> Result<(), CheckFailure> {
         let ahead = || self.comparisons.values().next_back()?.hashes.keys().next().copied();
         match self.departed.and_then(|gone| Some((gone, ahead()?))) {
             Some((gone, waiting)) if gone != waiting => {
-                Err(Fault::InCollectives(id, CollectiveFault::LeftBehind { waiting, gone }))
+                Err(CheckFailure::InCollectives(id, CollectiveFault::LeftBehind { waiting, gone }))
             }
             _ => Ok(()),
         }

@@ -1,0 +1,37 @@
+//! Making a [`World`], with the services that the layers above `world` need from its coordinator.
+
+use crate::comm::fingerprints::Fingerprints;
+use crate::error::Result;
+use crate::trace::Tracer;
+use crate::world::{Carrier, World};
+
+impl World {
+    /// The job of this process, as its launcher's variables describe it. The first call joins it,
+    /// and returns once all ranks have.
+    pub fn global() -> Result<Self> {
+        Self::of_process(&[Fingerprints::service, Tracer::service])
+    }
+
+    /// Runs a job of `size` ranks, at most 256, as threads of this process, and returns what each
+    /// returned. It is meant for tests: a rank's panic is passed on to the caller.
+    ///
+    /// ```
+    /// let ranks = devicemesh::World::on_threads(3, |world| world.rank())?;
+    /// assert_eq!(ranks, [0, 1, 2]);
+    /// # Ok::<(), devicemesh::Error>(())
+    /// ```
+    pub fn on_threads<T: Send>(size: usize, main: impl Fn(Self) -> T + Sync) -> Result<Vec<T>> {
+        let carrier =
+            if Carrier::from_env()? == Carrier::Tcp { Carrier::Tcp } else { Carrier::Nearest };
+        Self::on_threads_over(carrier, size, main)
+    }
+
+    /// As [`on_threads`](Self::on_threads), whatever transport the environment asks for.
+    pub(crate) fn on_threads_over<T: Send>(
+        carrier: Carrier,
+        size: usize,
+        main: impl Fn(Self) -> T + Sync,
+    ) -> Result<Vec<T>> {
+        Self::of_threads(&[Fingerprints::service], carrier, size, main)
+    }
+}

@@ -1,0 +1,83 @@
+//! The trace as a service of the job: opening it while the ranks join, and writing other hosts' spans.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use super::file::{TRACE, TraceFile};
+use super::timeline::{Sink, Timeline};
+use crate::error::Result;
+use crate::world::service::{Response, ServiceClient, ServiceId, ServiceServer};
+use crate::world::{self, Link, wire};
+
+pub(crate) struct Tracer {
+    link: Arc<Link>,
+    id: ServiceId,
+    /// `None` unless the job is traced.
+    path: Option<PathBuf>,
+    /// Rank 0 makes the file, and shares it with the coordinator through this.
+    created: Arc<OnceCell<TraceFile>>,
+    timeline: OnceCell<Timeline>,
+}
+
+/// The coordinator's side, which writes the spans of other hosts.
+struct Writer(Arc<OnceCell<TraceFile>>);
+
+impl Tracer {
+    pub fn service(link: &Arc<Link>, id: ServiceId) -> Arc<dyn ServiceClient> {
+        let (link, path) = (Arc::clone(link), world::setting(TRACE).map(PathBuf::from));
+        Arc::new(Self { link, id, path, created: Arc::default(), timeline: OnceCell::new() })
+    }
+
+    pub(super) fn timeline(&self) -> Option<&Timeline> {
+        self.timeline.get()
+    }
+
+    fn start_recording(&self, sink: Sink) {
+        self.timeline.get_or_init(|| Timeline::new(self.link.rank(), self.link.job_size(), sink));
+    }
+}
+
+impl ServiceClient for Tracer {
+    fn server(&self) -> Box<dyn ServiceServer> {
+        Box::new(Writer(Arc::clone(&self.created)))
+    }
+
+    fn before_join(&self) -> Result<()> {
+        if let (Some(path), 0) = (&self.path, self.link.rank()) {
+            let file = self.created.get_or_try_init(|| TraceFile::create(path))?;
+            self.start_recording(Sink::File(file.clone()));
+        }
+        Ok(())
+    }
+
+    fn after_join(&self, this_host: usize) -> Result<()> {
+        if let (Some(path), 1..) = (&self.path, self.link.rank()) {
+            self.start_recording(match this_host {
+                0 => Sink::File(TraceFile::open(path)?),
+                _ => Sink::Coordinator(Arc::clone(&self.link), self.id),
+            });
+        }
+        Ok(())
+    }
+
+    fn before_goodbye(&self) {
+        if let Some(timeline) = self.timeline() {
+            timeline.flush();
+        }
+    }
+}
+
+impl ServiceServer for Writer {
+    fn receive(&mut self, _rank: usize, message: &[u8]) -> Response {
+        if let (Some(file), Ok(text)) = (self.0.get(), wire::decode::<String>(message)) {
+            file.append(&text);
+        }
+        Response::default()
+    }
+
+    fn outlives_failure(&self) -> bool {
+        true
+    }
+}

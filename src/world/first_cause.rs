@@ -1,0 +1,46 @@
+//! The first cause of the job's failure, as this rank knows it. Every later call repeats it.
+
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use super::store::LauncherStore;
+use crate::error::{Error, Result};
+
+pub(super) struct FirstCause {
+    rank: usize,
+    /// Our own launcher prints the first cause, so that the ranks need not.
+    launcher: Option<Arc<LauncherStore>>,
+    failure: OnceCell<Failure>,
+}
+
+struct Failure {
+    cause: Error,
+    reached_launcher: bool,
+}
+
+impl FirstCause {
+    pub fn new(rank: usize, launcher: Option<Arc<LauncherStore>>) -> Self {
+        Self { rank, launcher, failure: OnceCell::new() }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.cause.clone()))
+    }
+
+    /// Keeps `cause` unless there is an earlier one, and returns the one that is kept.
+    pub fn record(&self, cause: Error) -> Error {
+        let failure = self.failure.get_or_init(|| {
+            // The launcher hears first, so that no consequence of this failure can overtake it.
+            let reached_launcher =
+                self.launcher.as_ref().is_some_and(|store| store.report_cause(&cause).is_ok());
+            tracing::error!(rank = self.rank, %cause, "the job has failed");
+            Failure { cause, reached_launcher }
+        });
+        failure.cause.clone()
+    }
+
+    pub fn reached_launcher(&self) -> bool {
+        self.failure.get().is_some_and(|failure| failure.reached_launcher)
+    }
+}

@@ -1,0 +1,54 @@
+//! The operations that a rank has started and that have not ended. It says goodbye only after them.
+
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::link::Link;
+use crate::error::Result;
+
+pub(crate) struct InFlight {
+    link: Arc<Link>,
+    state: Mutex<State>,
+    none_left: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    operations: usize,
+    /// Whether the job had failed by the time that some operation ended.
+    any_cut_short: bool,
+}
+
+/// One operation, which counts as in flight until this is dropped.
+pub(crate) struct InFlightGuard(Arc<InFlight>);
+
+impl InFlight {
+    pub(super) fn new(link: Arc<Link>) -> Self {
+        Self { link, state: Mutex::default(), none_left: Condvar::new() }
+    }
+
+    pub fn begin(self: &Arc<Self>) -> InFlightGuard {
+        self.state.lock().operations += 1;
+        InFlightGuard(Arc::clone(self))
+    }
+
+    /// Waits for all operations, which keep their own deadlines. It returns the job's failure only if
+    /// that came before one of them had ended.
+    pub(super) fn wait(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        self.none_left.wait_while(&mut state, |state| state.operations > 0);
+        if state.any_cut_short { self.link.check() } else { Ok(()) }
+    }
+}
+
+impl Drop for InFlightGuard {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.operations -= 1;
+        state.any_cut_short |= self.0.link.check().is_err();
+        if state.operations == 0 {
+            self.0.none_left.notify_all();
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What a rank has heard from the coordinator, and waiting for more.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::world::wire::Notes;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    heard: Mutex<Heard>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct Heard {
+    /// The result of this rank's meeting, until it is taken.
+    pub notes: Option<Notes>,
+    /// The ranks that have said goodbye.
+    pub left: HashSet<usize>,
+    pub coordinator_closed: bool,
+    /// Whether the coordinator left the last ping unanswered.
+    pub coordinator_silent: bool,
+    pub pongs: u64,
+    /// The stall report that this rank has asked for, until it is taken.
+    pub report: Option<String>,
+}
+
+impl Inbox {
+    /// For a look or a change that no other thread waits for.
+    pub fn lock(&self) -> MutexGuard<'_, Heard> {
+        self.heard.lock()
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut Heard) -> T) -> T {
+        let result = change(&mut self.heard.lock());
+        self.changed.notify_all();
+        result
+    }
+
+    /// Has those that wait look again, after a change to something else that they may be waiting for.
+    pub fn wake_waiters(&self) {
+        self.update(|_| ());
+    }
+
+    /// Returns false if the `timeout` passed first.
+    pub fn wait(&self, timeout: Duration, done: impl Fn(&Heard) -> bool) -> bool {
+        let mut heard = self.heard.lock();
+        !self.changed.wait_while_for(&mut heard, |heard| !done(heard), timeout).timed_out()
+    }
+}
