@@ -130,7 +130,7 @@ impl Arena {
     }
 }
 
-/// Says so if this process has all the mappings that it may. The kernel reports that as a lack of memory.
+/// An explanation, if this process has all the mappings that it may. The kernel reports that as a lack of memory.
 fn reached_mapping_limit() -> Option<String> {
     let limit: usize =
         fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()?;
@@ -216,7 +216,7 @@ impl Allocation {
     pub fn retire(&mut self) {
         let Some(offset) = self.offset.take() else { return };
         let len = self.len;
-        // Going on with the shared pages would be unsound, so this ends as a `Vec` that cannot grow does.
+        // Going on with the shared pages would be unsound. So a failure here aborts, as when a `Vec` cannot grow.
         let private = MmapOptions::new().len(len).no_reserve_swap().map_anon();
         let private = MmapRaw::from(
             private.unwrap_or_else(|_| handle_alloc_error(Layout::new::<[u8; 4096]>())),

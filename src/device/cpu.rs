@@ -10,7 +10,7 @@ use super::kernels::{AdamWStep, Distribution, GradientStats, SgdStep};
 use super::vectorised;
 use crate::hash::random;
 
-/// Elements that stay in the nearest cache between two passes.
+/// The elements that a cast takes at a time, so that they stay in the L1 cache between its two passes.
 const PIECE: usize = 1024;
 
 /// The low 24 bits as a number in (0, 1].

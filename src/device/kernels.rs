@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use super::{DType, View, ViewMut, cpu, on_gpu};
 use crate::error::{Result, ensure};
 
-/// How to draw values from a stream of random numbers that can be entered anywhere.
+/// How random numbers become initial values.
 #[derive(Clone, Copy)]
 pub(crate) enum Distribution {
     Constant(f32),
@@ -39,12 +39,12 @@ pub(crate) struct SgdStep {
     pub lr: f32,
     pub weight_decay: f32,
     pub momentum: f32,
-    /// The share of the gradient that enters the velocity.
+    /// The share of the gradient that is added to the velocity: 1 - dampening, or 1 in the first step.
     pub intake: f32,
     pub nesterov: bool,
 }
 
-/// What is known of a step's gradients. Kernels take it as the first elements of an `f64` view.
+/// The statistics of a step's gradients. Kernels take them as the first elements of an `f64` view.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct GradientStats {
@@ -88,7 +88,8 @@ pub(crate) fn zero(data: ViewMut<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Fills `data` with the values that the stream `key` has from index `first` on.
+/// Fills `data` with the random values of the sequence `key`, from index `first` on. Each depends on `key`
+/// and its index alone.
 pub(crate) fn draw(
     data: ViewMut<'_>,
     distribution: Distribution,
@@ -175,8 +176,8 @@ fn scale_on_host(given: f32, stored: Option<View<'_>>) -> Result<Option<f32>> {
     Ok((!scale.is_nan()).then_some(scale as f32))
 }
 
-/// A `stored_scale` is one `f64` beside the weights, which takes the place of the step's `gradient_scale`.
-/// If it is NaN, neither the weights nor the state change.
+/// A `stored_scale` is one `f64` on the weights' device, which replaces the step's `gradient_scale`. If it
+/// is NaN, neither the weights nor the state change.
 pub(crate) fn adamw(
     weights: ViewMut<'_>,
     gradient: View<'_>,

@@ -61,7 +61,7 @@ macro_rules! on_gpu {
 
 pub(crate) use {on_gpu, vectorised};
 
-/// Is `1` for ranks that the launcher has put on one GPU.
+/// The variable that the launcher sets to `1` when it has put all ranks on one GPU.
 pub(crate) const SHARE_GPU: &str = "DEVICEMESH_SHARE_GPU";
 
 /// The GPUs that this process can see, or the reason why it can use none.
@@ -77,7 +77,7 @@ fn built_without_cuda() -> Error {
     error!(Unavailable, "devicemesh was built without its feature `cuda`")
 }
 
-/// Adds to the reason why GPUs cannot be used what can be.
+/// Adds the advice to use the CPU to an error that says why GPUs cannot be used.
 pub(crate) fn suggest_cpu(cause: Error) -> Error {
     Error::new(cause.kind(), format_args!("cannot use device \"cuda\": {cause}; or use \"cpu\""))
 }
@@ -139,7 +139,7 @@ impl Device {
     /// The host's own memory and processors.
     pub const CPU: Self = Self(Backend::Cpu);
 
-    /// The device of the rank with this place on its host.
+    /// Opens the device of the rank that has this index on its host.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub(crate) fn open(kind: DeviceKind, local_rank: usize) -> Result<Self> {
         match kind {
@@ -192,8 +192,8 @@ impl Device {
         }
     }
 
-    /// Waits until a GPU has done all that it was given, as timing it needs. Reading values back
-    /// waits by itself, and on the CPU there is nothing to wait for.
+    /// Waits until a GPU has done all the work that it was given, as is needed to time that work. Reading
+    /// values back waits by itself, and on the CPU there is nothing to wait for.
     pub fn synchronize(&self) -> Result<()> {
         match self.0 {
             Backend::Cpu => Ok(()),

@@ -7,7 +7,8 @@ use crate::error::Result;
 pub(crate) const PIECE: usize = 1 << 17;
 
 impl View<'_> {
-    /// `read` must not itself read in pieces.
+    /// Calls `read` with each piece in turn. `read` must not call this again, since a GPU's staging memory
+    /// stays locked.
     pub(crate) fn read_in_pieces(self, read: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
         on_gpu!(self, stream => stream.download_in_pieces(self, read));
         self.as_slice()?.chunks(PIECE).try_for_each(read)
@@ -15,6 +16,7 @@ impl View<'_> {
 }
 
 impl ViewMut<'_> {
+    /// Calls `fill` with host memory for each piece in turn, and stores what it writes.
     pub(crate) fn fill_in_pieces(
         mut self,
         mut fill: impl FnMut(&mut [f32]) -> Result<()>,

@@ -44,7 +44,7 @@ impl Readback {
 
     /// Waits for the last copy that was started, but not for later work, and gives its values.
     ///
-    /// It fails if the job has. Unlike a plain read, it does not wait until the ranks' collectives
+    /// It fails if the job has failed. Unlike a plain read, it does not wait until the ranks' collectives
     /// are known to have matched.
     pub fn finish(&mut self, into: &mut [f64]) -> Result<()> {
         ensure!(self.started, "no copy to the host has been started");

@@ -1,4 +1,4 @@
-//! Moments in a device's own time.
+//! Timestamps in a device's own time: an `Instant` on the CPU, and an event on a GPU.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ pub(crate) enum Stamp {
 }
 
 impl Stamp {
-    /// When the device has done all that it has been given so far.
+    /// The time at which the device will have done all the work that it has been given so far.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub fn now(device: &Device) -> Result<Self> {
         #[cfg(feature = "cuda")]
@@ -27,7 +27,7 @@ impl Stamp {
         !matches!(self, Self::Host(_))
     }
 
-    /// Whether reading it would not wait.
+    /// Whether the device has got this far, so that [`since`](Self::since) would not wait.
     pub fn is_reached(&self) -> bool {
         match self {
             Self::Host(_) => true,
@@ -48,7 +48,7 @@ impl Stamp {
     }
 }
 
-/// Where work is timed that is not on a device's main stream.
+/// Where a group's work is timed: on the host, or on the group's own stream.
 pub(crate) enum StampSource {
     Host,
     #[cfg(feature = "cuda")]
@@ -56,7 +56,7 @@ pub(crate) enum StampSource {
 }
 
 impl StampSource {
-    /// When all that it has been given so far has ended.
+    /// The time at which all the work that was queued there so far will have ended.
     pub fn now(&self) -> Result<Stamp> {
         match self {
             Self::Host => Stamp::now(&Device::CPU),

@@ -27,7 +27,7 @@ pub struct View<'a> {
 
 #[derive(Clone, Copy)]
 enum Location<'a> {
-    /// With where peers find the bytes in this process's arena, if they are there.
+    /// The bytes, and their offset in this process's arena if they lie there. Peers find them by that offset.
     Host(&'a [u8], Option<u64>),
     #[cfg(feature = "cuda")]
     Gpu(GpuSlice<'a>),
@@ -41,7 +41,7 @@ pub struct ViewMut<'a> {
 
 enum LocationMut<'a> {
     Plain(&'a mut [u8]),
-    /// A range of bytes in a buffer. All of the buffer is borrowed, so that it can be retired.
+    /// A range of bytes in a buffer. The whole buffer is borrowed, since [`ViewMut::retire`] moves all of it.
     Buffer(&'a mut Storage, Range<usize>),
     /// A user's slice, which is borrowed exclusively.
     #[cfg(feature = "cuda")]
@@ -250,7 +250,7 @@ impl<'a> ViewMut<'a> {
         }
     }
 
-    /// Puts the memory out of the reach of peers that were told where it is.
+    /// Moves a CPU buffer to private pages, so that a peer which writes late cannot reach it.
     pub(crate) fn retire(&mut self) {
         if let LocationMut::Buffer(Storage::Host(allocation), _) = &mut self.location {
             allocation.retire();

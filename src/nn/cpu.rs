@@ -111,7 +111,7 @@ pub(super) fn cross_entropy(
     let rows = dy.chunks_exact_mut(columns).zip(scores.chunks_exact(columns));
     for ((row_loss, (dy, scores)), &target) in row_losses.iter_mut().zip(rows).zip(targets) {
         let target = target.cast_unsigned() as usize;
-        // Scores are taken from the highest, so that no exponential overflows.
+        // The highest score is subtracted from all, so that no exponential overflows.
         let highest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         dy.iter_mut().zip(scores).for_each(|(dy, score)| *dy = libm::expf(score - highest));
         // The target's term stays out of the sum. When it is near 1, the loss and its gradient lie in the

@@ -1,5 +1,5 @@
-//! Launching the kernels of `device/cuda/layers.cu`. Their only callers, in `kernels.rs`, have checked
-//! the operands' shapes and the tokens' range; types and places are checked here.
+//! Launching the kernels of `device/cuda/layers.cu`. The only callers, in `kernels.rs`, have checked the
+//! operands' shapes and the tokens' range. Their types and devices are checked here.
 
 #![allow(unsafe_code)]
 
@@ -25,7 +25,7 @@ pub(super) fn add_rows(stream: Stream<'_>, sums: ViewMut<'_>, x: &Matrix) -> Res
     unsafe { stream.launch("add_rows", grid, &[&sums, &x, &rows, &columns]) }
 }
 
-/// The names of its forward and its backward.
+/// The names of an activation's forward and backward kernels.
 fn kernels_of(function: Activation) -> [&'static str; 2] {
     match function {
         Activation::Relu => ["relu", "relu_backward"],
@@ -40,7 +40,7 @@ pub(super) fn activate(
     x: &Matrix,
 ) -> Result<()> {
     let ([y, x], n) = stream.floats([y.view(), x.view()])?;
-    // SAFETY: It reaches `n` floats of each.
+    // SAFETY: The kernel accesses `n` floats of each operand.
     unsafe { stream.launch(kernels_of(function)[0], Elements(n), &[&y, &x, &n]) }
 }
 
@@ -52,7 +52,7 @@ pub(super) fn activate_backward(
     dy: &Matrix,
 ) -> Result<()> {
     let ([dx, x, dy], n) = stream.floats([dx.view(), x.view(), dy.view()])?;
-    // SAFETY: It reaches `n` floats of each.
+    // SAFETY: The kernel accesses `n` floats of each operand.
     unsafe { stream.launch(kernels_of(function)[1], Elements(n), &[&dx, &x, &dy, &n]) }
 }
 
@@ -71,7 +71,7 @@ pub(super) fn look_up(
     }
 }
 
-/// The kernels' `Array`.
+/// An address with its number of items, laid out as `Array` in `layers.cu`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Array {
@@ -110,7 +110,8 @@ pub(super) fn add_to_table(
         let [start, end] = [level.start, level.end].map(|chunk| order.len + chunk * CHUNK_WORDS);
         let chunks = Array::of::<i32>(stream, uploaded.view().slice(start..end)?, CHUNK_WORDS)?;
         let grid = Threads(chunks.len * columns.div_ceil(PACK));
-        // SAFETY: It keeps within each array, none of which is empty. Chunks of one level differ in their targets.
+        // SAFETY: The kernel keeps within each array, none of which is empty. The chunks of one level have
+        // different targets.
         unsafe {
             stream.launch("add_to_table", grid, &[&table, &partial, &x, &order, &chunks, &columns])
         }?;
@@ -128,7 +129,7 @@ pub(super) fn squared_error(
 ) -> Result<()> {
     let ([rows, columns], row_losses) = (y.shape(), stream.address::<f32>(row_losses.view())?);
     let ([dy, y, target], _) = stream.floats([dy.view(), y.view(), target.view()])?;
-    // SAFETY: The three matrices have one shape, and there is a share for each row.
+    // SAFETY: The three matrices have one shape, and `row_losses` has a float for each row.
     unsafe {
         stream.launch(
             "squared_error",
@@ -148,7 +149,8 @@ pub(super) fn cross_entropy(
     let ([rows, columns], row_losses) = (scores.shape(), stream.address::<f32>(row_losses.view())?);
     let (([dy, scores], _), targets) =
         (stream.floats([dy.view(), scores.view()])?, stream.address::<i32>(targets)?);
-    // SAFETY: The matrices have one shape, and each row has a share and a target that is a column.
+    // SAFETY: The two matrices have one shape. Each row has a float in `row_losses`, and a target that is
+    // one of its columns.
     unsafe {
         stream.launch(
             "cross_entropy",

@@ -22,7 +22,7 @@ pub(super) fn multiply(
     multiply_on(1, product, left, right)
 }
 
-/// On the CPU it may use so many of candle's threads.
+/// Writes or adds `left * right` to `product`. On the CPU it may use up to `threads` of candle's threads.
 pub(crate) fn multiply_on(
     threads: usize,
     (product, write): (ViewMut<'_>, Write),
@@ -87,7 +87,7 @@ pub(super) fn activate_backward(
     Ok(())
 }
 
-/// The ids of a token for each row of `rows`, and the width of both that and the table.
+/// Checks that `rows` has a row for each token, and that `table` has each token. Returns the ids and a row's width.
 fn indexing<'a>(table: View<'_>, rows: &Matrix, tokens: &'a Tokens) -> Result<(View<'a>, usize)> {
     let width = rows.shape()[1];
     ensure!(width > 0, "an embedding needs a width of at least 1");
@@ -114,7 +114,7 @@ pub(crate) fn add_to_table(table: ViewMut<'_>, dy: &Matrix, tokens: &Tokens) -> 
     Ok(())
 }
 
-/// The shape of a loss's argument `y`, if its outputs fit it.
+/// Checks that a loss's two outputs fit its argument `y`, and returns the shape of `y`.
 fn loss_shape(row_losses: &Matrix, dy: &Matrix, y: &Matrix) -> Result<[usize; 2]> {
     let shape @ [rows, columns] = y.shape();
     ensure!(columns > 0, "a loss needs at least one column, but got shape {shape:?}");

@@ -10,7 +10,7 @@ use crate::model::{Grads, Init, ParamId, Params, UnitId, Units, Write};
 pub struct Linear {
     weight: ParamId,
     bias: Option<ParamId>,
-    /// The weight's: outputs, then inputs.
+    /// The weight's shape, as `[outputs, inputs]`.
     shape: [usize; 2],
 }
 

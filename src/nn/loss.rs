@@ -6,7 +6,8 @@ use crate::error::Result;
 /// The mean loss of a batch, and its gradient.
 #[derive(Debug)]
 pub struct Loss {
-    /// Each row's share of the mean. It stays on the device unless it is asked for.
+    /// Each row's part of the mean, so that they add up to the loss. They stay on the device until
+    /// [`value`](Self::value) is called.
     row_losses: Matrix,
     gradient: Matrix,
 }

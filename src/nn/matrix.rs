@@ -1,4 +1,4 @@
-//! Activations and their gradients.
+//! The one tensor type of these layers, for activations, their gradients and optimizers' own matrices.
 
 use std::fmt;
 
@@ -99,7 +99,7 @@ impl Matrix {
         Ok(squares.to_vec::<f64>()?[0].sqrt())
     }
 
-    /// Adds the [product](Self::product) `left * right`, with no matrix in between.
+    /// Adds the [product](Self::product) `left * right` to this matrix, without storing the product.
     pub fn add_product<'a>(
         &mut self,
         left: impl Into<Factor<'a>>,

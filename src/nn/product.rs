@@ -1,7 +1,8 @@
 //! Matrix products on the CPU.
 //!
-//! With few rows, the time goes into reading the weight. gemm is tuned for many, and would copy the weight or
-//! read it down its columns. So such a product is put to it in a form in which it reads each row once, in order.
+//! A product of a few rows and a large weight spends its time reading the weight. `gemm` is tuned for many
+//! rows, and would copy the weight or read it down its columns. So we rearrange such a product, and `gemm`
+//! then reads each row of the weight once, in order.
 
 #![allow(unsafe_code)]
 
@@ -12,14 +13,17 @@ use crate::device::{DType, Device, Scratch};
 use crate::error::Result;
 use crate::model::Write;
 
-/// The most rows that count as few, against a weight that is transposed and one that is not.
-const FEW: [usize; 2] = [128, 64];
-/// A smaller weight is in cache, however it is read.
+/// The most rows that count as few.
+const FEW: usize = 64;
+/// The same, if the weight is transposed.
+const FEW_IF_TRANSPOSED: usize = 128;
+/// The elements from which a weight counts as large. A smaller one stays in cache, however it is read.
 const LARGE: usize = 64 << 10;
-/// The rows of a weight that are read side by side. The processor prefetches about so many streams.
+/// The rows of a weight that one call of `gemm` reads side by side. A processor prefetches about this many
+/// sequences.
 const SLAB: usize = 32;
-/// gemm copies a transposed factor to fresh, aligned memory, which glibc does not always use again. So it
-/// gets so many columns at a time, and the heap stays small.
+/// The columns of a transposed factor that one call of `gemm` gets. It copies them to fresh, aligned
+/// memory, which glibc does not always reuse, so a whole factor at a time would grow the heap.
 const STRIP: usize = 192;
 /// The elements of the widest vector, and of a cache line.
 const LANES: usize = 16;
@@ -35,8 +39,8 @@ pub(super) fn multiply(
     let (a, b) = (matrix(left)?, matrix(right)?);
     let mut product =
         ArrayViewMut2::from_shape((a.nrows(), b.ncols()), product).expect("it has been checked");
-    let has_few_rows =
-        !left.transposed && a.nrows() <= FEW[usize::from(!right.transposed)] && b.len() >= LARGE;
+    let few = if right.transposed { FEW_IF_TRANSPOSED } else { FEW };
+    let has_few_rows = !left.transposed && a.nrows() <= few && b.len() >= LARGE;
     match (threads, right.transposed, has_few_rows) {
         (2.., ..) | (_, false, false) => gemm(threads, product, write, a, b),
         (_, false, true) => {
@@ -65,8 +69,9 @@ fn strips<'a>(
     product.axis_chunks_iter_mut(Axis(1), STRIP).zip(b.axis_chunks_iter(Axis(1), STRIP))
 }
 
-/// gemm's vectors chunk along the product's memory. With that laid out by columns they chunk over the few rows
-/// of `a`, padded to whole vectors, and `b` is read where it lies.
+/// The product of a few rows `a` and a large transposed weight `b`. `gemm` vectorises along its output's
+/// memory. So `a` is padded to whole vectors and the output is laid out by columns: the vectors then run
+/// over the rows of `a`, and `b` is read in place.
 fn by_columns(
     mut product: ArrayViewMut2<'_, f32>,
     write: Write,

@@ -1,9 +1,9 @@
 //! How the rows of an embedding's gradient are summed: as a tree, in an order that the tokens fix.
 //!
-//! The host has the tokens, so it sorts the rows by token and cuts each token's rows into *chunks*. A token's
-//! only chunk is added to the table. Several chunks each leave a partial sum, and those make the chunks of the
-//! next *level*. So rounding errors stay small however frequent a token is. On a GPU no two threads write one
-//! place, and a frequent token is shared among many.
+//! The host sorts the rows by token, and cuts each token's rows into *chunks*. If a token has one chunk,
+//! that is added to the table. If it has several, each leaves a partial sum, and those are the rows of the
+//! next *level*. So rounding errors stay small however frequent a token is. On a GPU no two threads write
+//! to one address, and many threads share a frequent token.
 
 use std::ops::Range;
 
@@ -11,28 +11,30 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, ensure};
 
-/// The most rows in a chunk, as the kernels' `CHUNK` has it.
+/// The most rows in a chunk. It must equal `CHUNK` in `layers.cu`.
 pub(super) const CHUNK: usize = 32;
 
 /// Rows that are added up in turn.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Chunk {
-    /// Where its rows are listed in [`SumTree::order`].
+    /// The index of the chunk's first row in [`SumTree::order`].
     pub first: u32,
     pub count: u32,
-    /// The row of the table that it is added to, or the partial sum that it sets.
+    /// The partial sum that the chunk sets if `is_partial` is 1, or else the table's row that it is added to.
     pub target: u32,
     pub is_partial: u32,
 }
 
+/// The order of one backward's sums.
 #[derive(Default)]
 pub(super) struct SumTree {
-    /// Rows of the gradient for the first level, and partial sums for the others.
+    /// The indices of all chunks' rows: into the gradient for the first level, and into the partial sums
+    /// for the others.
     pub order: Vec<u32>,
-    /// There are no more of them than tokens.
+    /// The chunks of all levels. There are never more chunks than tokens.
     pub chunks: Vec<Chunk>,
-    /// The chunks of each launch.
+    /// Each level's range in `chunks`. A GPU launches one kernel for each level.
     pub levels: Vec<Range<usize>>,
 }
 
@@ -67,7 +69,8 @@ impl SumTree {
         Ok(tree)
     }
 
-    /// A bound on the partial sums of all levels. The worst case is `CHUNK + 1` of each token, which leave two.
+    /// A bound on the partial sums of all levels. In the worst case each token comes `CHUNK + 1` times, and
+    /// leaves two.
     pub fn most_partial_sums(tokens: usize) -> usize {
         2 * tokens / CHUNK
     }

@@ -45,7 +45,8 @@ impl Tokens {
         &self.on_host
     }
 
-    /// The ids, which kernels read as unsigned, if all are below `count`.
+    /// The ids, or an error unless all are below `count`. They are typed as `i32`, and kernels read them as
+    /// unsigned.
     pub(super) fn below(&self, count: usize, what: &str) -> Result<View<'_>> {
         if let Some(largest) = self.largest {
             ensure!((largest as usize) < count, "there is no token {largest} among {count} {what}");

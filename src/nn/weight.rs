@@ -1,4 +1,4 @@
-//! A lent weight as `f32`, in which these layers compute.
+//! A weight as `f32`, in which these layers compute. One of a narrower type is cast to a scratch buffer.
 
 use crate::device::{DType, Scratch, View, kernels};
 use crate::error::Result;

@@ -1,4 +1,4 @@
-//! Each kernel against its twin on the CPU.
+//! Each GPU kernel against the same kernel on the CPU.
 
 use devicemesh::ErrorKind::Invalid;
 use devicemesh::device::Element;
@@ -19,7 +19,7 @@ fn noise(len: usize, seed: usize) -> Vec<f32> {
 
 /// Asserts that `work` gives the same on both devices, within a share of its largest value.
 #[track_caller]
-fn assert_twins(tolerance: f32, work: impl Fn(&DeviceMesh) -> Result<Vec<f32>>) {
+fn assert_as_on_cpu(tolerance: f32, work: impl Fn(&DeviceMesh) -> Result<Vec<f32>>) {
     let [cpu, gpu] = ["cpu", "cuda"].map(|device| work(&DeviceMesh::new(device, [1], ["shard"])?));
     let (cpu, gpu) = (cpu.unwrap(), gpu.unwrap());
     let largest = cpu.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()));
@@ -89,7 +89,7 @@ gpu_tests! {
     fn optimizers_at_any_length_and_alignment_bit_for_bit() {
         // Where the weights and the gradient start, and where in both the update does.
         for (weights_at, gradient_at, start) in [(0, 0, 0), (0, 0, 1), (0, 0, 2), (0, 0, 3), (1, 0, 0), (0, 2, 1)] {
-            assert_twins(0.0, |mesh| {
+            assert_as_on_cpu(0.0, |mesh| {
                 let mut units = Units::new();
                 let unit = units.add_unit("only");
                 units.add_param(unit, "long", [5000], Init::Uniform { bound: 1.0 });
@@ -117,7 +117,7 @@ gpu_tests! {
 
     fn rows_of_any_length_and_alignment() {
         for width in LENGTHS {
-            assert_twins(2e-6, |mesh| {
+            assert_as_on_cpu(2e-6, |mesh| {
                 let mut units = Units::new();
                 let unit = units.add_unit("only");
                 let table = Embedding::new(&mut units, unit, "table", [5, width], Init::Uniform { bound: 1.0 });
@@ -161,7 +161,7 @@ gpu_tests! {
         for (rows, width) in [(1, 4), (32, 3), (33, 1028), (41, 8), (1500, 8), (1500, 7)] {
             let tokens = Vec::from_iter((0..rows).map(token));
             let dy = noise(rows * width, 1);
-            assert_twins(0.0, |mesh| sums_of_rows(mesh, &tokens, width, &dy));
+            assert_as_on_cpu(0.0, |mesh| sums_of_rows(mesh, &tokens, width, &dy));
             // Sums of small integers are exact in any order, so a plain loop gives them too.
             let whole = Vec::from_iter(dy.iter().map(|value| (100.0 * value).round()));
             let mut expected = vec![0.0; 51 * width];
@@ -176,7 +176,7 @@ gpu_tests! {
     }
 
     fn a_clip_and_its_step_bit_for_bit() {
-        assert_twins(0.0, |mesh| {
+        assert_as_on_cpu(0.0, |mesh| {
             let model = vectors(mesh, Init::Constant(0.0))?;
             let params = model.units().params();
             // Their squares add up exactly, in any order.
@@ -193,14 +193,14 @@ gpu_tests! {
     fn initial_values() {
         let normal = Init::Normal { std: 2.0 };
         for (init, tolerance) in [(Init::Constant(3.0), 0.0), (Init::Uniform { bound: 0.3 }, 0.0), (normal, 1e-6)] {
-            assert_twins(tolerance, |mesh| weights(&vectors(mesh, init)?));
+            assert_as_on_cpu(tolerance, |mesh| weights(&vectors(mesh, init)?));
         }
     }
 
     fn optimizers_bit_for_bit() {
         let sgd = SgdConfig::default().weight_decay(0.1);
         for sgd in [None, Some(sgd), Some(sgd.momentum(0.9)), Some(sgd.momentum(0.9).nesterov(true))] {
-            assert_twins(0.0, |mesh| {
+            assert_as_on_cpu(0.0, |mesh| {
                 let model = vectors(mesh, Init::Uniform { bound: 1.0 })?;
                 let mut optimizer: Box<dyn Optimizer> = match sgd {
                     Some(config) => Box::new(Sgd::new(&model, 0.1, config)?),
@@ -213,7 +213,7 @@ gpu_tests! {
     }
 
     fn sum_of_squares() {
-        assert_twins(1e-7, |mesh| {
+        assert_as_on_cpu(1e-7, |mesh| {
             let model = vectors(mesh, Init::Constant(0.0))?;
             set_gradients(&model, 0)?;
             Ok(vec![model.clip_grad_norm(1.0)?])
@@ -221,7 +221,7 @@ gpu_tests! {
     }
 
     fn add_and_scale_bit_for_bit() {
-        assert_twins(0.0, |mesh| {
+        assert_as_on_cpu(0.0, |mesh| {
             let mut sum = Matrix::from_slice(mesh.device(), [7, 999], &noise(6993, 0))?;
             sum.add(&Matrix::from_slice(mesh.device(), [7, 999], &noise(6993, 1))?)?;
             sum.scale(0.3)?;
@@ -244,7 +244,7 @@ gpu_tests! {
         // More rows and more columns than a block has threads.
         let (rows, tokens, width) = (270, 300, 17);
         for (function, classify) in [(Activation::Relu, false), (Activation::Silu, true)] {
-            assert_twins(2e-5, |mesh| {
+            assert_as_on_cpu(2e-5, |mesh| {
                 let mut units = Units::new();
                 let unit = units.add_unit("only");
                 let embedding = Embedding::new(&mut units, unit, "embedding", [tokens, width], Init::Uniform { bound: 1.0 });

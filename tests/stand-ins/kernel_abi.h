@@ -8,7 +8,7 @@ struct Index {
     unsigned x, y, z;
 };
 
-// A module exports one, as `stand_in_hooks`, and the driver fills it in.
+// A module exports this struct as `stand_in_hooks`, and the driver fills it in.
 struct Hooks {
     Index thread, block, block_size, grid_size;
     void (*barrier)();
@@ -21,7 +21,7 @@ struct Parameter {
     bool pointer;
 };
 
-// A module exports one for each kernel, as `stand_in_kernel_<name>`.
+// A module exports this struct for each kernel, as `stand_in_kernel_<name>`.
 struct Kernel {
     void (*run)(void* const* arguments);
     unsigned max_threads, parameter_count;

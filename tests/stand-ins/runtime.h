@@ -59,11 +59,11 @@ public:
     // Releases the lock until the engine has made `done` true.
     virtual void block_until(const std::function<bool()>& done) = 0;
 
-    // For steps on a stream: checks bounds, lifetime and order, and remembers the access.
+    // Called by a step on a stream: checks bounds, lifetime and order, and remembers the access.
     virtual void access(const void* address, size_t bytes, Access kind) = 0;
-    // For steps.
+    // Called by a step: calls the unfinished steps again when this descriptor is ready.
     virtual void wake_on(int fd, short events) = 0;
-    // For anyone: calls the unfinished steps again, at that time at the latest.
+    // Called from anywhere: calls the unfinished steps again, at that time at the latest.
     virtual void wake_at(Microseconds time) = 0;
 };
 

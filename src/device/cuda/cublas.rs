@@ -37,7 +37,7 @@ pub(crate) struct Cublas {
     functions: Functions,
 }
 
-/// A GPU's handle, which is tied to its main stream.
+/// A GPU's cuBLAS handle, which is tied to its main stream.
 pub(super) struct Blas(Mutex<Handle>);
 
 struct Handle(*mut c_void);

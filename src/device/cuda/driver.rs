@@ -95,14 +95,15 @@ impl Driver {
         Ok(Self { path: library.path, version, gpus: gpus.unsigned_abs() as usize, functions })
     }
 
-    /// The GPU of the rank with this place on its host.
+    /// The GPU of the rank that has this index on its host.
     pub fn ordinal(&self, local_rank: usize) -> Result<usize> {
         match self.gpus {
             0 => Err(error!(
                 Unavailable,
                 "the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES"
             )),
-            // CUDA_VISIBLE_DEVICES may show each rank its own. If it does not, the ranks find out when they meet.
+            // CUDA_VISIBLE_DEVICES may show each rank its own GPU. If two have the same, they find out when
+            // they make a group.
             1 => Ok(0),
             _ if sharing() => Ok(0),
             gpus if local_rank < gpus => Ok(local_rank),

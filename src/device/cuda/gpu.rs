@@ -18,14 +18,16 @@ use super::{OrCannot, Stream, memory};
 use crate::device::ScratchCache;
 use crate::error::Result;
 
-/// It lives as long as the process, so that all meshes share one stream and views can name it.
+/// An open GPU. It lives as long as the process, so that all meshes share one main stream and views can
+/// refer to it.
 pub(crate) struct Gpu {
     pub properties: GpuProperties,
     stream: Arc<CudaStream>,
-    /// Its stream is the main one. candle cannot be given a stream, so we take the one that it makes.
+    /// candle's handle for this GPU. candle cannot be given a stream, so the one that it makes is our main stream.
     #[cfg(feature = "candle-cuda")]
     pub candle: candle_core::CudaDevice,
-    /// One outlives its job, as buffers do, until the next job starts.
+    /// The check of each job that uses this GPU. Buffers outlive their job, so its check is kept until the
+    /// next job starts.
     checks: Mutex<Vec<Arc<dyn CollectiveCheck>>>,
     pub(in crate::device) scratch: Mutex<ScratchCache>,
     /// The bytes that the library has allocated.
@@ -38,10 +40,10 @@ pub(crate) struct Gpu {
     pub(super) blas: OnceCell<Blas>,
 }
 
-/// Knows whether what collectives have left on a GPU can be believed. A stream that has ended does
-/// not say so: it also ends after an abort, and after ranks made different calls of one size.
+/// Knows whether the results of collectives on a GPU are valid. A stream that has finished does not prove
+/// that: it also finishes after an abort, and after ranks made different calls of one size.
 pub(crate) trait CollectiveCheck: Send + Sync {
-    /// Fails if the job has.
+    /// The job's error, if it has failed.
     fn job_status(&self) -> Result<()>;
 
     /// Starts the check of all collectives whose results were taken.
@@ -59,8 +61,8 @@ impl Gpu {
             return Ok(gpu);
         }
         let properties = Driver::get()?.properties(ordinal)?;
-        // cudarc's tracking of events stays on, for users' own code. The library passes addresses,
-        // which it does not see, so parts of one buffer never wait for each other.
+        // cudarc's tracking of events stays on, for users' own code. The library passes raw addresses,
+        // which cudarc does not track, so work on different parts of one buffer is never serialised.
         #[cfg(not(feature = "candle-cuda"))]
         let stream = CudaContext::new(ordinal).and_then(|context| context.new_stream());
         #[cfg(feature = "candle-cuda")]
@@ -84,8 +86,9 @@ impl Gpu {
             blas: OnceCell::new(),
         };
         memory::keep_freed(&gpu)?;
-        // Now, because loading a kernel may wait for a collective that is running. Plain collectives need
-        // no kernel, so a failure is left for the first launch to meet again and report.
+        // Kernels are loaded now, because a later load could wait for a running collective. Plain
+        // collectives need no kernel, so an error is ignored here. The first launch meets it again, and
+        // reports it.
         let _ = gpu.module();
         Ok(gpus.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
     }
@@ -107,7 +110,8 @@ impl Gpu {
         Stream { gpu: self, raw: &self.stream }
     }
 
-    /// A stream whose kernels get their turn before the main stream's, as peers may be waiting.
+    /// A new stream for collectives. Its kernels go ahead of the main stream's, since peers may be waiting
+    /// for them.
     pub fn high_priority_stream(&self) -> Result<Arc<CudaStream>> {
         self.context()
             .new_stream_with_priority(-1)

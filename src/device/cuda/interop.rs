@@ -75,7 +75,7 @@ fn gpu_slice_of<T>(slice: &impl DevicePtr<T>) -> Result<GpuSlice<'_>> {
 
 macro_rules! readable {
     ($($type:ty),+) => {$(
-        /// A call on it is ordered as if it ran on the slice's own stream.
+        /// A library call on this slice is ordered as if it ran on the slice's own stream.
         impl<T: Element> AsView for $type {
             fn as_view(&self) -> Result<View<'_>> {
                 Ok(View::on_gpu(gpu_slice_of(self)?, T::DTYPE))
@@ -88,7 +88,7 @@ macro_rules! writable {
     ($($type:ty),+) => {$(
         impl<T: Element> AsViewMut for $type {
             fn as_view_mut(&mut self) -> Result<ViewMut<'_>> {
-                // This makes its stream wait for readers on others.
+                // cudarc then makes the slice's stream wait for readers on other streams.
                 let stream = Arc::clone(self.stream());
                 drop(self.device_ptr_mut(&stream));
                 Ok(ViewMut::of_user(gpu_slice_of(self)?, T::DTYPE))

@@ -1,4 +1,4 @@
-// The twins of the kernels in ../cpu.rs, with the same operations in the same order.
+// The GPU versions of the kernels in ../cpu.rs, with the same operations in the same order.
 
 __device__ u64 random_bits(u64 key, u64 index) {
     u64 x = key + (index + 1) * 0x9e3779b97f4a7c15ull;
@@ -51,7 +51,7 @@ struct GradientStats {
     f64 norm, scale, samples, squares;
 };
 
-// These two are for one thread.
+// In the next two kernels, only the first thread does anything.
 
 extern "C" __global__ void average_over_samples(GradientStats* stats) {
     if (threadIdx.x == 0) stats->scale = 1.0 / stats->samples;

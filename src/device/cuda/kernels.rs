@@ -1,4 +1,4 @@
-//! Launching the kernels of `kernels.cu`. Every operand's type, length and place is checked here.
+//! Launching the kernels of `kernels.cu`. Every operand's type, length and device is checked here.
 
 #![allow(unsafe_code)]
 
@@ -52,30 +52,30 @@ impl Stream<'_> {
             Distribution::Uniform { bound } => ("draw_uniform", bound),
             Distribution::Normal { std } => ("draw_normal", std),
         };
-        // SAFETY: All three take these parameters, and write `n` floats.
+        // SAFETY: All three kernels take these parameters, and write `n` floats.
         unsafe { self.launch(kernel, Threads(n), &[&data, &n, &spread, &key, &first]) }
     }
 
     pub fn add(self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
         let ([sum, term], n) = self.floats([sum.view(), term])?;
-        // SAFETY: It reaches `n` floats of each.
+        // SAFETY: The kernel accesses `n` floats of each operand.
         unsafe { self.launch("add", Elements(n), &[&sum, &term, &n]) }
     }
 
     pub fn scale(self, data: ViewMut<'_>, factor: f32) -> Result<()> {
         let ([data], n) = self.floats([data.view()])?;
-        // SAFETY: It reaches `n` floats.
+        // SAFETY: The kernel accesses `n` floats.
         unsafe { self.launch("scale", Elements(n), &[&data, &n, &factor]) }
     }
 
-    /// On the main stream alone, because it borrows from the scratch pool.
+    /// Only for the main stream, whose order is what makes scratch buffers safe to reuse.
     pub(in crate::device) fn add_squares(self, total: ViewMut<'_>, values: View<'_>) -> Result<()> {
         let scratch = Scratch::new(&values.device(), DType::F64, FULL_GRID)?;
         let (total, sums) =
             (self.address::<f64>(total.view().slice(0..1)?)?, self.address::<f64>(scratch.view())?);
         let ([values], n) = self.floats([values])?;
         let blocks = n.div_ceil(16 * BLOCK).min(FULL_GRID);
-        // SAFETY: The first reads `n` floats and writes a sum for each block, which the second reads.
+        // SAFETY: The first kernel reads `n` floats and writes a sum for each block. The second reads those sums.
         unsafe {
             self.launch("sum_squares", Blocks(blocks), &[&sums, &values, &n])?;
             self.launch("add_sums", Blocks(1), &[&total, &sums, &blocks])
@@ -87,12 +87,12 @@ impl Stream<'_> {
     }
 
     pub fn average_over_samples(self, stats: ViewMut<'_>) -> Result<()> {
-        // SAFETY: It reaches one `GradientStats`, and the two have one layout.
+        // SAFETY: The kernel accesses one `GradientStats`, which is laid out alike in Rust and C++.
         unsafe { self.launch("average_over_samples", Threads(1), &[&self.stats(stats)?]) }
     }
 
     pub fn clip(self, stats: ViewMut<'_>, max_norm: f32) -> Result<()> {
-        // SAFETY: It reaches one `GradientStats`, and the two have one layout.
+        // SAFETY: The kernel accesses one `GradientStats`, which is laid out alike in Rust and C++.
         unsafe { self.launch("clip", Threads(1), &[&self.stats(stats)?, &max_norm]) }
     }
 
@@ -106,7 +106,7 @@ impl Stream<'_> {
         let (stats, pieces) = (self.stats(stats)?, self.address::<i64>(pieces)?);
         let ([gradient], n) = self.floats([gradient])?;
         let grid = Blocks(count.min(FULL_GRID));
-        // SAFETY: It reads one `GradientStats` and `count` triples, and checks each against `n` and `slots`.
+        // SAFETY: The kernel reads one `GradientStats` and `count` triples, and checks each against `n` and `slots`.
         unsafe {
             self.launch("mark_non_finite", grid, &[&stats, &slots, &gradient, &n, &pieces, &count])
         }
@@ -129,7 +129,7 @@ impl Stream<'_> {
         let scale = self.stored_scale(stored_scale)?;
         let ([w, g, m, v], n) =
             self.floats([weights.view(), gradient, mean.view(), variance.view()])?;
-        // SAFETY: It reaches `n` floats of each, and the two `AdamWStep`s have one layout.
+        // SAFETY: The kernel accesses `n` floats of each operand, and `AdamWStep` is laid out alike in C++.
         unsafe { self.launch("adamw", Elements(n), &[&w, &g, &m, &v, &n, &step, &scale]) }
     }
 
@@ -147,12 +147,13 @@ impl Stream<'_> {
             Some(velocity) => self.floats([velocity.view(), gradient])?.0[0],
             None => 0,
         };
-        // SAFETY: It reaches `n` floats of each that is not null, and the two `SgdStep`s have one layout.
+        // SAFETY: The kernel accesses `n` floats of each operand that is not null, and `SgdStep`
+        // is laid out alike in C++.
         unsafe { self.launch("sgd", Elements(n), &[&w, &g, &v, &n, &step, &scale]) }
     }
 
-    /// `to = from / divisor`, between a type and its [widened](DType::widened) one. If those are the
-    /// same, the slices may be too.
+    /// `to = from / divisor`, between a type and its [widened](DType::widened) one. If the two types are
+    /// the same, the cast may be in place.
     pub fn cast(
         self,
         to: (GpuSlice<'_>, DType),
@@ -163,9 +164,9 @@ impl Stream<'_> {
         let n = to.len / to_type.size();
         assert!(n == from.len / from_type.size() && to.gpu == self.gpu && from.gpu == self.gpu);
         let kernel = cast_kernel(from_type, to_type)?;
-        // A pack has half as many 64-bit elements.
+        // `Elements` counts in `f32`, and a 64-bit element takes the room of two.
         let grid = Elements(to.len.max(from.len) / size_of::<f32>());
-        // SAFETY: It reaches `n` elements of each, of the types in its name.
+        // SAFETY: The kernel accesses `n` elements of each operand, of the types in its name.
         unsafe { self.launch(kernel, grid, &[&to.address, &from.address, &n, &divisor]) }
     }
 }

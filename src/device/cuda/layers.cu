@@ -1,4 +1,4 @@
-// The twins of the kernels in src/nn/cpu.rs. Matrices are row-major.
+// The GPU versions of the kernels in src/nn/cpu.rs. Matrices are row-major.
 
 // Gives each block whole rows.
 #define FOR_EACH_ROW(row, rows) for (u64 row = blockIdx.x; row < (rows); row += gridDim.x)
@@ -18,7 +18,8 @@ extern "C" __global__ void fill_rows(f32* y, const f32* values, u64 rows, u64 co
     FOR_EACH_ROW(row, rows) copy_row(y + row * columns, values, columns);
 }
 
-// The host has checked all indices, but a user's write on another stream could still land on them.
+// Keeps an index in bounds. The host has checked all indices, but a user's write on another stream could
+// change them.
 __device__ u64 below(u64 limit, u64 index) { return index < limit ? index : 0; }
 
 extern "C" __global__ void look_up(f32* y, const f32* table, u64 entries, const u32* ids, u64 rows, u64 columns) {
@@ -30,7 +31,8 @@ extern "C" __global__ void look_up(f32* y, const f32* table, u64 entries, const 
 
 constexpr u32 CHUNK = 32;
 
-// Sets a pack of `sum`, or adds to it, the same pack of `row(0)` to `row(count - 1)`.
+// Sums one pack of columns over `row(0)` to `row(count - 1)`. The result is added to that pack of `sum` if
+// `adds`, and otherwise replaces it.
 template <u32 N, class Row> __device__ __forceinline__ void sum_chunk(f32* sum, bool adds, u64 pack, u32 count, Row row) {
     Pack<f32, N> total = {};
     if (adds) total = ((const Pack<f32, N>*)sum)[pack];
@@ -58,7 +60,7 @@ extern "C" __global__ void add_rows(f32* sums, const f32* x, u64 rows, u64 colum
     add_rows_in_packs<1>(sums, x, rows, columns);
 }
 
-// Elements in memory, with how many there are, or how many rows of them.
+// An address, with its number of elements or of rows.
 template <class T> struct Array {
     T* start;
     u64 len;
@@ -83,7 +85,7 @@ __device__ __forceinline__ void add_to_table_in_packs(Array<f32> table, Array<f3
     }
 }
 
-// `x` may be `partial`, of which no launch reads the rows that it sets.
+// Sums one level of the tree. `x` may be `partial`: a launch never reads the rows that it sets.
 extern "C" __global__ void add_to_table(Array<f32> table, Array<f32> partial, Array<const f32> x,
                                         Array<const u32> order, Array<const Chunk> chunks, u64 columns) {
     if (start_packs<4>(table.start, partial.start, x.start, x.start + columns)) {

@@ -1,7 +1,8 @@
 //! Finding NVIDIA's shared libraries, and their functions.
 //!
 //! `cudarc` panics on a missing library or symbol, never tries `libnccl.so.2`, and does not look in
-//! Python's wheels, which is where a machine with PyTorch has them. So it loads the driver alone.
+//! Python's wheels, which is where a machine with PyTorch has the libraries. So `cudarc` loads only the
+//! driver.
 
 #![allow(unsafe_code)]
 
@@ -21,10 +22,11 @@ use crate::error::{Result, error};
 /// Where to look for a library, and what to say if it is nowhere.
 pub(crate) struct LibrarySearch {
     pub name: &'static str,
-    /// Holds a path that is used in place of any search.
+    /// The environment variable whose path, if it is set, replaces the search.
     pub variable: &'static str,
-    /// In order of preference.
+    /// The library's file names, in order of preference.
     pub files: Vec<String>,
+    /// The Python package that has it.
     pub wheel: String,
 }
 
@@ -37,8 +39,9 @@ pub(crate) struct Library {
 }
 
 impl LibrarySearch {
-    /// What `accept` makes of the first library that it accepts: that of the variable, if it is set, else
-    /// those on the library path, else those in the wheels of the active Python.
+    /// Offers libraries to `accept` until it accepts one, and returns its result. If the variable is set,
+    /// only its library is tried. Otherwise those on the library path are, and then those in the active
+    /// Python's wheels.
     ///
     /// If `accept` fails, it must not have kept any of the library's functions.
     pub fn load<T>(&self, accept: impl Fn(&Library) -> Result<T>) -> Result<T> {
@@ -79,8 +82,8 @@ impl LibrarySearch {
         })
     }
 
-    /// For a bare name the loader gives its first find, or whatever is loaded under that soname. Only a
-    /// whole path reaches the others. Python is asked last, as that takes time.
+    /// The paths to try. A bare name yields only the loader's first find, or what is already loaded under
+    /// that soname, so whole paths follow. Python is asked last, as that takes time.
     fn candidates(&self) -> impl Iterator<Item = PathBuf> {
         let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let listed =

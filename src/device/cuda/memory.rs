@@ -12,15 +12,15 @@ use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result};
 use super::{Gpu, OrCannot, Stream};
 use crate::error::{ErrorKind, Result, error};
 
-/// Memory that is zeroed and freed in the order of the stream that it was made on. So whatever other
-/// stream uses it must first follow that one, and be followed by it before the memory is dropped.
+/// An allocation, which is zeroed and freed on the stream that it was made on. Another stream that uses it
+/// must first wait for that stream, and that stream must wait for the other before the memory is dropped.
 pub(crate) struct Memory {
     gpu: &'static Gpu,
     address: u64,
     pub(super) slice: CudaSlice<u8>,
 }
 
-/// Bytes on a GPU.
+/// A borrowed range of bytes on a GPU.
 #[derive(Clone, Copy)]
 pub(crate) struct GpuSlice<'a> {
     pub gpu: &'static Gpu,
@@ -111,14 +111,14 @@ impl Drop for Memory {
 }
 
 impl<'a> GpuSlice<'a> {
-    /// Some of the bytes, which must be there.
+    /// Some of the bytes. It panics if the range is out of bounds.
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { address: self.address + range.start as u64, len: range.len(), ..self }
     }
 
-    /// The stream of a user's slice that is not on the main one. Work on the slice must follow that
-    /// stream, and be followed by it.
+    /// The slice's own stream, if it is a user's slice on another stream than the main one. Work on the
+    /// slice must wait for that stream, which must then wait for the work.
     pub fn user_stream(self) -> Option<Stream<'a>> {
         match self.owner {
             Owner::User(stream) if stream != self.gpu.main_stream().raw => {

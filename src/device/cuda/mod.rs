@@ -1,7 +1,7 @@
 //! NVIDIA GPUs. The driver and the libraries are loaded when they are first needed.
 //!
-//! A *GPU* has one *main* stream, which orders all computing, copying and freeing. A *stream* is a
-//! stream together with what can be launched on it, and a *slice* is a range of a GPU's memory.
+//! Each [`Gpu`] has one *main* stream, which orders all computing, copying and freeing. Kernels and copies
+//! are methods of [`Stream`], and a [`GpuSlice`] is a borrowed range of a GPU's memory.
 
 pub(crate) mod cublas;
 pub(crate) mod driver;
@@ -33,13 +33,14 @@ pub(crate) use self::timing::TimingEvent;
 pub(super) use self::transfer::copy;
 use crate::error::Result;
 
-/// Asks until the answer is yes. The driver's own waits cannot be given up, and this one can.
+/// Calls `done` with the time waited, until it returns true or an error. Unlike the driver's own waits,
+/// this one can end when the job fails.
 pub(crate) fn poll(mut done: impl FnMut(Duration) -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !done(start.elapsed())? {
         match start.elapsed() {
             waited if waited < Duration::from_micros(200) => thread::yield_now(),
-            // Pauses grow with the wait, so they add a fixed small share to it.
+            // Each pause is a small share of the time waited, so a short wait is not made much longer.
             waited => thread::sleep((waited / 64).min(Duration::from_millis(5))),
         }
     }

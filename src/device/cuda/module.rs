@@ -20,7 +20,8 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
-    /// Compiles `program`, and looks up each of its kernels, since the driver loads one only then.
+    /// Compiles and loads `program`. It looks up each kernel at once, since the driver loads a kernel only
+    /// when it is looked up.
     pub fn load(gpu: &Gpu, program: &Program) -> Result<Self> {
         let image = program.compile(gpu.properties.architecture)?;
         gpu.bind()?;

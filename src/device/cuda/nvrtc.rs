@@ -46,8 +46,8 @@ impl Nvrtc {
                 // SAFETY: It writes two integers.
                 unsafe { (functions.nvrtcVersion)(&raw mut major, &raw mut minor) };
                 let path = library.path.clone();
-                // NVRTC asks for this by its bare name, which the loader does not find inside a wheel. If it
-                // is not here either, compiling says so.
+                // NVRTC loads its builtins by their bare name, which the loader does not find inside a
+                // wheel. So we load them first. If they are not here either, compiling reports that.
                 let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
                 let _ = Library::open("NVRTC", &builtins);
                 Ok(Nvrtc { path, version: [major, minor], functions })
@@ -85,7 +85,7 @@ impl Program {
         let (name, source) =
             (text(self.name), text(&[include_str!("prelude.cu"), self.source].concat()));
         let target = text(&format!("--gpu-architecture=sm_{architecture}"));
-        // With no fused multiply-add, kernels round as their twins on the CPU do.
+        // With no fused multiply-add, the kernels round exactly as those on the CPU do.
         let options = [target.as_ptr(), c"--std=c++17".as_ptr(), c"--fmad=false".as_ptr()];
         let checked = |status| if status == 0 { Ok(()) } else { Err(status) };
         let mut handle = ptr::null_mut();

@@ -11,7 +11,7 @@ using f64 = double;
 
 constexpr u32 BLOCK = 256, WARP = 32;
 
-// Shares the indices below `count` among all threads of the grid, neighbours to neighbours.
+// A grid-stride loop over the indices below `count`.
 #define FOR_EACH(i, count) \
     for (u64 i = (u64)blockIdx.x * BLOCK + threadIdx.x; i < (count); i += (u64)gridDim.x * BLOCK)
 
@@ -24,16 +24,18 @@ template <u32 N, class... T> __device__ bool start_packs(const T*... addresses) 
     return (((u64)addresses % sizeof(Pack<T, N>) == 0) && ...);
 }
 
-// The packs of each operand that a thread loads before it uses any. The memory is kept busy only while each
-// multiprocessor waits for some 32 KiB, and one pack of 16-bit floats for each of its threads is half of that.
+// The packs of each operand that a thread loads before it uses any. Full bandwidth needs about 32 KiB of
+// loads in flight on each multiprocessor, and one pack of 16-bit floats for each thread is only half of
+// that.
 constexpr u32 PACKS = 2;
 
-// A thread's K packs of one operand, in registers. They lie a warp's packs apart.
+// A thread's K packs of one operand, in registers. In memory they lie WARP packs apart, so a warp's loads coalesce.
 template <class T, u32 N, u32 K> struct Operand {
     Pack<T, N>* first;
     Pack<T, N> packs[K];
 
-    // Given the address of its first element instead, NVRTC forgets that a pack is aligned, and splits its store.
+    // This takes a pack's index. Given the address of the pack's first element, NVRTC would forget that it
+    // is aligned, and split its store.
     __device__ Operand(T* start, u64 index) : first((Pack<T, N>*)start + index) {
 #pragma unroll
         for (u32 k = 0; k < K; k++) packs[k] = first[k * WARP];
@@ -56,7 +58,7 @@ template <u32 N, u32 K, class F, class... T> __device__ __forceinline__ void app
     }
 }
 
-// The blocks that share some work, and which of them this is.
+// The number of blocks that share some work, and this block's index among them.
 struct BlockGroup {
     u64 block, blocks;
 };
@@ -88,7 +90,8 @@ template <class F, class... T> __device__ __forceinline__ void map(u64 n, F f, T
     map_in({blockIdx.x, gridDim.x}, n, f, operands...);
 }
 
-// Combines one value from each thread of a block, in a fixed order. All call it, and get the result.
+// A reduction over a block's threads, in a fixed order. Every thread must call it, and every thread gets
+// the result.
 template <class T, class Combine> __device__ T across_block(T value, Combine combine) {
     __shared__ T values[BLOCK];
     values[threadIdx.x] = value;
@@ -98,7 +101,7 @@ template <class T, class Combine> __device__ T across_block(T value, Combine com
     }
     __syncthreads();
     T result = values[0];
-    // The next call must not overwrite it before all have read it.
+    // The next call must not overwrite the result before all threads have read it.
     __syncthreads();
     return result;
 }

@@ -14,15 +14,16 @@ use super::{Gpu, GpuSlice, OrCannot, poll};
 use crate::device::{Element, View};
 use crate::error::{Result, ensure, error};
 
-/// Threads in a block, as the kernels' `BLOCK` has it.
+/// The threads in a block. It must equal `BLOCK` in `prelude.cu`.
 pub(super) const BLOCK: usize = 256;
 
 /// The `f32` elements in a kernel's `Pack`.
 pub(crate) const PACK: usize = 4;
 
-/// The packs that `map` gives a thread at a time, as the kernels' `PACKS` has it.
+/// The packs that `map` gives a thread at a time. It must equal `PACKS` in `prelude.cu`.
 const PACKS: usize = 2;
 
+/// A borrowed CUDA stream with its GPU. The library's kernels and copies are its methods.
 #[derive(Clone, Copy)]
 pub(crate) struct Stream<'a> {
     pub gpu: &'static Gpu,
@@ -39,17 +40,17 @@ pub(crate) enum Grid {
 }
 
 impl Stream<'_> {
-    /// An event that completes with all that this stream has been given so far.
+    /// An event that completes when the work queued on this stream so far has ended.
     pub fn record_event(self) -> Result<CudaEvent> {
         self.raw.record_event(None).or_cannot(format_args!("record an event on {}", self.gpu))
     }
 
-    /// Holds back what this stream is given from now on, until `event`.
+    /// Makes later work on this stream wait for `event`. The host does not wait.
     pub fn wait_event(self, event: &CudaEvent) -> Result<()> {
         self.raw.wait(event).or_cannot(format_args!("order the streams of {}", self.gpu))
     }
 
-    /// Holds back what this stream is given from now on, until all that `other` has been given.
+    /// Makes later work on this stream wait for the work queued on `other` so far. The host does not wait.
     pub fn wait_stream(self, other: Stream<'_>) -> Result<()> {
         self.wait_event(&other.record_event()?)
     }
@@ -59,12 +60,12 @@ impl Stream<'_> {
         let checks = self.gpu.checks();
         poll(|_| {
             let complete = event.try_is_complete().or_cannot(format_args!("wait for {}", self.gpu));
-            // Afterwards, because an abort completes events too.
+            // The job is checked after the event, because an abort completes events too.
             checks.iter().try_for_each(|check| check.job_status()).and(complete)
         })
     }
 
-    /// Blocks this thread until the stream is idle, and its results can be believed.
+    /// Blocks this thread until the stream is idle, and the ranks' collectives are known to have matched.
     pub fn synchronize(self) -> Result<()> {
         let (end, checks) = (self.record_event()?, self.gpu.checks());
         // The check runs while the GPU works, and has usually ended first.
@@ -84,7 +85,7 @@ impl Stream<'_> {
     pub fn address<T: Element>(self, view: View<'_>) -> Result<u64> {
         view.expect::<T>()?;
         let slice = self.operand(view)?;
-        // Its own stream could free it under the kernel.
+        // The user's stream could free the slice while the kernel runs.
         ensure!(
             slice.user_stream().is_none(),
             "{view} belong to another stream, so no kernel of the library takes them"
@@ -94,8 +95,8 @@ impl Stream<'_> {
 
     /// # Safety
     ///
-    /// `arguments` must match the kernel's parameters. All that it reaches through them must be
-    /// allocated, and be borrowed exclusively where it writes, until this stream has run it.
+    /// `arguments` must match the kernel's parameters. Until this stream has run the kernel, all memory
+    /// that it reaches through them must stay allocated, and what it writes must be borrowed exclusively.
     pub unsafe fn launch(self, kernel: &str, grid: Grid, arguments: &[&dyn Any]) -> Result<()> {
         let blocks = match grid {
             Grid::Threads(threads) => threads.div_ceil(BLOCK),

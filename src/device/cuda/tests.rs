@@ -20,9 +20,9 @@ fn the_real_nvrtc_compiles_every_kernel_and_the_real_cublas_loads() {
     assert_eq!(Cublas::get().unwrap().version[0], 13);
 }
 
-/// The instructions that start with `operation`, as `ld.global.nc.v4.f32` does with `ld.global`.
+/// A kernel's loads or stores: the PTX instructions with one prefix, such as `ld.global`.
 struct Accesses {
-    /// The bytes of each that moves a vector.
+    /// The bytes that each vector instruction moves.
     vectors: Vec<usize>,
     scalars: usize,
 }
@@ -70,7 +70,8 @@ fn the_real_nvrtc_gives_the_kernels_vector_loads_and_stores() {
             let Accesses { vectors, scalars } = accesses(code, operation);
             let alike = !vectors.is_empty() && vectors.iter().all(|&bytes| bytes == expected);
             assert!(alike, "{operation} in {name} moves {vectors:?} bytes");
-            // A single pack that the compiler has split tips this balance. These two have scalar work besides.
+            // If the compiler splits even one pack, scalar instructions outnumber vector ones. These two
+            // kernels also have scalar work of their own.
             if !["add_to_table", "cross_entropy"].contains(&name) {
                 assert!(scalars <= vectors.len(), "{name} has {scalars} scalar {operation}");
             }

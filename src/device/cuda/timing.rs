@@ -1,4 +1,4 @@
-//! Events that keep the time.
+//! CUDA events with timing enabled.
 
 #![allow(unsafe_code)]
 

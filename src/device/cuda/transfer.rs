@@ -20,7 +20,7 @@ pub(super) struct Uploads(VecDeque<Slot>);
 
 struct Slot {
     bytes: &'static mut [u8],
-    /// The end of the last copy from it.
+    /// Completes when the last upload from this slot has ended.
     read: Option<CudaEvent>,
 }
 
@@ -114,8 +114,8 @@ impl Stream<'_> {
         Ok(slots.pop_front().expect("there are slots"))
     }
 
-    /// Lends `f32` values to `read`, a piece at a time. On the main stream alone, whose order keeps a copy
-    /// that an error left behind from landing on a later piece.
+    /// Calls `read` with the `f32` values, a piece at a time. Only for the main stream: an error may leave
+    /// a copy queued, and only that stream's order keeps it from overwriting a later piece.
     pub(in crate::device) fn download_in_pieces(
         self,
         from: View<'_>,
@@ -150,7 +150,7 @@ impl Stream<'_> {
 
     pub fn download(self, to: &mut [u8], from: GpuSlice<'_>) -> Result<()> {
         assert_eq!(to.len(), from.len);
-        // The copy itself would wait too, but behind a stuck collective it could not give up.
+        // The copy would wait by itself, but that wait could not end if a collective is stuck and the job fails.
         self.synchronize()?;
         if to.is_empty() {
             return Ok(());

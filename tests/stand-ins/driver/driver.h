@@ -125,7 +125,7 @@ private:
     std::mutex mutex;
     std::condition_variable_any progressed;
     std::list<Task> tasks;
-    // What the host has asked about.
+    // The work that the host has queried or waited for, which is no longer held back.
     Clock wanted;
     std::vector<pollfd> watched;
     Microseconds next_wake = 0;

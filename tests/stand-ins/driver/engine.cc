@@ -1,4 +1,5 @@
-// The one thread that runs the work of all streams, as late and in as unkind an order as their clocks allow.
+// The one thread that runs the work of all streams. It runs work as late, and as far out of order, as the
+// vector clocks allow.
 #include <signal.h>
 #include <sys/eventfd.h>
 
@@ -18,7 +19,7 @@ void Driver::start_engine() {
 
 Clock Driver::enqueue(const char* call, int device, CUstream handle, Step step, const Clock& after) {
     Stream& target = stream(call, device, handle);
-    // A stream keeps its luck for dozens of operations, so that one can run far ahead of another.
+    // A stream keeps its random priority for dozens of operations, so that it can run far ahead of another.
     if (!target.delay || random_below(48) == 0) {
         target.priority = random_below(1000);
         target.delay = random_below(8) ? 500 + random_below(2000) : 10'000;

@@ -143,7 +143,7 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     if (!address) return CUDA_SUCCESS;
     Locked locked(driver);
     Allocation* allocation = &mark_freed(__func__, address, false);
-    // A stream of one's own implies its context, and cudarc relies on that when a slice is dropped.
+    // A stream other than the null stream implies its context, and cudarc relies on that when a slice is dropped.
     if (!stream) driver.require_current(__func__, allocation->device);
     driver.enqueue(__func__, allocation->device, stream, [=] {
         driver.access(pointer(address), allocation->end - address, Access::write);

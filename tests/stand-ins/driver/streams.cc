@@ -13,7 +13,8 @@ struct Event {
 
 static auto& events = *new Handles<CUevent, Event>;
 
-// Reusing the places of drained streams keeps clocks short. The count goes on, so that old clocks stay valid.
+// A new stream reuses a drained stream's index, which keeps vector clocks short. It continues that stream's
+// count of operations, so that old clocks stay valid.
 Stream& Driver::open_stream(int device, bool joins_null_stream) {
     size_t index = 0;
     while (index < streams.size() && !(streams[index]->destroyed && streams[index]->queue.empty())) index++;
@@ -146,7 +147,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-// It needs no context, and cudarc sets none for it.
+// This call needs no current context, and cudarc sets none for it.
 CUresult cuEventQuery(CUevent event) {
     if (!in_background()) log_call("cuEventQuery event=%p [query]", event);
     Locked locked(driver);

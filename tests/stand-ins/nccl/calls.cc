@@ -86,7 +86,7 @@ static ncclResult_t launch(ncclComm& comm, CUstream stream, std::vector<Call> ca
         finish_launch(comm);
         return ncclSuccess;
     }
-    // Polls bring it about early, which keeps tests fast. It also happens without them.
+    // Polling makes the launch happen sooner, which keeps tests fast. It also happens without polling.
     comm.polls_before_launch = random_below(3);
     runtime().spawn(now() + 2000, [&comm, serial] {
         if (comm.launch && comm.launches == serial) finish_launch(comm);

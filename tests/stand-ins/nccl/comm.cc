@@ -141,7 +141,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     log_call("ncclGetUniqueId");
     if (!id) return ncclInvalidArgument;
     id_prefix.copy(id->internal, id_prefix.size());
-    // All of it matters, so that an id which was cut short on its way finds no peers.
+    // Every byte of the id counts, so that an id which was truncated on its way finds no peers.
     size_t rest = sizeof id->internal - id_prefix.size();
     return getrandom(id->internal + id_prefix.size(), rest, 0) == ssize_t(rest) ? ncclSuccess : ncclSystemError;
 }
@@ -174,7 +174,7 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int colour, int key, ncclComm_t* o
     require_device(__func__, parent);
     if (parent.finalized) violation("%s: communicator %d was finalized", __func__, parent.serial);
     if (!out || colour < NCCL_SPLIT_NOCOLOR) violation("%s: no out-pointer, or a negative colour", __func__);
-    // A config of its own inherits nothing.
+    // A child that is given a config inherits nothing from its parent's.
     bool blocking = config ? check_config(__func__, *config) : parent.blocking;
     if (parent.state()) return parent.state();
 

@@ -9,7 +9,7 @@ namespace stand_in {
 
 using Bytes = std::string;
 
-// Each is a queue of its own, because NCCL orders none of them against another.
+// Each channel is a queue of its own, because NCCL does not order one channel against another.
 enum Channel : uint32_t { setup, collective, sent, receiving, channel_count };
 
 // What both sides must agree on for a message to be taken. The type and the reduction are left out, as NCCL never

@@ -19,7 +19,7 @@ static T combine(T x, T y, ncclRedOp_t op) {
     }
 }
 
-// `Stored` is rounded to after each hop.
+// The result of each hop is rounded to the type `Stored`.
 template <class Stored, class Computed = Stored>
 static void accumulate_as(char* total, const char* operand, size_t bytes, ncclRedOp_t op) {
     for (size_t offset = 0; offset < bytes; offset += sizeof(Stored)) {

@@ -1,4 +1,4 @@
-//! The kernels' speed, against that of a plain copy, which is as much as the memory gives.
+//! The kernels' bandwidth, compared with that of a plain copy, which is the most that the memory allows.
 
 use std::io::{self, Write};
 use std::time::Instant;
@@ -64,7 +64,7 @@ struct Bench {
     mesh: DeviceMesh,
     columns: usize,
     json: bool,
-    /// The first is the copy's.
+    /// The rates so far. The first is that of the plain copy.
     rates: Vec<Rate>,
 }
 
@@ -74,7 +74,7 @@ struct Rate {
 }
 
 impl Bench {
-    /// Times and prints a kernel, which reads and writes so many `bytes` for each element of an operand.
+    /// Times a kernel and prints its rate. `bytes` is what it reads and writes for each element of an operand.
     fn time<T>(
         &mut self,
         kernel: &'static str,
@@ -82,7 +82,7 @@ impl Bench {
         mut launch: impl FnMut() -> devicemesh::Result<T>,
     ) -> Result<()> {
         let device = self.mesh.device();
-        // Enough that a GPU's start, and the wait for its end, hardly count.
+        // Enough launches that the latency of the first, and the wait for the last, hardly count.
         let launches = if device.kind() == DeviceKind::Cpu { 2 } else { 8 };
         // The first launch allocates.
         launch()?;
@@ -125,7 +125,7 @@ impl Bench {
         let model = Hsdp::new(&self.mesh, units, HsdpConfig::default())?;
         model.backward(unit, |_, grads| grads.overwrite(param)?.0.copy_from(ones))?;
         model.zero_grad()?;
-        // It gets the same memory again, and leaves the ones in it.
+        // This backward writes nothing. It gets the same gradient buffer again, which still holds the ones.
         let backward = || model.backward(unit, |_, grads| grads.overwrite(param).map(drop));
         self.time("sum of squares", 4, || {
             backward()?;
