@@ -6,9 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::call::Call;
-use super::channel::{Channel, Members, Origin};
+use super::channel::Channel;
+use super::connect::connect;
+use super::members::{Members, Origin};
 use super::pending::Pending;
 use super::queue::Queue;
+use super::transport::Transport;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::world::World;
@@ -80,6 +83,20 @@ impl Group {
         purpose: &str,
         origin: Origin,
     ) -> Result<Self> {
+        Self::open_with(world, device, name, ranks, purpose, |members| {
+            connect(world, device, members, purpose, origin)
+        })
+    }
+
+    /// As [`open`](Self::open), with the transport that `connect` makes.
+    pub(super) fn open_with(
+        world: &World,
+        device: &Device,
+        name: String,
+        ranks: Vec<usize>,
+        purpose: &str,
+        connect: impl FnOnce(&Arc<Members>) -> Result<Option<Box<dyn Transport>>>,
+    ) -> Result<Self> {
         let (rank, size) = (world.rank(), world.size());
         let mut seen = HashSet::new();
         for &member in &ranks {
@@ -95,7 +112,7 @@ impl Group {
         let (link, journal) = (Arc::clone(world.link()), Arc::clone(world.journal()));
         let members =
             Arc::new(Members { name, ranks, me, timeout: world.timeout(), link, journal });
-        let queue = Queue::new(Channel::open(world, device, &members, purpose, origin)?, world);
+        let queue = Queue::new(Channel::new(world, &members, connect(&members)?), world);
         Ok(Self(Arc::new(Inner { members, device: device.clone(), queue, world: world.clone() })))
     }
 

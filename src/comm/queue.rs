@@ -11,8 +11,9 @@ use std::thread;
 use parking_lot::Mutex;
 
 use super::call::Call;
-use super::channel::{Caller, Channel};
+use super::channel::Channel;
 use super::pending::Outcome;
+use super::turn::Caller;
 use crate::error::{Error, Result};
 use crate::world::{InFlight, Link, World};
 

@@ -2,9 +2,12 @@
 //!
 //! With `DEVICEMESH_TEST_DEVICE=cuda` the groups are on GPUs, and so use NCCL.
 
-use super::{Call, Group, Kind, ModelTag, ReduceOp};
-use crate::device::{AsView, AsViewMut};
-use crate::error::{ErrorKind, Result};
+use super::connect::connect;
+use super::transport::Transport;
+use super::turn::Turn;
+use super::{Call, Group, Kind, ModelTag, Origin, ReduceOp};
+use crate::device::{AsView, AsViewMut, Device};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::world::{Carrier, World};
 
 const TAG: ModelTag = ModelTag {
@@ -108,4 +111,61 @@ fn mpi_compares_a_models_tag() {
     let output = mpirun.args(["mpi_compares_a_models_tag", "--nocapture"]).output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     assert_eq!(printed.matches("the difference is named").count(), 3, "{output:?}");
+}
+
+/// A real transport, which on rank 1 meets a `fault` in place of its second call.
+struct Failing {
+    real: Box<dyn Transport>,
+    calls: usize,
+    fault: fn() -> Error,
+}
+
+impl Transport for Failing {
+    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
+        self.calls += 1;
+        if (turn.rank(), self.calls) == (1, 2) {
+            Err((self.fault)())
+        } else {
+            self.real.run(turn, call)
+        }
+    }
+}
+
+/// On each of three ranks, the error of a started call that meets the `fault`. It also checks that the
+/// operands come back, and that later calls on any group repeat the error.
+fn errors_after(fault: fn() -> Error) -> Vec<Error> {
+    let run = |world: World| {
+        let failing = |members: &_| -> Result<Option<Box<dyn Transport>>> {
+            let real = connect(&world, &Device::CPU, members, "fail", Origin::Members)?.unwrap();
+            Ok(Some(Box::new(Failing { real, calls: 0, fault })))
+        };
+        let alone = Group::new(&world, "cpu", [world.rank()]).unwrap();
+        let group =
+            Group::open_with(&world, &Device::CPU, "g".into(), vec![0, 1, 2], "fail", failing)
+                .unwrap();
+        assert_eq!(sum_of_ones(&group, "", None), Ok(3.0));
+        // Or the fault could overtake a slow rank's first call.
+        world.meet(&[0, 1, 2], "go on", &()).unwrap();
+
+        let (operands, result) = group.start_all_reduce(vec![5, 6], ReduceOp::Sum).recover();
+        assert_eq!(operands, [5, 6]);
+        assert_eq!([group.barrier(), alone.barrier()], [result.clone(), result.clone()]);
+        result.unwrap_err()
+    };
+    [Carrier::Nearest, Carrier::Tcp]
+        .into_iter()
+        .flat_map(|carrier| World::on_threads_over(carrier, 3, run).unwrap())
+        .collect()
+}
+
+#[test]
+fn an_error_of_one_ranks_transport_reaches_all_ranks() {
+    let fault = || error!(System, "the cable is out");
+    assert_eq!(errors_after(fault), vec![fault(); 6]);
+}
+
+#[test]
+fn a_panic_in_one_ranks_transport_reaches_all_ranks() {
+    let expected = error!(RankFailed, "rank 1 panicked in a started collective").blaming(1);
+    assert_eq!(errors_after(|| panic!("a bug")), vec![expected; 6]);
 }

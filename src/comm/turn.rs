@@ -1,12 +1,12 @@
-//! One call on a CPU group while it is under way: how long it may wait, and the words for its failure.
+//! One call while it is under way: how long it may wait, and the words for its failure.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::ModelTag;
 use super::call::{Call, Signature};
-use super::channel::{Caller, Members};
 use super::faults::{self, Direction};
+use super::members::Members;
 use crate::error::{Error, Ranks, Result, error};
 use crate::world::LineId;
 
@@ -14,6 +14,15 @@ use crate::world::LineId;
 pub(super) const YIELDING: Duration = Duration::from_micros(500);
 /// How often a sleeper asks whether to [keep waiting](Turn::keep_waiting). Progress wakes it sooner.
 pub(super) const NAP: Duration = Duration::from_millis(50);
+
+/// Whether the thread that runs a call has its core to itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Caller {
+    /// The user's thread, which has nothing else to do until the call ends.
+    Blocked,
+    /// The queue's thread, which takes its time from the computation that it overlaps.
+    Background,
+}
 
 pub(super) struct Turn<'a> {
     pub members: &'a Members,
@@ -23,25 +32,32 @@ pub(super) struct Turn<'a> {
     pub caller: Caller,
     /// Of the group's last collective, which is this call unless that is a transfer.
     number: u64,
-    line: LineId,
+    /// Its entry in the journal, while it has one.
+    line: Option<LineId>,
 }
 
 impl<'a> Turn<'a> {
-    pub fn begin(
+    pub fn new(
         members: &'a Members,
         signature: Signature,
         &Call { unit, model, .. }: &Call<'a>,
         number: u64,
         caller: Caller,
     ) -> Self {
-        let (kind, journal) = (signature.kind, &members.journal);
-        let line =
-            journal.begin(kind.name(), kind.is_collective().then_some(number), unit, &members.name);
-        Self { members, signature, unit, model, caller, number, line }
+        Self { members, signature, unit, model, caller, number, line: None }
     }
 
-    pub fn finish(self) {
-        self.members.journal.finish(self.line);
+    /// Has `run` make the call, which the journal shows as open meanwhile. A call that fails stays open.
+    pub fn recorded(&mut self, run: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
+        let (kind, Members { journal, name, .. }) = (self.signature.kind, self.members);
+        let line = journal.begin(kind.name(), self.collective_number(), self.unit, name);
+        self.line = Some(line);
+        run(self).map(|()| journal.finish(line))
+    }
+
+    /// Only collectives are numbered.
+    pub fn collective_number(&self) -> Option<u64> {
+        self.signature.kind.is_collective().then_some(self.number)
     }
 
     pub fn rank(&self) -> usize {
@@ -57,7 +73,9 @@ impl<'a> Turn<'a> {
         let Members { link, timeout, .. } = self.members;
         link.check()?;
         let awaited = self.world_ranks(awaited);
-        self.members.journal.awaits(self.line, &awaited);
+        if let Some(line) = self.line {
+            self.members.journal.awaits(line, &awaited);
+        }
         if awaited.is_empty() || since.elapsed() < *timeout {
             return Ok(());
         }
@@ -119,10 +137,9 @@ impl<'a> Turn<'a> {
 
 impl fmt::Display for Turn<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let number = self.signature.kind.is_collective().then_some(self.number);
         f.write_str(&faults::describe(
             &self.signature.describe(self.unit),
-            number,
+            self.collective_number(),
             &self.members.name,
         ))
     }

@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use self::calls::{Communicator, Operands, Request};
 use super::call::{Call, Kind};
-use super::channel::Members;
 use super::header::{Encoded, Header};
+use super::members::Members;
 use super::reduce::reduce;
 use super::region::Target;
+use super::transport::Transport;
 use super::turn::{NAP, Turn};
 use crate::comm::ReduceOp;
 use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
@@ -37,7 +38,61 @@ impl Mpi {
         Ok(Self { communicator: Communicator::new(&members.ranks)?, pool: Pool::new(&Device::CPU) })
     }
 
-    pub fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
+    fn swap_headers(
+        &self,
+        turn: &Turn<'_>,
+        kind: Kind,
+        mine: &Encoded,
+        count: usize,
+        awaited: &[usize],
+    ) -> Result<Vec<Encoded>> {
+        let operands = Operands {
+            input: Some(Buffer::from_slice(&Device::CPU, mine)?),
+            output: Some(Buffer::zeros(&Device::CPU, DType::U8, count * mine.len())?),
+        };
+        let heard =
+            wait(turn, self.communicator.start(kind, mine.len(), operands)?, awaited)?.output;
+        heard.map_or(Ok(Vec::new()), |heard| Ok(heard.as_slice::<u8>()?.as_chunks().0.into()))
+    }
+
+    /// The send goes out whole at once, so that it does not depend on the receive.
+    fn transfer(
+        &self,
+        turn: &Turn<'_>,
+        call: &Call<'_>,
+        data: Operands,
+        [to, from]: [Option<usize>; 2],
+        awaited: &[usize],
+    ) -> Result<Operands> {
+        let [sent, wanted] = Header::halves(call);
+        let (send, receive) =
+            (Kind::Transfer { to, from: None }, Kind::Transfer { to: None, from });
+        let header = Header::Transfer { sends: Some(sent), receives: None }.encode();
+        let sending = |input| self.communicator.start(send, 0, Operands { input, output: None });
+        let requests =
+            [sending(Some(Buffer::from_slice(&Device::CPU, &header)?))?, sending(data.input)?];
+
+        let mut output = data.output;
+        if let Some(from) = from {
+            let heard = self.swap_headers(turn, receive, &header, 1, &[from])?;
+            if let Header::Transfer { sends: Some(offered), .. } = Header::decode(&heard[0])? {
+                turn.compare_transfer([from, turn.members.me], [offered, wanted])?;
+            }
+            output = wait(
+                turn,
+                self.communicator.start(receive, 0, Operands { input: None, output })?,
+                &[from],
+            )?
+            .output;
+        }
+        let [header, data] = requests;
+        wait(turn, header, awaited)?;
+        Ok(Operands { input: wait(turn, data, awaited)?.input, output })
+    }
+}
+
+impl Transport for Mpi {
+    fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
         let (me, size, kind) = (turn.members.me, turn.members.ranks.len(), call.kind);
         let longest = call.operands().map(|operand| operand.len()).max().unwrap_or(0);
         ensure!(
@@ -97,58 +152,6 @@ impl Mpi {
         }
         input.into_iter().chain(output).for_each(|buffer| self.pool.give_back(buffer));
         Ok(())
-    }
-
-    fn swap_headers(
-        &self,
-        turn: &Turn<'_>,
-        kind: Kind,
-        mine: &Encoded,
-        count: usize,
-        awaited: &[usize],
-    ) -> Result<Vec<Encoded>> {
-        let operands = Operands {
-            input: Some(Buffer::from_slice(&Device::CPU, mine)?),
-            output: Some(Buffer::zeros(&Device::CPU, DType::U8, count * mine.len())?),
-        };
-        let heard =
-            wait(turn, self.communicator.start(kind, mine.len(), operands)?, awaited)?.output;
-        heard.map_or(Ok(Vec::new()), |heard| Ok(heard.as_slice::<u8>()?.as_chunks().0.into()))
-    }
-
-    /// The send goes out whole at once, so that it does not depend on the receive.
-    fn transfer(
-        &self,
-        turn: &Turn<'_>,
-        call: &Call<'_>,
-        data: Operands,
-        [to, from]: [Option<usize>; 2],
-        awaited: &[usize],
-    ) -> Result<Operands> {
-        let [sent, wanted] = Header::halves(call);
-        let (send, receive) =
-            (Kind::Transfer { to, from: None }, Kind::Transfer { to: None, from });
-        let header = Header::Transfer { sends: Some(sent), receives: None }.encode();
-        let sending = |input| self.communicator.start(send, 0, Operands { input, output: None });
-        let requests =
-            [sending(Some(Buffer::from_slice(&Device::CPU, &header)?))?, sending(data.input)?];
-
-        let mut output = data.output;
-        if let Some(from) = from {
-            let heard = self.swap_headers(turn, receive, &header, 1, &[from])?;
-            if let Header::Transfer { sends: Some(offered), .. } = Header::decode(&heard[0])? {
-                turn.compare_transfer([from, turn.members.me], [offered, wanted])?;
-            }
-            output = wait(
-                turn,
-                self.communicator.start(receive, 0, Operands { input: None, output })?,
-                &[from],
-            )?
-            .output;
-        }
-        let [header, data] = requests;
-        wait(turn, header, awaited)?;
-        Ok(Operands { input: wait(turn, data, awaited)?.input, output })
     }
 }
 

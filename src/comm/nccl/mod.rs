@@ -33,8 +33,10 @@ pub(super) use self::placement::Seat;
 use self::watchdog::Watched;
 use self::workspace::Workspace;
 use super::call::{Call, Kind, Signature};
-use super::channel::Members;
 use super::fingerprints::{Fingerprints, GroupId, Half, Halves, LoggedCall, Mark};
+use super::members::Members;
+use super::transport::Transport;
+use super::turn::{Caller, Turn};
 use super::{Origin, ReduceOp};
 use crate::device::cuda::{Gpu, Stream};
 use crate::device::{DType, StampSource, View, ViewMut};
@@ -45,10 +47,8 @@ pub(super) struct Nccl {
     route: Route,
     workspace: Workspace,
     descriptions: Descriptions,
-    /// Of the work since [`begin`](Self::begin).
+    /// Of the work since [`begin_launch`](Self::begin_launch).
     claims: Claims,
-    /// The number of the next collective.
-    collectives: u64,
 }
 
 /// What never changes.
@@ -71,31 +71,27 @@ impl Nccl {
         let fabric = Fabric::of(world, gpu)?;
         let id = open_checks(world, &fabric.fingerprints, &members, purpose)?;
         let comm = fabric.communicator(world, &members, purpose, origin)?;
-        let route = Route { stream: fabric.stream_for_group()?, members, fabric, comm, id };
+        let route = Route {
+            stream: fabric.stream_for_group()?,
+            members: Arc::clone(&members),
+            fabric,
+            comm,
+            id,
+        };
         let mut nccl = Self {
             route,
             workspace: Workspace::default(),
             descriptions: Descriptions::default(),
             claims: Claims::default(),
-            collectives: 0,
         };
         // NCCL connects at the first collective, which should not be one that is meant to overlap.
-        nccl.run(Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None))?;
-        nccl.end()?.wait().map(|()| nccl)
+        let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
+        nccl.run(&Turn::new(&members, signature, &barrier, 0, Caller::Blocked), barrier)?;
+        nccl.fence()?.wait().map(|()| nccl)
     }
 
-    /// Orders the work that follows after all that the main stream has been given, and after `earlier`.
-    pub fn begin<'a>(&mut self, earlier: impl IntoIterator<Item = &'a Fence>) -> Result<()> {
-        let stream = self.route.stream();
-        for fence in earlier {
-            self.claims.calls.extend(&fence.claims.calls);
-            self.claims.user_streams.extend_from_slice(&fence.claims.user_streams);
-            stream.wait_event(&fence.event)?;
-        }
-        stream.wait_stream(stream.gpu.main_stream())
-    }
-
-    pub fn end(&mut self) -> Result<Fence> {
+    /// Ends the work since the last fence.
+    fn fence(&mut self) -> Result<Fence> {
         let (stream, fingerprints) =
             (self.route.stream(), Arc::clone(&self.route.fabric.fingerprints));
         let claims = mem::take(&mut self.claims);
@@ -107,17 +103,38 @@ impl Nccl {
             joined: OnceCell::new(),
         })
     }
+}
 
-    pub fn stamp_source(&self) -> StampSource {
+impl Transport for Nccl {
+    fn is_on_gpu(&self) -> bool {
+        true
+    }
+
+    fn begin_launch(&mut self, earlier: &mut dyn Iterator<Item = &Fence>) -> Result<()> {
+        let stream = self.route.stream();
+        for fence in earlier {
+            self.claims.calls.extend(&fence.claims.calls);
+            self.claims.user_streams.extend_from_slice(&fence.claims.user_streams);
+            stream.wait_event(&fence.event)?;
+        }
+        stream.wait_stream(stream.gpu.main_stream())
+    }
+
+    fn end_launch(&mut self) -> Result<Option<Fence>> {
+        self.fence().map(Some)
+    }
+
+    fn stamp_source(&self) -> StampSource {
         StampSource::Stream(self.route.stream().gpu, Arc::clone(&self.route.stream))
     }
 
-    pub fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
+    fn add(&mut self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
         self.route.stream().add(sum, term)
     }
 
-    pub fn run(&mut self, call: Call<'_>, signature: Signature) -> Result<()> {
-        let Self { route, workspace, descriptions, claims, collectives } = self;
+    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
+        let signature = turn.signature;
+        let Self { route, workspace, descriptions, claims } = self;
         let (stream, Members { ranks, me, .. }) = (route.stream(), &*route.members);
         let views = [call.input, call.output.as_ref().map(ViewMut::view)];
         let averaged = call.kind.op() == Some(ReduceOp::Avg);
@@ -165,7 +182,7 @@ impl Nccl {
 
         let name = CallName {
             description: descriptions.get(signature, call.unit),
-            number: call.kind.is_collective().then(|| mem::replace(collectives, *collectives + 1)),
+            number: turn.collective_number(),
             group: Arc::clone(&route.members),
         };
         let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };

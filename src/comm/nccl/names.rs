@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::comm::call::Signature;
-use crate::comm::channel::Members;
 use crate::comm::faults;
+use crate::comm::members::Members;
 
 /// The most descriptions that a group keeps. A program whose sizes always change would never reuse one.
 const MAX_KEPT: usize = 1 << 16;

@@ -20,8 +20,9 @@ use self::block::Block;
 use self::peer::{Handle, PeerArena};
 use self::wait::Waiter;
 use super::call::{Call, Kind, Signature};
-use super::channel::{Caller, Members};
-use super::turn::Turn;
+use super::members::Members;
+use super::transport::Transport;
+use super::turn::{Caller, Turn};
 use crate::device::arena::{Arena, anonymous_file};
 use crate::error::{Error, Result};
 use crate::world::World;
@@ -78,13 +79,14 @@ impl Shm {
         let mut shm = Self { block, arenas, roomy, step: 0 };
         // A member's files can be opened only while it keeps them, so none leaves until all have.
         let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
-        let turn = Turn::begin(members, signature, &barrier, 0, Caller::Blocked);
-        shm.run(&turn, barrier)?;
-        turn.finish();
+        Turn::new(members, signature, &barrier, 0, Caller::Blocked)
+            .recorded(|turn| shm.run(turn, barrier))?;
         Ok(shm)
     }
+}
 
-    pub fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
+impl Transport for Shm {
+    fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
         let waiter = Waiter { turn, block: &self.block, roomy: self.roomy };
         // A `tracing` subscriber is the user's code, and may panic.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match call.kind {

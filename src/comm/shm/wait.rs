@@ -5,8 +5,7 @@ use std::time::Instant;
 use std::{hint, thread};
 
 use super::block::Block;
-use crate::comm::channel::Caller;
-use crate::comm::turn::{NAP, Turn, YIELDING};
+use crate::comm::turn::{Caller, NAP, Turn, YIELDING};
 use crate::error::Result;
 
 /// A few microseconds: what a peer on another core needs to answer.

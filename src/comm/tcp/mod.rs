@@ -13,8 +13,10 @@ mod wires;
 use self::routes::Routes;
 use self::wires::Wires;
 use super::call::{Call, Kind};
-use super::channel::{Members, on_the_wire};
+use super::members::Members;
+use super::transport::Transport;
 use super::turn::Turn;
+use super::wire_type::on_the_wire;
 use crate::device::{DType, Device, Pool};
 use crate::error::Result;
 use crate::world::{Carrier, Network, World};
@@ -46,8 +48,10 @@ impl Tcp {
             widened: Pool::new(&Device::CPU),
         })
     }
+}
 
-    pub fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
+impl Transport for Tcp {
+    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
         let Self { wires, routes, transfers, scratch, widened } = self;
         if let Kind::Transfer { to, from } = call.kind {
             return transfers.run(wires, turn, call, to, from);

@@ -10,9 +10,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::switchboard::{Switchboard, Ticket};
-use crate::comm::channel::{Caller, Members};
 use crate::comm::header::{self, Encoded, Header};
-use crate::comm::turn::{NAP, Turn, YIELDING};
+use crate::comm::members::Members;
+use crate::comm::turn::{Caller, NAP, Turn, YIELDING};
 use crate::error::{Error, Result, error};
 use crate::net;
 use crate::world::{Network, Whereabouts, World};

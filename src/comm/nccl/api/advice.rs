@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::{INTERNAL_ERROR, SYSTEM_ERROR, UNHANDLED_CUDA_ERROR};
+use super::types::{INTERNAL_ERROR, SYSTEM_ERROR, UNHANDLED_CUDA_ERROR};
 use crate::comm::FreeShm;
 use crate::device::cuda::driver::{Driver, sharing};
 

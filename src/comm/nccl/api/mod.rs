@@ -12,7 +12,9 @@ use std::{fmt, ptr};
 use cudarc::driver::sys::CUstream;
 use once_cell::sync::Lazy;
 
-pub(super) use self::types::{ncclComm, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+pub(super) use self::types::{
+    IN_PROGRESS, SUCCESS, ncclComm, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId,
+};
 use crate::comm::ReduceOp;
 use crate::device::DType;
 use crate::device::cuda::driver::majors;
@@ -21,13 +23,6 @@ use crate::error::{Error, Result, error};
 
 /// 2.26 is the first that can order launches across communicators, but PyTorch saw its non-blocking mode hang.
 const OLDEST: Version = Version(22_700);
-
-// Statuses are plain integers, because a newer NCCL may return one that an enum lacks.
-pub(super) const SUCCESS: c_int = 0;
-const UNHANDLED_CUDA_ERROR: c_int = 1;
-const SYSTEM_ERROR: c_int = 2;
-const INTERNAL_ERROR: c_int = 3;
-pub(super) const IN_PROGRESS: c_int = 7;
 
 // Addresses on the GPU are `u64`s, which are passed as pointers are.
 functions! {

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 use std::process::Command;
 use std::{env, fs};
 
+use super::types::{INTERNAL_ERROR, SYSTEM_ERROR, UNHANDLED_CUDA_ERROR};
 use super::*;
 
 /// The folder `nvidia` of the wheels.

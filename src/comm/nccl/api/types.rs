@@ -5,7 +5,14 @@
 
 #![allow(non_camel_case_types)]
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
+
+// Statuses are plain integers, because a newer NCCL may return one that an enum lacks.
+pub(in crate::comm::nccl) const SUCCESS: c_int = 0;
+pub(super) const UNHANDLED_CUDA_ERROR: c_int = 1;
+pub(super) const SYSTEM_ERROR: c_int = 2;
+pub(super) const INTERNAL_ERROR: c_int = 3;
+pub(in crate::comm::nccl) const IN_PROGRESS: c_int = 7;
 
 /// Only NCCL knows what is inside.
 #[repr(C)]

@@ -1,0 +1,26 @@
+//! Who is in a group.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::world::{Journal, Link};
+
+/// Who is in a group, as its transport and its messages need to know.
+pub(super) struct Members {
+    pub name: String,
+    /// World ranks, in the group's order.
+    pub ranks: Vec<usize>,
+    /// This rank's place in `ranks`.
+    pub me: usize,
+    pub timeout: Duration,
+    pub link: Arc<Link>,
+    pub journal: Arc<Journal>,
+}
+
+/// Who takes part in making a group.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    Members,
+    /// All ranks of the job, each for its own group of one dimension.
+    World,
+}
