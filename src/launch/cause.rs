@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use super::event::{self, Event};
-use super::process::End;
+use super::end::End;
+use super::event::Event;
+use super::threads::spawn_source;
 use crate::error::error;
 use crate::net::Token;
 use crate::world::store::{Client, FIRST_CAUSE, LauncherStore, Server};
@@ -63,7 +64,7 @@ pub(super) fn watch(store: &Server, token: Option<Token>, events: Sender<Event>)
     let address = store.address();
     let mut client =
         Client::connect(&address.ip().to_string(), address.port(), token, Duration::ZERO)?;
-    event::spawn_source("reports", move || {
+    spawn_source("reports", move || {
         // This wait ends with the store at the latest.
         if client.get(FIRST_CAUSE, Duration::MAX).is_ok() {
             let _ = events.send(Event::Reported);

@@ -1,14 +1,11 @@
 //! What the supervisor waits for. Each source blocks on its own thread and sends to one channel,
 //! so nothing polls, and events arrive in the order in which they happened.
 
-use std::thread;
-
 use rustix::process::Signal;
 
 use super::cluster::FromHead;
-use super::process::End;
+use super::end::End;
 use super::stop::Stop;
-use crate::{Error, Result};
 
 pub(super) enum Event {
     Ended {
@@ -34,12 +31,5 @@ impl Event {
             )),
             other => other,
         }
-    }
-}
-
-pub(super) fn spawn_source(name: &str, source: impl FnOnce() + Send + 'static) -> Result<()> {
-    match thread::Builder::new().name(name.into()).spawn(source) {
-        Ok(_detached) => Ok(()),
-        Err(cause) => Err(Error::system(format_args!("start the launcher's {name} thread"), cause)),
     }
 }

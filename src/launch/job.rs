@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use super::{Exit, supervisor};
 use crate::comm::FreeShm;
 use crate::device::gpu_count;
 use crate::error::{ensure, error};
@@ -128,11 +127,11 @@ impl Job {
         Self { trace: Some(file.into()), ..self }
     }
 
-    /// Starts the ranks, and returns when none of them is left.
-    pub fn run(self) -> Exit {
-        let checked =
-            self.check().and_then(|()| self.check_shm()).and_then(|()| self.reserve_files());
-        checked.and_then(|()| supervisor::run(&self)).unwrap_or_else(Exit::from)
+    /// Fails if the job cannot be started as it is described. It also raises the limit on open files.
+    pub(super) fn prepare(&self) -> Result<()> {
+        self.check()?;
+        self.check_shm()?;
+        self.reserve_files()
     }
 
     fn check(&self) -> Result<()> {

@@ -6,6 +6,8 @@
 mod attempt;
 mod cause;
 mod cluster;
+mod crew;
+mod end;
 mod event;
 mod exit;
 mod job;
@@ -16,6 +18,7 @@ mod shift;
 mod signals;
 mod stop;
 mod supervisor;
+mod threads;
 
 use std::env;
 use std::io::{self, IsTerminal};
@@ -23,11 +26,9 @@ use std::io::{self, IsTerminal};
 pub use exit::Exit;
 pub use job::Job;
 
+use self::crew::TERMINAL;
 use crate::Error;
 use crate::world::{self, World};
-
-/// Is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
-const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
 
 /// Runs `main` on every rank, and starts the ranks first if no launcher has.
 ///

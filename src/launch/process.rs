@@ -1,18 +1,17 @@
 //! One rank's process, together with the children that it starts.
 
-use std::fmt;
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 
-use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
-use signal_hook::consts::SIGKILL;
+use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::event::{self, Event};
-use super::{parent_death, signals};
+use super::end::End;
+use super::event::Event;
+use super::parent_death;
+use super::threads::spawn_source;
 use crate::error::error;
 use crate::{Error, Result};
 
@@ -39,7 +38,7 @@ impl RankProcess {
         let process = Self(command.spawn().map_err(|cause| cannot_start(&command, &cause))?);
 
         let pid = Pid::from_child(&process.0);
-        event::spawn_source("waiter", move || {
+        spawn_source("waiter", move || {
             let _ = events.send(Event::Ended { rank, end: End::wait_for(pid) });
         })?;
         Ok(process)
@@ -69,41 +68,4 @@ fn cannot_start(command: &Command, cause: &io::Error) -> Error {
         _ => "",
     };
     error!(System, "cannot start {program:?}: {cause}{advice}")
-}
-
-/// How a process ended. Its text completes "rank 3 ...".
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum End {
-    Status(i32),
-    Signal(i32),
-    /// Someone else reaped it, as the kernel does for a parent that ignores SIGCHLD.
-    Unknown,
-}
-
-impl End {
-    pub const SUCCESS: Self = Self::Status(0);
-
-    fn wait_for(pid: Pid) -> Self {
-        let unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        let Ok(Some(status)) = retry_on_intr(|| waitid(WaitId::Pid(pid), unreaped)) else {
-            return Self::Unknown;
-        };
-        (status.exit_status().map(Self::Status))
-            .or(status.terminating_signal().map(Self::Signal))
-            .unwrap_or(Self::Unknown)
-    }
-}
-
-impl fmt::Display for End {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Status(status) => write!(f, "exited with status {status}"),
-            Self::Signal(SIGKILL) => f.write_str(
-                "was killed by SIGKILL (if nobody sent that, look for the out-of-memory killer in \
-                 `dmesg`)",
-            ),
-            Self::Signal(signal) => write!(f, "was killed by {}", signals::name(signal)),
-            Self::Unknown => f.write_str("ended with an unknown status (is SIGCHLD ignored?)"),
-        }
-    }
 }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::attempt::Crew;
 use super::cause::{self, Failure};
 use super::cluster::{Cluster, FromHead, ToHead};
+use super::crew::Crew;
+use super::end::End;
 use super::event::Event;
-use super::process::End;
 use super::stop::Stop;
 use crate::world::store::SAVES_ON_SIGTERM;
 use crate::{Error, ErrorKind, world};
@@ -137,7 +137,9 @@ impl<'a> Shift<'a> {
     }
 
     fn stop(&mut self, stop: Stop) {
-        stop.announce(self.cluster);
+        if let Some(cluster) = self.cluster {
+            cluster.announce(&stop);
+        }
         let is_ctrl_c = matches!(stop, Stop::Signal(Signal::INT, None));
         let had = |signal| matches!(self.stop, Some(Stop::Signal(first, _)) if first == signal);
         match stop {

@@ -11,8 +11,9 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
 
-use super::event::{self, Event};
+use super::event::Event;
 use super::stop::Stop;
+use super::threads::spawn_source;
 use crate::{Error, Result};
 
 /// Catches the signals until it is dropped.
@@ -29,7 +30,7 @@ impl Trap {
         let mut signals = Signals::new(&handlers.signals).map_err(refused)?;
         handlers.count_traps(1);
         let trap = Self { handle: signals.handle(), handlers };
-        event::spawn_source("signals", move || {
+        spawn_source("signals", move || {
             for signal in signals.forever().filter_map(Signal::from_named_raw) {
                 let _ = events.send(Event::Stop(Stop::Signal(signal, None)));
             }
@@ -80,9 +81,4 @@ fn in_mask(proc_status: &str, field: &str, signal: i32) -> bool {
     (proc_status.lines().find_map(|line| line.strip_prefix(field)))
         .and_then(|hex| u128::from_str_radix(hex.trim(), 16).ok())
         .is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
-}
-
-/// `SIGKILL` for 9.
-pub(super) fn name(signal: i32) -> String {
-    signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), String::from)
 }

@@ -2,8 +2,8 @@
 
 use rustix::process::Signal;
 
-use super::cluster::{Cluster, ToHead};
-use super::{Exit, signals};
+use super::Exit;
+use super::end::signal_name;
 use crate::error::{Error, error};
 
 pub(super) enum Stop {
@@ -17,16 +17,6 @@ pub(super) enum Stop {
 }
 
 impl Stop {
-    /// Tells the other launchers, who heed only the first.
-    pub fn announce(&self, cluster: Option<&Cluster>) {
-        let message = match self {
-            Self::Signal(signal, None) => ToHead::Signal(signal.as_raw()),
-            Self::ReaderLeft | Self::CannotGoOn(_) => ToHead::Quit(self.error()),
-            Self::Signal(_, Some(_)) | Self::Elsewhere(_) => return,
-        };
-        cluster.inspect(|cluster| cluster.tell(message));
-    }
-
     pub fn error(&self) -> Error {
         match self {
             Self::Signal(signal, host) => {
@@ -34,7 +24,7 @@ impl Stop {
                 error!(
                     Interrupted,
                     "the job was stopped by {}{place}",
-                    signals::name(signal.as_raw())
+                    signal_name(signal.as_raw())
                 )
             }
             Self::ReaderLeft => {

@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::attempt::Attempt;
 use super::cluster::{Card, Cluster, FromHead, ToHead};
+use super::crew::Crew;
 use super::event::Event;
 use super::shift::{Outcome, Shift};
 use super::signals::Trap;
@@ -11,7 +12,14 @@ use super::stop::Stop;
 use super::{Exit, Job};
 use crate::{Error, Result, world};
 
-pub(super) fn run(job: &Job) -> Result<Exit> {
+impl Job {
+    /// Starts the ranks, and returns when none of them is left.
+    pub fn run(self) -> Exit {
+        self.prepare().and_then(|()| supervise(&self)).unwrap_or_else(Exit::from)
+    }
+}
+
+fn supervise(job: &Job) -> Result<Exit> {
     let (sender, events) = mpsc::channel();
     let join = || {
         let Job { nodes, ranks, max_restarts, node_rank: node, .. } = *job;
@@ -44,7 +52,7 @@ impl Supervisor<'_> {
             if trap.is_none() {
                 trap = Some(Trap::set(self.sender.clone())?);
             }
-            let crew = attempt.start(self.job, &self.sender)?;
+            let crew = Crew::start(&attempt, self.job, &self.sender)?;
             let Outcome { stop, cause } = Shift::new(crew, self.cluster.as_ref()).run(&self.events);
             if let Some(stop) = stop {
                 return Ok(self.leave(stop, cause));
@@ -64,7 +72,7 @@ impl Supervisor<'_> {
 
     fn next_attempt(&self, restarts: usize) -> Result<Result<Attempt, Stop>> {
         if self.cluster.is_none() {
-            return Attempt::on_one_host(self.job, restarts).map(Ok);
+            return Attempt::on_one_host(self.job.ranks, restarts).map(Ok);
         }
         Ok(self.await_head(
             |said| if let FromHead::Start(attempt) = said { Some(attempt) } else { None },
@@ -92,7 +100,9 @@ impl Supervisor<'_> {
 
     /// `cause` is a failure that came before the stop.
     fn leave(&self, stop: Stop, cause: Option<Error>) -> Exit {
-        stop.announce(self.cluster.as_ref());
+        if let Some(cluster) = &self.cluster {
+            cluster.announce(&stop);
+        }
         stop.exit(cause)
     }
 }

@@ -13,6 +13,7 @@ use self::head::Head;
 use self::wire::Line;
 pub(super) use self::wire::{Card, FromHead, ToHead};
 use super::event::Event;
+use super::stop::Stop;
 use crate::error::{Result, error};
 use crate::net::{self, Label, Reach, Token};
 use crate::world;
@@ -69,6 +70,15 @@ impl Cluster {
         })?;
         line.say(&ToHead::Join(card));
         Ok(Self { line, _head: head })
+    }
+
+    /// Tells the other launchers of a stop that began here. They heed only the first.
+    pub fn announce(&self, stop: &Stop) {
+        match stop {
+            Stop::Signal(signal, None) => self.tell(ToHead::Signal(signal.as_raw())),
+            Stop::ReaderLeft | Stop::CannotGoOn(_) => self.tell(ToHead::Quit(stop.error())),
+            Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) => {}
+        }
     }
 
     pub fn tell(&self, message: ToHead) {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::launch::attempt::Attempt;
-use crate::launch::event::spawn_source;
+use crate::launch::threads::spawn_source;
 use crate::net::{self, frame};
 
 /// How a launcher was started.
@@ -125,7 +125,7 @@ fn damaged_messages_cause_no_panic_and_take_little_memory() {
     let card = Card { host: "b".into(), node: Some(1), nodes: 2, ranks: 4, max_restarts: 0 };
     let cause = crate::error::error!(Timeout, "late");
     net::fuzz::messages(&[ToHead::Join(card), ToHead::Done(Err(cause.clone()))].map(Some));
-    let attempt = Attempt::on_one_host(&crate::launch::Job::new("true"), 0).unwrap();
+    let attempt = Attempt::on_one_host(1, 0).unwrap();
     net::fuzz::messages(
         &[
             FromHead::Start(Attempt { token: crate::launch::attempt::Drawn(None), ..attempt }),

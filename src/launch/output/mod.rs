@@ -18,8 +18,9 @@ use rustix::io::retry_on_intr;
 
 use self::console::{Console, Origin, Stream};
 use self::source::Source;
-use super::event::{self, Event};
+use super::event::Event;
 use super::stop::Stop;
+use super::threads::spawn_source;
 use crate::{Error, Result};
 
 /// How long pipes may stay open after the ranks have been killed. Only a child that left its rank's
@@ -68,7 +69,7 @@ impl Relay {
 
     pub fn start(mut self, events: Sender<Event>) -> Result<RelayHandle> {
         let (ranks_ended, handle) = pipe()?;
-        event::spawn_source("output", move || {
+        spawn_source("output", move || {
             if let Err(stop) = self.relay(&ranks_ended) {
                 let _ = events.send(Event::Stop(stop));
             }

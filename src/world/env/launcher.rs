@@ -2,10 +2,17 @@
 
 use std::fmt;
 
-use super::{MAX_RANKS, SUPERVISED, number, setting, slurm, token, variable};
+use super::slurm;
+use super::variables::{number, setting, token, variable};
 use crate::error::{Error, Result, error};
 use crate::hash::stable_hash;
 use crate::net::{self, Reach, Token};
+
+/// Set by our own launcher, to the address of the store in which it wants to hear of a failure.
+pub(crate) const SUPERVISED: &str = "DEVICEMESH_SUPERVISED";
+
+/// The largest job that a rank agrees to join.
+pub(crate) const MAX_RANKS: usize = 16_384;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::world) enum Launcher {

@@ -2,20 +2,15 @@
 
 mod launcher;
 mod slurm;
+mod variables;
 
-use std::env;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub(super) use self::launcher::{Launcher, Placement, Rendezvous};
+pub(crate) use self::launcher::{MAX_RANKS, SUPERVISED};
+use self::variables::variable;
+pub(crate) use self::variables::{setting, token};
 use crate::error::{Result, error};
-use crate::net::TOKEN;
-
-/// Set by our own launcher, to the address of the store in which it wants to hear of a failure.
-pub(crate) const SUPERVISED: &str = "DEVICEMESH_SUPERVISED";
-
-/// The largest job that a rank agrees to join.
-pub(crate) const MAX_RANKS: usize = 16_384;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -75,11 +70,6 @@ pub(crate) fn describe_launcher() -> Result<String> {
     Ok(format!("{launcher}: rank {rank} of {size}{here}; timeout {timeout:?}"))
 }
 
-/// The text of the token, if the user or our launcher has set one.
-pub(crate) fn token() -> Option<String> {
-    setting(TOKEN)
-}
-
 pub(crate) fn timeout() -> Result<Duration> {
     let Some(text) = variable("DEVICEMESH_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
     match text.trim().parse::<f64>() {
@@ -90,28 +80,5 @@ pub(crate) fn timeout() -> Result<Duration> {
             Environment,
             "DEVICEMESH_TIMEOUT is {text:?}, but it must be a positive number of seconds"
         )),
-    }
-}
-
-fn variable(name: &str) -> Option<String> {
-    env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-}
-
-/// One that is empty counts as not set.
-pub(crate) fn setting(name: &str) -> Option<String> {
-    variable(name).filter(|value| !value.is_empty())
-}
-
-fn number(name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
-    let Some(text) = variable(name) else { return Ok(None) };
-    match text.trim().parse() {
-        Ok(value) if range.contains(&value) => Ok(Some(value)),
-        _ => {
-            let (low, high) = range.into_inner();
-            Err(error!(
-                Environment,
-                "{name} is {text:?}, but it must be a whole number from {low} to {high}"
-            ))
-        }
     }
 }

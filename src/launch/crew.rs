@@ -1,0 +1,109 @@
+//! Starting this host's ranks, with the variables that torchrun would set.
+
+use std::net::SocketAddr;
+use std::process::Command;
+use std::sync::mpsc::Sender;
+use std::{env, path};
+
+use super::attempt::Attempt;
+use super::event::Event;
+use super::output::{Relay, RelayHandle};
+use super::process::RankProcess;
+use super::{Job, cause};
+use crate::device::SHARE_GPU;
+use crate::error::Result;
+use crate::net::{self, Reach, TOKEN};
+use crate::trace::{TRACE, replace_trace};
+use crate::world::SUPERVISED;
+use crate::world::store::Server;
+
+/// Is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
+pub(super) const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
+
+/// Set unless the user has.
+const DEFAULTS: [(&str, &str); 2] = [
+    // Otherwise the math libraries of every rank would each claim every core.
+    ("OMP_NUM_THREADS", "1"),
+    ("RAYON_NUM_THREADS", "1"),
+];
+
+/// These leave NCCL nothing but sockets on loopback, and little of the GPU.
+const ON_ONE_GPU: [(&str, &str); 10] = [
+    (SHARE_GPU, "1"),
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_NET", "Socket"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_P2P_DISABLE", "1"),
+    ("NCCL_SHM_DISABLE", "1"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_MNNVL_ENABLE", "0"),
+    ("NCCL_RAS_ENABLE", "0"),
+    ("NCCL_MAX_CTAS", "2"),
+];
+
+/// The ranks that an attempt has started.
+pub(super) struct Crew {
+    pub ranks: Vec<RankProcess>,
+    /// Where they report. It is new, so that they read nothing of the attempt before.
+    pub store: Server,
+    pub relay: RelayHandle,
+}
+
+impl Crew {
+    pub fn start(attempt: &Attempt, job: &Job, events: &Sender<Event>) -> Result<Self> {
+        let token = attempt.token.in_effect();
+        let host = if attempt.port.is_some() { &job.host } else { net::on_loopback(&job.host) };
+        let store = match attempt.port {
+            Some(_) => Server::bind("127.0.0.1", 0, Reach::ThisHost, token)?,
+            None => Server::bind(host, job.port, Reach::ThisHost, token)?,
+        };
+        cause::watch(&store, token, events.clone())?;
+        // A job that fails before it has joined must not leave an older trace as its own.
+        if let Some(file) = job.trace.as_ref().filter(|_| attempt.node == 0) {
+            replace_trace(file, "")?;
+        }
+        let logs =
+            job.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{}", attempt.restarts)));
+        let (mut relay, mut ranks) = (Relay::new(logs), Vec::new());
+        for (local, rank) in (0..job.ranks).zip(attempt.first_rank..) {
+            let shown = job.shown.as_ref().is_none_or(|shown| shown.contains(&local));
+            let mut command = command(attempt, job, local, host, store.address());
+            command.env(TERMINAL, if shown && relay.draws_status() { "1" } else { "0" });
+            ranks.push(RankProcess::start(rank, command, relay.add(rank, shown)?, events.clone())?);
+        }
+        Ok(Self { ranks, store, relay: relay.start(events.clone())? })
+    }
+}
+
+fn command(attempt: &Attempt, job: &Job, local: usize, host: &str, reports: SocketAddr) -> Command {
+    let rank = attempt.first_rank + local;
+    let numbers = [
+        ("RANK", rank),
+        ("LOCAL_RANK", local),
+        ("ROLE_RANK", rank),
+        ("GROUP_RANK", attempt.node),
+        ("WORLD_SIZE", attempt.world_size),
+        ("LOCAL_WORLD_SIZE", job.ranks),
+        ("ROLE_WORLD_SIZE", attempt.world_size),
+        ("GROUP_WORLD_SIZE", job.nodes),
+        ("MASTER_PORT", attempt.port.unwrap_or(reports.port()).into()),
+        ("TORCHELASTIC_RESTART_COUNT", attempt.restarts),
+        ("TORCHELASTIC_MAX_RESTARTS", job.max_restarts),
+    ];
+    let mut command = Command::new(&job.program);
+    command.args(&job.args).envs(numbers.map(|(name, n)| (name, n.to_string()))).envs([
+        ("ROLE_NAME", "default"),
+        ("MASTER_ADDR", host),
+        ("TORCHELASTIC_RUN_ID", &job.id),
+        ("TORCHELASTIC_USE_AGENT_STORE", "True"),
+        (SUPERVISED, &reports.to_string()),
+    ]);
+    command.envs(job.trace.iter().flat_map(path::absolute).map(|file| (TRACE, file)));
+    command.envs(attempt.token.0.iter().map(|token| (TOKEN, token)));
+    command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
+    if job.share_gpu {
+        // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
+        command.envs(ON_ONE_GPU).env("NCCL_HOSTID", format!("devicemesh-{rank}"));
+    }
+    command
+}
