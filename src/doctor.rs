@@ -4,7 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use crate::error::{Error, Result, error};
-use crate::world::hotline;
+use crate::world::debug_socket;
 
 /// One line of the report.
 struct Finding {
@@ -45,7 +45,7 @@ pub fn timeout_or(otherwise: Duration) -> Result<Duration> {
 
 /// Where the ranks of this host's jobs are, or those of the job that has the process `pid`.
 pub fn examine_jobs(pid: Option<u32>) -> (String, Result<()>) {
-    let mut jobs = match hotline::running_jobs() {
+    let mut jobs = match debug_socket::running_jobs() {
         Ok(jobs) => jobs,
         Err(cause) => return (String::new(), Err(Error::system("list the running jobs", cause))),
     };
@@ -53,7 +53,7 @@ pub fn examine_jobs(pid: Option<u32>) -> (String, Result<()>) {
     let report = |ranks: &Vec<(u32, String)>| {
         let pids = Vec::from_iter(ranks.iter().map(|(pid, _)| pid.to_string())).join(" ");
         // Any rank can ask for all, but the first few may be the ones that are stopped.
-        let answer = ranks.iter().find_map(|(_, name)| hotline::call(name).ok());
+        let answer = ranks.iter().find_map(|(_, name)| debug_socket::call(name).ok());
         let answer = answer.unwrap_or("none of them answers; ask on another host".into());
         format!("the job of the processes {pids}:\n  {answer}\n")
     };

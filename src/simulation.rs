@@ -176,7 +176,7 @@ impl Simulated {
 
     fn await_blame_of(&mut self, stray: usize) -> io::Result<()> {
         for (rank, connection) in self.ranks.iter().zip(&mut self.connections.ranks) {
-            connection.answer_roll_call(|question| rank.logs.answer(question))?;
+            connection.answer_status_poll(|question| rank.logs.answer(question))?;
         }
         for connection in &mut self.connections.ranks {
             let cause = connection.await_failure()?;

@@ -3,7 +3,7 @@
 use crate::comm::fingerprints::Fingerprints;
 use crate::error::Result;
 use crate::trace::Tracer;
-use crate::world::{Carrier, World};
+use crate::world::{CpuBackend, World};
 
 impl World {
     /// The job of this process, as its launcher's variables describe it. The first call joins it,
@@ -21,17 +21,20 @@ impl World {
     /// # Ok::<(), devicemesh::Error>(())
     /// ```
     pub fn on_threads<T: Send>(size: usize, main: impl Fn(Self) -> T + Sync) -> Result<Vec<T>> {
-        let carrier =
-            if Carrier::from_env()? == Carrier::Tcp { Carrier::Tcp } else { Carrier::Nearest };
-        Self::on_threads_over(carrier, size, main)
+        let backend = if CpuBackend::from_env()? == CpuBackend::Tcp {
+            CpuBackend::Tcp
+        } else {
+            CpuBackend::Nearest
+        };
+        Self::on_threads_over(backend, size, main)
     }
 
     /// As [`on_threads`](Self::on_threads), whatever transport the environment asks for.
     pub(crate) fn on_threads_over<T: Send>(
-        carrier: Carrier,
+        backend: CpuBackend,
         size: usize,
         main: impl Fn(Self) -> T + Sync,
     ) -> Result<Vec<T>> {
-        Self::of_threads(&[Fingerprints::service], carrier, size, main)
+        Self::of_threads(&[Fingerprints::service], backend, size, main)
     }
 }

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use super::active_call::{ActiveCall, Caller};
 use super::call::Call;
 use super::members::Members;
 #[cfg(feature = "cuda")]
 use super::pending::Outcome;
 use super::transport::Transport;
-use super::turn::{Caller, Turn};
-use super::wire_type::on_the_wire;
+use super::wire_type::with_wire_type;
 use crate::device::{Device, Pool, Stamp, StampSource, View, ViewMut, kernels};
 use crate::error::Result;
-use crate::trace::{Label, Span, Tracer};
+use crate::trace::{Span, SpanInfo, Tracer};
 use crate::world::World;
 
 /// Runs a group's calls, one at a time.
@@ -48,8 +48,8 @@ impl Channel {
     }
 
     pub fn run(&mut self, mut call: Call<'_>) -> Result<()> {
-        let Members { name, ranks, me, link, .. } = &*self.members;
-        link.check()?;
+        let Members { name, ranks, me, client, .. } = &*self.members;
+        client.check()?;
         let signature = call.check(*me, ranks.len())?;
         self.calls += 1;
         let span = tracing::debug_span!(
@@ -61,7 +61,7 @@ impl Channel {
             unit = call.unit,
             bytes = call.bytes(),
         );
-        let label = || Label {
+        let info = || SpanInfo {
             category: "collective",
             name: call.kind.name().into(),
             track: Some((Arc::as_ptr(&self.members).addr(), name.clone())),
@@ -70,7 +70,7 @@ impl Channel {
                 "bytes": call.bytes(), "blocking": self.caller == Caller::Blocked,
             }),
         };
-        let _span = Span::enter(self.tracer.as_deref(), span, || self.stamps.now(), label);
+        let _span = Span::enter(self.tracer.as_deref(), span, || self.stamps.now(), info);
 
         let Some(transport) = &mut self.transport else {
             return call
@@ -79,15 +79,16 @@ impl Channel {
                 .map_or(Ok(()), |(to, from)| kernels::copy(to, from));
         };
         let number = self.collectives + u64::from(call.kind.is_collective());
-        let mut turn = Turn::new(&self.members, signature, &call, number, self.caller);
+        let mut active = ActiveCall::new(&self.members, signature, &call, number, self.caller);
         if transport.is_on_gpu() {
-            transport.run(&turn, call)?;
+            transport.run(&active, call)?;
         } else {
             call.operands().try_for_each(|operand| operand.host_bytes().map(drop))?;
-            turn.recorded(|turn| {
-                on_the_wire(call, &mut self.narrowed, |call| transport.run(turn, call))
-            })
-            .map_err(|cause| link.fail(cause))?;
+            active
+                .recorded(|active| {
+                    with_wire_type(call, &mut self.narrowed, |call| transport.run(active, call))
+                })
+                .map_err(|cause| client.fail(cause))?;
         }
         // A call that was refused has no number.
         self.collectives = number;

@@ -10,16 +10,16 @@ impl World {
     pub fn best_device(&self) -> Result<DeviceKind> {
         #[cfg(feature = "cuda")]
         {
-            use super::nccl::Seat;
+            use super::nccl::GpuClaim;
             let warn = |cause: &crate::Error| {
                 if crate::device::gpu_count().is_ok() {
                     tracing::warn!(%cause, "choosing the CPU, although this host has GPUs");
                 }
             };
-            let mine = Seat::find(self.local_rank()).inspect_err(warn).ok();
-            let all_have_one = |seats: Vec<Option<Seat>>| {
-                let seats: Option<Vec<_>> = seats.into_iter().collect();
-                seats.is_some_and(|seats| Seat::check((0..).zip(seats)).is_ok())
+            let mine = GpuClaim::find(self.local_rank()).inspect_err(warn).ok();
+            let all_have_one = |claims: Vec<Option<GpuClaim>>| {
+                let claims: Option<Vec<_>> = claims.into_iter().collect();
+                claims.is_some_and(|claims| GpuClaim::check((0..).zip(claims)).is_ok())
             };
             let everyone = Vec::from_iter(0..self.size());
             if self.decide(&everyone, "choose a device", &mine, all_have_one)? {

@@ -13,7 +13,7 @@ use super::tcp::Tcp;
 use super::transport::Transport;
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::world::{Carrier, World};
+use crate::world::{CpuBackend, World};
 
 /// Meets the other members, who must all come for the same `purpose`. A CPU group of one needs no transport.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
@@ -44,13 +44,13 @@ pub(super) fn connect(
     let on_one_host = !world.spans_hosts(&members.ranks);
     Ok(Some(match world.network() {
         None => Box::new(Shm::connect(world, members, purpose)?),
-        Some(network) => match network.carrier {
-            Carrier::Nearest if on_one_host => Box::new(Shm::connect(world, members, purpose)?),
-            Carrier::Nearest | Carrier::Tcp => {
+        Some(network) => match network.backend {
+            CpuBackend::Nearest if on_one_host => Box::new(Shm::connect(world, members, purpose)?),
+            CpuBackend::Nearest | CpuBackend::Tcp => {
                 Box::new(Tcp::connect(world, network, members, purpose)?)
             }
             #[cfg(feature = "mpi")]
-            Carrier::Mpi => Box::new(Mpi::connect(world, members, purpose)?),
+            CpuBackend::Mpi => Box::new(Mpi::connect(world, members, purpose)?),
         },
     }))
 }

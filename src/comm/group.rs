@@ -109,9 +109,9 @@ impl Group {
         let me = ranks.iter().position(|&member| member == rank).ok_or_else(|| {
             error!(Invalid, "rank {rank} cannot {purpose}: a group is made by its members alone")
         })?;
-        let (link, journal) = (Arc::clone(world.link()), Arc::clone(world.journal()));
+        let (client, recorder) = (Arc::clone(world.client()), Arc::clone(world.recorder()));
         let members =
-            Arc::new(Members { name, ranks, me, timeout: world.timeout(), link, journal });
+            Arc::new(Members { name, ranks, me, timeout: world.timeout(), client, recorder });
         let queue = Queue::new(Channel::new(world, &members, connect(&members)?), world);
         Ok(Self(Arc::new(Inner { members, device: device.clone(), queue, world: world.clone() })))
     }

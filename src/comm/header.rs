@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::ModelTag;
+use super::active_call::ActiveCall;
 use super::call::{Call, Signature};
-use super::turn::Turn;
 use crate::device::ViewMut;
 use crate::error::{Result, error};
 use crate::hash::stable_hash;
 
 /// The bytes of a unit's name that are kept for messages.
-const LABEL: usize = 96;
+const UNIT_NAME: usize = 96;
 
 /// A header's size is fixed, and the data's follows from the receiver's own call. So nothing that a peer
 /// says is ever taken as a length.
@@ -22,7 +22,7 @@ pub(super) enum Header {
     Collective {
         signature: Signature,
         unit: u64,
-        label: String,
+        unit_name: String,
         model: Option<ModelTag>,
     },
     /// The halves of a transfer that concern the member who gets this.
@@ -33,12 +33,12 @@ pub(super) enum Header {
 }
 
 impl Header {
-    pub fn of_collective(Turn { signature, unit, model, .. }: &Turn<'_>) -> Self {
-        let label = unit[..unit.floor_char_boundary(LABEL)].into();
+    pub fn of_collective(ActiveCall { signature, unit, model, .. }: &ActiveCall<'_>) -> Self {
+        let unit_name = unit[..unit.floor_char_boundary(UNIT_NAME)].into();
         Self::Collective {
             signature: *signature,
             unit: stable_hash(unit.as_bytes()),
-            label,
+            unit_name,
             model: *model,
         }
     }
@@ -61,15 +61,15 @@ impl Header {
     }
 
     /// Fails unless the headers of all members are the same.
-    pub fn compare(turn: &Turn<'_>, all: &[Encoded]) -> Result<()> {
+    pub fn compare(active: &ActiveCall<'_>, all: &[Encoded]) -> Result<()> {
         let describe = |bytes| match Self::decode(bytes) {
-            Ok(Self::Collective { signature, label, model, .. }) => {
-                (signature.describe(&label), model)
+            Ok(Self::Collective { signature, unit_name, model, .. }) => {
+                (signature.describe(&unit_name), model)
             }
             _ => ("something else".into(), None),
         };
         let same = all.iter().all(|header| *header == all[0]);
-        if same { Ok(()) } else { Err(turn.mismatch(all.iter().map(describe))) }
+        if same { Ok(()) } else { Err(active.mismatch(all.iter().map(describe))) }
     }
 }
 
@@ -82,7 +82,7 @@ fn the_longest_header_fits() {
     let header = Header::Collective {
         signature,
         unit: u64::MAX,
-        label: "x".repeat(LABEL),
+        unit_name: "x".repeat(UNIT_NAME),
         model: Some(ModelTag::LONGEST),
     };
     assert_eq!(Header::decode(&header.encode()), Ok(header));
@@ -96,7 +96,7 @@ fn a_damaged_header_causes_no_panic_and_takes_little_memory() {
         Header::Collective {
             signature,
             unit: 7,
-            label: "layers.3".into(),
+            unit_name: "layers.3".into(),
             model: Some(ModelTag::default()),
         },
         Header::Transfer { sends: Some(signature), receives: Some(signature) },
@@ -105,8 +105,8 @@ fn a_damaged_header_causes_no_panic_and_takes_little_memory() {
         seeds.map(|seed| postcard::to_stdvec(&seed).unwrap()).into(),
         |bytes| match Header::decode(&std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)))
         {
-            Ok(Header::Collective { signature, label, .. }) => {
-                !signature.describe(&label).is_empty()
+            Ok(Header::Collective { signature, unit_name, .. }) => {
+                !signature.describe(&unit_name).is_empty()
             }
             other => other.is_ok(),
         },

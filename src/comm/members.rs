@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::world::{Journal, Link};
+use crate::world::{CoordinatorClient, FlightRecorder};
 
 /// Who is in a group, as its transport and its messages need to know.
 pub(super) struct Members {
@@ -13,8 +13,8 @@ pub(super) struct Members {
     /// This rank's place in `ranks`.
     pub me: usize,
     pub timeout: Duration,
-    pub link: Arc<Link>,
-    pub journal: Arc<Journal>,
+    pub client: Arc<CoordinatorClient>,
+    pub recorder: Arc<FlightRecorder>,
 }
 
 /// Who takes part in making a group.

@@ -4,6 +4,7 @@
 //! the group's *channel*: at once if it blocks, or from the group's *queue* if it was started, in
 //! which case a [`Pending`] value holds its operands. The channel hands calls to a *transport*.
 
+mod active_call;
 mod blocking;
 mod call;
 mod channel;
@@ -31,7 +32,6 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 mod transport;
-mod turn;
 mod wire_type;
 
 pub(crate) use self::call::{Call, Kind};

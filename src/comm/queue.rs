@@ -10,18 +10,18 @@ use std::thread;
 
 use parking_lot::Mutex;
 
+use super::active_call::Caller;
 use super::call::Call;
 use super::channel::Channel;
 use super::pending::Outcome;
-use super::turn::Caller;
 use crate::error::{Error, Result};
-use crate::world::{InFlight, Link, World};
+use crate::world::{CoordinatorClient, InFlight, World};
 
 type Job = Box<dyn FnOnce(&mut Channel) + Send>;
 
 pub(super) struct Queue {
     channel: Arc<Mutex<Channel>>,
-    link: Arc<Link>,
+    client: Arc<CoordinatorClient>,
     in_flight: Arc<InFlight>,
     backlog: Mutex<Backlog>,
     #[cfg(feature = "cuda")]
@@ -41,7 +41,7 @@ impl Queue {
             #[cfg(feature = "cuda")]
             on_gpu: channel.is_on_gpu(),
             channel: Arc::new(Mutex::new(channel)),
-            link: Arc::clone(world.link()),
+            client: Arc::clone(world.client()),
             in_flight: Arc::clone(world.in_flight()),
             backlog: Mutex::default(),
         }
@@ -72,11 +72,11 @@ impl Queue {
         outcome: Arc<Outcome>,
         work: impl FnOnce(&mut Channel) -> Result<()> + Send + 'static,
     ) {
-        let link = Arc::clone(&self.link);
+        let client = Arc::clone(&self.client);
         let work = move |channel: &mut Channel| {
             channel.caller = Caller::Background;
             // A container's `as_view` is the user's code. If it panics, waiters must still wake.
-            let panicked = |_| Err(link.fail_by_itself("panicked in a started collective"));
+            let panicked = |_| Err(client.fail_as_own_fault("panicked in a started collective"));
             catch_unwind(AssertUnwindSafe(|| work(channel))).unwrap_or_else(panicked)
         };
         #[cfg(feature = "cuda")]
@@ -91,15 +91,15 @@ impl Queue {
             none => match self.spawn() {
                 Ok(thread) => none.insert(thread),
                 Err(cause) => {
-                    let failed = Err::<(), _>(self.link.fail(cause));
+                    let failed = Err::<(), _>(self.client.fail(cause));
                     return outcome.result.set(failed.and(all_ended())).unwrap_or_default();
                 }
             },
         };
-        let (errand, end) = (self.in_flight.begin(), Arc::clone(&outcome));
+        let (in_flight, end) = (self.in_flight.begin(), Arc::clone(&outcome));
         let job = move |channel: &mut Channel| {
             let _ = end.result.set(all_ended().and_then(|()| work(channel)));
-            drop(errand);
+            drop(in_flight);
         };
         thread.send(Box::new(job)).expect("the thread lives as long as its sender");
         backlog.last = Some(outcome);

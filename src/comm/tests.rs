@@ -2,13 +2,13 @@
 //!
 //! With `DEVICEMESH_TEST_DEVICE=cuda` the groups are on GPUs, and so use NCCL.
 
+use super::active_call::ActiveCall;
 use super::connect::connect;
 use super::transport::Transport;
-use super::turn::Turn;
 use super::{Call, Group, Kind, ModelTag, Origin, ReduceOp};
 use crate::device::{AsView, AsViewMut, Device};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::world::{Carrier, World};
+use crate::world::{CpuBackend, World};
 
 const TAG: ModelTag = ModelTag {
     model: 1,
@@ -66,9 +66,9 @@ fn a_difference_in_any_field_of_a_models_tag_is_named() {
             ],
         ),
     ];
-    for carrier in [Carrier::Nearest, Carrier::Tcp] {
+    for backend in [CpuBackend::Nearest, CpuBackend::Tcp] {
         let run = |unit, odd, words| {
-            World::on_threads_over(carrier, 3, |world| expect_difference(&world, unit, odd, words))
+            World::on_threads_over(backend, 3, |world| expect_difference(&world, unit, odd, words))
                 .unwrap()
         };
         for (odd, words) in cases {
@@ -88,8 +88,8 @@ fn sends_and_receives_compare_no_tags() {
         group.run(call.of_model(ModelTag { steps: world.rank() as u64, ..TAG }))?;
         Ok(output)
     };
-    for carrier in [Carrier::Nearest, Carrier::Tcp] {
-        assert_eq!(World::on_threads_over(carrier, 2, run).unwrap(), [Ok([1.0]), Ok([0.0])]);
+    for backend in [CpuBackend::Nearest, CpuBackend::Tcp] {
+        assert_eq!(World::on_threads_over(backend, 2, run).unwrap(), [Ok([1.0]), Ok([0.0])]);
     }
 }
 
@@ -121,12 +121,12 @@ struct Failing {
 }
 
 impl Transport for Failing {
-    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
+    fn run(&mut self, active: &ActiveCall<'_>, call: Call<'_>) -> Result<()> {
         self.calls += 1;
-        if (turn.rank(), self.calls) == (1, 2) {
+        if (active.rank(), self.calls) == (1, 2) {
             Err((self.fault)())
         } else {
-            self.real.run(turn, call)
+            self.real.run(active, call)
         }
     }
 }
@@ -152,9 +152,9 @@ fn errors_after(fault: fn() -> Error) -> Vec<Error> {
         assert_eq!([group.barrier(), alone.barrier()], [result.clone(), result.clone()]);
         result.unwrap_err()
     };
-    [Carrier::Nearest, Carrier::Tcp]
+    [CpuBackend::Nearest, CpuBackend::Tcp]
         .into_iter()
-        .flat_map(|carrier| World::on_threads_over(carrier, 3, run).unwrap())
+        .flat_map(|backend| World::on_threads_over(backend, 3, run).unwrap())
         .collect()
 }
 

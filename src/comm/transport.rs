@@ -1,9 +1,9 @@
 //! What a channel needs from the engine that moves its data.
 
+use super::active_call::ActiveCall;
 use super::call::Call;
 #[cfg(feature = "cuda")]
 use super::nccl::Fence;
-use super::turn::Turn;
 use crate::device::{StampSource, View, ViewMut, kernels};
 use crate::error::Result;
 
@@ -17,7 +17,7 @@ use crate::error::Result;
 /// since the call outlives `run`, it also keeps the call's deadline and fails the job by itself.
 pub(super) trait Transport: Send {
     /// Makes a call whose operands have been checked. It must find out if the members' calls differ.
-    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()>;
+    fn run(&mut self, active: &ActiveCall<'_>, call: Call<'_>) -> Result<()>;
 
     fn is_on_gpu(&self) -> bool {
         false

@@ -5,7 +5,7 @@ use crate::device::{Buffer, Pool, ViewMut, kernels};
 use crate::error::Result;
 
 /// Has `run` make a call whose operands are all of the type that it is sent as.
-pub(super) fn on_the_wire(
+pub(super) fn with_wire_type(
     mut call: Call<'_>,
     pool: &mut Pool,
     run: impl FnOnce(Call<'_>) -> Result<()>,

@@ -17,14 +17,14 @@ pub(super) struct Attempt {
     pub first_host: String,
     /// That of the store on node 0. On one host there is none but the launcher's own.
     pub port: Option<u16>,
-    pub token: Drawn,
+    pub token: DrawnToken,
 }
 
 /// The text of the ranks' token, unless the user has given every host one. That one never travels.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Drawn(pub Option<String>);
+pub(super) struct DrawnToken(pub Option<String>);
 
-impl Drawn {
+impl DrawnToken {
     pub fn new() -> Result<Self> {
         world::token().is_none().then(Token::draw).transpose().map(Self)
     }
@@ -37,7 +37,7 @@ impl Drawn {
 
 impl Attempt {
     pub fn on_one_host(ranks: usize, restarts: usize) -> Result<Self> {
-        let token = Drawn::new()?;
+        let token = DrawnToken::new()?;
         let first_host = world::host_name();
         Ok(Self {
             restarts,

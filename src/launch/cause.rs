@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// The first sign that a job has failed.
 #[derive(Clone)]
-pub(super) enum Failure {
+pub(super) enum FirstSign {
     Reported(Error),
     /// A process ended badly while no rank had reported anything.
     Ended {
@@ -25,7 +25,7 @@ pub(super) enum Failure {
     },
 }
 
-impl Failure {
+impl FirstSign {
     pub fn reported(store: &Server) -> Option<Self> {
         report(store).map(Self::Reported)
     }

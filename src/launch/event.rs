@@ -3,7 +3,7 @@
 
 use rustix::process::Signal;
 
-use super::cluster::FromHead;
+use super::cluster::FromRendezvous;
 use super::end::End;
 use super::stop::Stop;
 
@@ -15,17 +15,17 @@ pub(super) enum Event {
     /// A rank has left the job's first cause in the store.
     Reported,
     Stop(Stop),
-    Head(FromHead),
+    Rendezvous(FromRendezvous),
     /// No more of the ranks' output will be written.
     OutputDone,
 }
 
 impl Event {
     /// Turns what the head says into a stop, where it is one.
-    pub fn sorted(self) -> Self {
+    pub fn normalized(self) -> Self {
         match self {
-            Self::Head(FromHead::Abort(cause)) => Self::Stop(Stop::Elsewhere(cause)),
-            Self::Head(FromHead::Signal(raw, host)) => Self::Stop(Stop::Signal(
+            Self::Rendezvous(FromRendezvous::Abort(cause)) => Self::Stop(Stop::Elsewhere(cause)),
+            Self::Rendezvous(FromRendezvous::Signal(raw, host)) => Self::Stop(Stop::Signal(
                 Signal::from_named_raw(raw).unwrap_or(Signal::TERM),
                 Some(host),
             )),

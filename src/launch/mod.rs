@@ -6,19 +6,19 @@
 mod attempt;
 mod cause;
 mod cluster;
-mod crew;
 mod end;
 mod event;
 mod exit;
 mod job;
+mod monitor;
 mod output;
 mod parent_death;
 mod process;
-mod shift;
 mod signals;
 mod stop;
 mod supervisor;
 mod threads;
+mod worker_group;
 
 use std::env;
 use std::io::{self, IsTerminal};
@@ -26,7 +26,7 @@ use std::io::{self, IsTerminal};
 pub use exit::Exit;
 pub use job::Job;
 
-use self::crew::TERMINAL;
+use self::worker_group::TERMINAL;
 use crate::Error;
 use crate::world::{self, World};
 

@@ -17,12 +17,12 @@ use super::threads::spawn_source;
 use crate::{Error, Result};
 
 /// Catches the signals until it is dropped.
-pub(super) struct Trap {
+pub(super) struct SignalTrap {
     handle: Handle,
     handlers: &'static Handlers,
 }
 
-impl Trap {
+impl SignalTrap {
     pub fn set(events: Sender<Event>) -> Result<Self> {
         static HANDLERS: OnceCell<Handlers> = OnceCell::new();
         let refused = |cause| Error::system("catch signals", cause);
@@ -39,7 +39,7 @@ impl Trap {
     }
 }
 
-impl Drop for Trap {
+impl Drop for SignalTrap {
     fn drop(&mut self) {
         self.handlers.count_traps(-1);
         self.handle.close();

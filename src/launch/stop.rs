@@ -9,7 +9,7 @@ use crate::error::{Error, error};
 pub(super) enum Stop {
     /// With the host whose launcher got it, if that is another.
     Signal(Signal, Option<String>),
-    /// Whoever read our output has left, as `head` does.
+    /// Whoever read our output has left, as `rendezvous` does.
     ReaderLeft,
     CannotGoOn(Error),
     /// Another launcher is lost, or cannot go on.

@@ -3,12 +3,12 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::attempt::Attempt;
-use super::cluster::{Card, Cluster, FromHead, ToHead};
-use super::crew::Crew;
+use super::cluster::{Cluster, FromRendezvous, NodeSettings, ToRendezvous};
 use super::event::Event;
-use super::shift::{Outcome, Shift};
-use super::signals::Trap;
+use super::monitor::{Monitor, Outcome};
+use super::signals::SignalTrap;
 use super::stop::Stop;
+use super::worker_group::WorkerGroup;
 use super::{Exit, Job};
 use crate::{Error, Result, world};
 
@@ -23,8 +23,8 @@ fn supervise(job: &Job) -> Result<Exit> {
     let (sender, events) = mpsc::channel();
     let join = || {
         let Job { nodes, ranks, max_restarts, node_rank: node, .. } = *job;
-        let card = Card { host: world::host_name(), node, nodes, ranks, max_restarts };
-        Cluster::join((&job.host, job.port), &job.id, card, world::timeout()?, sender.clone())
+        let settings = NodeSettings { host: world::host_name(), node, nodes, ranks, max_restarts };
+        Cluster::join((&job.host, job.port), &job.id, settings, world::timeout()?, sender.clone())
     };
     let cluster = (job.nodes > 1).then(join).transpose()?;
     let supervisor = Supervisor { job, cluster, sender, events };
@@ -50,10 +50,11 @@ impl Supervisor<'_> {
             };
             // Until there are ranks, a signal ends this launcher alone, and another may take its place.
             if trap.is_none() {
-                trap = Some(Trap::set(self.sender.clone())?);
+                trap = Some(SignalTrap::set(self.sender.clone())?);
             }
-            let crew = Crew::start(&attempt, self.job, &self.sender)?;
-            let Outcome { stop, cause } = Shift::new(crew, self.cluster.as_ref()).run(&self.events);
+            let workers = WorkerGroup::start(&attempt, self.job, &self.sender)?;
+            let Outcome { stop, cause } =
+                Monitor::new(workers, self.cluster.as_ref()).run(&self.events);
             if let Some(stop) = stop {
                 return Ok(self.leave(stop, cause));
             }
@@ -74,25 +75,25 @@ impl Supervisor<'_> {
         if self.cluster.is_none() {
             return Attempt::on_one_host(self.job.ranks, restarts).map(Ok);
         }
-        Ok(self.await_head(
-            |said| if let FromHead::Start(attempt) = said { Some(attempt) } else { None },
-        ))
+        Ok(self.await_rendezvous(|said| {
+            if let FromRendezvous::Start(attempt) = said { Some(attempt) } else { None }
+        }))
     }
 
     /// How the attempt went on all hosts, given how it went `here`.
     fn verdict(&self, here: Result<()>) -> Result<Result<()>, Stop> {
         let Some(cluster) = &self.cluster else { return Ok(here) };
-        cluster.tell(ToHead::Done(here));
-        self.await_head(
-            |said| if let FromHead::Verdict(verdict) = said { Some(verdict) } else { None },
-        )
+        cluster.tell(ToRendezvous::Done(here));
+        self.await_rendezvous(|said| {
+            if let FromRendezvous::Verdict(verdict) = said { Some(verdict) } else { None }
+        })
     }
 
     /// It needs no deadline, since a head that falls silent is a stop.
-    fn await_head<T>(&self, pick: fn(FromHead) -> Option<T>) -> Result<T, Stop> {
-        let awaited = self.events.iter().find_map(|event| match event.sorted() {
+    fn await_rendezvous<T>(&self, pick: fn(FromRendezvous) -> Option<T>) -> Result<T, Stop> {
+        let awaited = self.events.iter().find_map(|event| match event.normalized() {
             Event::Stop(stop) => Some(Err(stop)),
-            Event::Head(said) => pick(said).map(Ok),
+            Event::Rendezvous(said) => pick(said).map(Ok),
             _ => None,
         });
         awaited.expect("the supervisor holds a sender")

@@ -2,10 +2,10 @@
 //! peer proves that it has it, and framed messages.
 
 mod address;
-mod door;
 pub mod frame;
 #[cfg(test)]
 pub mod fuzz;
+mod listener;
 mod token;
 
 use std::net::TcpStream;
@@ -16,7 +16,7 @@ use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::address::{Reach, dial, interface, listen, on_loopback};
-pub use self::door::{Door, Label, knock};
+pub use self::listener::{ConnectionId, Listener, handshake};
 pub use self::token::{TOKEN, Token};
 use crate::error::{Result, error};
 
@@ -46,7 +46,7 @@ pub fn reserve_files(needed: usize, users: impl fmt::Display) -> Result<()> {
 
 /// Has the kernel break a connection whose other host has fallen silent, which it otherwise never
 /// learns. That takes half of `timeout`, and at most a minute. A stopped process still answers.
-pub fn keep_watch(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+pub fn enable_keepalive(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
     let second = Duration::from_secs(1);
     let silence = (timeout / 2).clamp(second, 60 * second);
     let probes = (silence / 6).max(second);

@@ -11,5 +11,5 @@ mod tracer;
 
 pub(crate) use self::file::{TRACE, replace_trace};
 pub(crate) use self::span::Span;
-pub(crate) use self::timeline::Label;
+pub(crate) use self::timeline::SpanInfo;
 pub(crate) use self::tracer::Tracer;

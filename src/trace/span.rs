@@ -3,7 +3,7 @@
 use serde_json::json;
 use tracing::span::EnteredSpan;
 
-use super::timeline::{Label, Now, Timeline};
+use super::timeline::{Now, SpanInfo, Timeline};
 use super::tracer::Tracer;
 use crate::device::{Device, Stamp};
 use crate::error::Result;
@@ -19,7 +19,7 @@ struct Recording<'a> {
     timeline: &'a Timeline,
     clock: Box<Now<'a>>,
     start: Stamp,
-    label: Label,
+    info: SpanInfo,
 }
 
 impl<'a> Span<'a> {
@@ -28,11 +28,11 @@ impl<'a> Span<'a> {
         tracer: Option<&'a Tracer>,
         span: tracing::Span,
         clock: impl Fn() -> Result<Stamp> + 'a,
-        label: impl FnOnce() -> Label,
+        info: impl FnOnce() -> SpanInfo,
     ) -> Self {
         let recording = tracer.and_then(Tracer::timeline).and_then(|timeline| {
             let start = timeline.start(&clock)?;
-            Some(Recording { timeline, clock: Box::new(clock), start, label: label() })
+            Some(Recording { timeline, clock: Box::new(clock), start, info: info() })
         });
         Self { _entered: span.entered(), recording }
     }
@@ -45,17 +45,17 @@ impl<'a> Span<'a> {
         category: &'static str,
         name: impl FnOnce() -> String,
     ) -> Self {
-        let label = || Label { category, name: name(), track: None, args: json!({}) };
-        Self::enter(world.service(), span, || Stamp::now(device), label)
+        let info = || SpanInfo { category, name: name(), track: None, args: json!({}) };
+        Self::enter(world.service(), span, || Stamp::now(device), info)
     }
 }
 
 impl Drop for Span<'_> {
     fn drop(&mut self) {
-        if let Some(Recording { timeline, clock, start, label }) = self.recording.take()
+        if let Some(Recording { timeline, clock, start, info }) = self.recording.take()
             && let Ok(end) = clock()
         {
-            timeline.record([start, end], label);
+            timeline.record([start, end], info);
         }
     }
 }

@@ -12,7 +12,7 @@ use super::file::TraceFile;
 use crate::device::Stamp;
 use crate::error::Result;
 use crate::world::service::ServiceId;
-use crate::world::{Link, Whereabouts};
+use crate::world::{CoordinatorClient, Whereabouts};
 
 /// The most spans of all ranks together, which make about 400 MB. Later ones are left out.
 const MAX_SPANS: usize = 2_000_000;
@@ -33,7 +33,7 @@ pub(super) struct Timeline {
 pub(super) enum Sink {
     File(TraceFile),
     /// For a rank on another host than rank 0.
-    Coordinator(Arc<Link>, ServiceId),
+    Coordinator(Arc<CoordinatorClient>, ServiceId),
 }
 
 #[derive(Default)]
@@ -49,7 +49,7 @@ struct State {
 }
 
 /// What a span is, for the trace.
-pub(crate) struct Label {
+pub(crate) struct SpanInfo {
     pub category: &'static str,
     pub name: String,
     /// For a collective: what tells its group from all others, and that group's name.
@@ -84,7 +84,7 @@ impl Timeline {
         Some(now)
     }
 
-    pub fn record(&self, stamps: [Stamp; 2], Label { category, name, track, args }: Label) {
+    pub fn record(&self, stamps: [Stamp; 2], SpanInfo { category, name, track, args }: SpanInfo) {
         let mut state = self.state.lock();
         let next = CALLER + 1 + state.tracks.len();
         let track = track.map_or(CALLER, |key| {
@@ -140,7 +140,7 @@ impl Timeline {
         let text = format!(",\n{event}");
         match &self.sink {
             Sink::File(file) => file.append(&text),
-            Sink::Coordinator(link, id) => link.send_to_service(*id, &text),
+            Sink::Coordinator(client, id) => client.send_to_service(*id, &text),
         }
     }
 }

@@ -9,10 +9,10 @@ use super::file::{TRACE, TraceFile};
 use super::timeline::{Sink, Timeline};
 use crate::error::Result;
 use crate::world::service::{Response, ServiceClient, ServiceId, ServiceServer};
-use crate::world::{self, Link, wire};
+use crate::world::{self, CoordinatorClient, wire};
 
 pub(crate) struct Tracer {
-    link: Arc<Link>,
+    client: Arc<CoordinatorClient>,
     id: ServiceId,
     /// `None` unless the job is traced.
     path: Option<PathBuf>,
@@ -25,9 +25,9 @@ pub(crate) struct Tracer {
 struct Writer(Arc<OnceCell<TraceFile>>);
 
 impl Tracer {
-    pub fn service(link: &Arc<Link>, id: ServiceId) -> Arc<dyn ServiceClient> {
-        let (link, path) = (Arc::clone(link), world::setting(TRACE).map(PathBuf::from));
-        Arc::new(Self { link, id, path, created: Arc::default(), timeline: OnceCell::new() })
+    pub fn service(client: &Arc<CoordinatorClient>, id: ServiceId) -> Arc<dyn ServiceClient> {
+        let (client, path) = (Arc::clone(client), world::setting(TRACE).map(PathBuf::from));
+        Arc::new(Self { client, id, path, created: Arc::default(), timeline: OnceCell::new() })
     }
 
     pub(super) fn timeline(&self) -> Option<&Timeline> {
@@ -35,7 +35,8 @@ impl Tracer {
     }
 
     fn start_recording(&self, sink: Sink) {
-        self.timeline.get_or_init(|| Timeline::new(self.link.rank(), self.link.job_size(), sink));
+        self.timeline
+            .get_or_init(|| Timeline::new(self.client.rank(), self.client.job_size(), sink));
     }
 }
 
@@ -45,7 +46,7 @@ impl ServiceClient for Tracer {
     }
 
     fn before_join(&self) -> Result<()> {
-        if let (Some(path), 0) = (&self.path, self.link.rank()) {
+        if let (Some(path), 0) = (&self.path, self.client.rank()) {
             let file = self.created.get_or_try_init(|| TraceFile::create(path))?;
             self.start_recording(Sink::File(file.clone()));
         }
@@ -53,10 +54,10 @@ impl ServiceClient for Tracer {
     }
 
     fn after_join(&self, this_host: usize) -> Result<()> {
-        if let (Some(path), 1..) = (&self.path, self.link.rank()) {
+        if let (Some(path), 1..) = (&self.path, self.client.rank()) {
             self.start_recording(match this_host {
                 0 => Sink::File(TraceFile::open(path)?),
-                _ => Sink::Coordinator(Arc::clone(&self.link), self.id),
+                _ => Sink::Coordinator(Arc::clone(&self.client), self.id),
             });
         }
         Ok(())

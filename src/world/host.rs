@@ -5,7 +5,7 @@ use std::{fmt, fs, io, iter, process};
 
 use serde::{Deserialize, Serialize};
 
-use super::env::{self, Placement};
+use super::env::{self, RankInfo};
 use super::rank_list::RankList;
 use crate::error::{Error, Result, ranks_by_value};
 use crate::hash::stable_hash;
@@ -89,7 +89,7 @@ pub(super) struct Hosts {
 
 impl Hosts {
     /// What the launcher has said of this host stands, since it assigns devices by that.
-    pub fn new(place: Placement, of_rank: Vec<usize>) -> Self {
+    pub fn new(place: RankInfo, of_rank: Vec<usize>) -> Self {
         let here = |end| of_rank[..end].iter().filter(|&&host| host == of_rank[place.rank]).count();
         let local_rank = place.local_rank.unwrap_or_else(|| here(place.rank));
         Self {

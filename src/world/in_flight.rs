@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::link::Link;
+use super::client::CoordinatorClient;
 use crate::error::Result;
 
 pub(crate) struct InFlight {
-    link: Arc<Link>,
+    client: Arc<CoordinatorClient>,
     state: Mutex<State>,
     none_left: Condvar,
 }
@@ -24,8 +24,8 @@ struct State {
 pub(crate) struct InFlightGuard(Arc<InFlight>);
 
 impl InFlight {
-    pub(super) fn new(link: Arc<Link>) -> Self {
-        Self { link, state: Mutex::default(), none_left: Condvar::new() }
+    pub(super) fn new(client: Arc<CoordinatorClient>) -> Self {
+        Self { client, state: Mutex::default(), none_left: Condvar::new() }
     }
 
     pub fn begin(self: &Arc<Self>) -> InFlightGuard {
@@ -38,7 +38,7 @@ impl InFlight {
     pub(super) fn wait(&self) -> Result<()> {
         let mut state = self.state.lock();
         self.none_left.wait_while(&mut state, |state| state.operations > 0);
-        if state.any_cut_short { self.link.check() } else { Ok(()) }
+        if state.any_cut_short { self.client.check() } else { Ok(()) }
     }
 }
 
@@ -46,7 +46,7 @@ impl Drop for InFlightGuard {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.operations -= 1;
-        state.any_cut_short |= self.0.link.check().is_err();
+        state.any_cut_short |= self.0.client.check().is_err();
         if state.operations == 0 {
             self.0.none_left.notify_all();
         }

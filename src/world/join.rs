@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::coordinator::Coordinator;
-use super::env::{self, Carrier, Launcher, Placement, Rendezvous};
-use super::hotline::Hotline;
-use super::membership::{MakeService, Membership, Network};
-use super::roster::Roster;
+use super::debug_socket::DebugSocket;
+use super::env::{self, CpuBackend, Launcher, RankInfo, StoreLocation};
+use super::membership::Membership;
+use super::state::{MakeService, Network, WorldState};
 use super::store::{self, LauncherStore};
 use super::wire::{self, Invitation};
 use crate::error::{Result, error};
@@ -32,47 +32,44 @@ impl Keys {
 }
 
 /// Connects this process to the job that its environment describes.
-pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Membership> {
-    let (launcher, carrier) = (Launcher::find(), Carrier::from_env()?);
-    let place = launcher.map_or(Ok(Placement::on_one_host(0, 1)), Launcher::placement)?;
+pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<WorldState> {
+    let (launcher, backend) = (Launcher::find(), CpuBackend::from_env()?);
+    let place = launcher.map_or(Ok(RankInfo::on_one_host(0, 1)), Launcher::rank_info)?;
     let Some(launcher) = launcher.filter(|&it| place.size > 1 || it == Launcher::Ours) else {
-        return Ok(Membership::new(place, timeout, None, services));
+        return Ok(WorldState::new(place, timeout, None, services));
     };
     #[cfg(feature = "mpi")]
-    let mpi = (carrier == Carrier::Mpi).then(|| super::mpi::Session::start(place)).transpose()?;
+    let mpi =
+        (backend == CpuBackend::Mpi).then(|| super::mpi::Session::start(place)).transpose()?;
     #[cfg(feature = "mpi")]
     let first_host = mpi.as_ref().map(super::mpi::Session::first_host);
     #[cfg(not(feature = "mpi"))]
     let first_host = None;
 
-    let Rendezvous { host, port, hosted_by_launcher, token, store_token } =
-        launcher.rendezvous(place, first_host)?;
+    let StoreLocation { host, port, hosted_by_launcher, token, store_token } =
+        launcher.store_location(place, first_host)?;
     let hosting = place.rank == 0 && !hosted_by_launcher;
     // Needed only until all ranks have reached the coordinator.
     let server = hosting.then(|| store::Server::bind(&host, port, place.reach(), store_token));
     let _server = server.transpose()?;
     let mut store = store::Client::connect(&host, port, store_token, timeout)?;
-    let mut membership = Membership::new(place, timeout, LauncherStore::connect()?, services);
-    let link = Arc::clone(&membership.link);
+    let mut state = WorldState::new(place, timeout, LauncherStore::connect()?, services);
+    let client = Arc::clone(&state.client);
     let keys = Keys(token.map_or(0, |token| token.derive("keys")));
     let ip = own_address(place.reach(), &host, store.local_ip())?;
 
     let (coordinator, mut invitation) = if place.rank == 0 {
         let drawn = Token::of(&Token::draw()?);
-        let coordinator = Coordinator::start(
-            ip,
-            place.size,
-            token.unwrap_or(drawn),
-            timeout,
-            membership.servers(),
-        )?;
+        let coordinator =
+            Coordinator::start(ip, place.size, token.unwrap_or(drawn), timeout, state.servers())?;
         let invitation =
             Invitation { token: token.is_none().then_some(drawn), ..coordinator.invitation() };
         (Some(Arc::new(coordinator)), invitation)
     } else {
         (
             None,
-            await_invitation(&mut store, &keys, place.rank, timeout).map_err(|it| link.fail(it))?,
+            await_invitation(&mut store, &keys, place.rank, timeout)
+                .map_err(|it| client.fail(it))?,
         )
     };
     let published = wire::encode(&invitation)?;
@@ -82,21 +79,21 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Me
     let token = token.or(invitation.token).ok_or_else(|| {
         error!(Environment, "rank 0 has a DEVICEMESH_TOKEN, and this rank has none")
     })?;
-    let network = Network { ip, first_host: invitation.address.ip(), token, carrier };
-    membership.connect(&invitation, network)?;
-    membership.coordinator = coordinator.clone();
+    let network = Network { ip, first_host: invitation.address.ip(), token, backend };
+    state.connect(&invitation, network)?;
+    state.coordinator = coordinator.clone();
     // A job can do without it.
-    membership.hotline = Hotline::open(invitation.job, Arc::clone(&link)).ok();
+    state.debug_socket = DebugSocket::open(invitation.job, Arc::clone(&client)).ok();
     #[cfg(feature = "mpi")]
     {
-        membership.mpi = mpi;
+        state.mpi = mpi;
     }
     if let Some(Err(cause)) =
         coordinator.map(|coordinator| invite(&coordinator, &mut store, &keys, &published, timeout))
     {
-        link.fail(cause);
+        client.fail(cause);
     }
-    Ok(membership)
+    Ok(state)
 }
 
 /// Where this rank listens, given its address on the route to the store's `host`.
@@ -141,11 +138,11 @@ fn invite(
         // Polling slows as the wait grows, so it costs a tenth of the wait and little traffic.
         let pause =
             (start.elapsed() / 10).clamp(Duration::from_micros(500), Duration::from_millis(200));
-        if coordinator.wait(Roster::all_arrived, Instant::now() + pause) {
+        if coordinator.wait(Membership::all_arrived, Instant::now() + pause) {
             return Ok(());
         }
         if start.elapsed() > timeout {
-            return Err(coordinator.no_show(timeout));
+            return Err(coordinator.absence_error(timeout));
         }
     }
 }

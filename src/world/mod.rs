@@ -4,24 +4,24 @@
 //! rank 0, which notices deaths, spreads the first cause, and arranges *meetings*, where the
 //! members of a new mesh or group compare what they are building and swap small notes.
 
-mod census;
+mod client;
 mod coordinator;
+pub(crate) mod debug_socket;
 mod env;
 mod first_cause;
+mod flight_recorder;
 mod host;
-pub(crate) mod hotline;
 mod in_flight;
 mod join;
-mod journal;
-mod link;
 mod membership;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod rank_list;
-mod roster;
 pub(crate) mod service;
 #[cfg(feature = "cli")]
 pub(crate) mod simulation;
+mod stall_report;
+mod state;
 pub(crate) mod store;
 pub(crate) mod wire;
 
@@ -37,24 +37,24 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::census::Wait;
+pub(crate) use self::client::CoordinatorClient;
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
-    Carrier, MAX_RANKS, SUPERVISED, describe_launcher, launched, setting, timeout, token,
+    CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, launched, setting, timeout, token,
 };
-use self::env::{MAX_TIMEOUT, Placement};
+use self::env::{MAX_TIMEOUT, RankInfo};
+pub(crate) use self::flight_recorder::{FlightRecorder, RecordId};
 pub(crate) use self::host::{Whereabouts, name as host_name};
 pub(crate) use self::in_flight::InFlight;
 #[allow(unused_imports, reason = "only optional transports name it")]
 pub(crate) use self::in_flight::InFlightGuard;
-pub(crate) use self::journal::{Journal, LineId};
-pub(crate) use self::link::Link;
-pub(crate) use self::membership::Network;
-use self::membership::{MakeService, Membership};
+use self::membership::Membership;
 pub(crate) use self::rank_list::RankList;
-use self::roster::Roster;
 use self::service::ServiceClient;
-use self::wire::Audience;
+pub(crate) use self::stall_report::Wait;
+pub(crate) use self::state::Network;
+use self::state::{MakeService, WorldState};
+use self::wire::Recipients;
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
 
@@ -75,7 +75,7 @@ const MAX_THREADS: usize = 256;
 /// ```
 #[derive(Clone)]
 pub struct World {
-    membership: Arc<Membership>,
+    state: Arc<WorldState>,
     timeout: Duration,
 }
 
@@ -83,22 +83,22 @@ impl World {
     /// [`global`](Self::global), with these services if the job is joined now.
     pub(crate) fn of_process(services: &[MakeService]) -> Result<Self> {
         // Weak, because a static is never dropped and so would never say goodbye.
-        static GLOBAL: Lazy<Mutex<Weak<Membership>>> = Lazy::new(Mutex::default);
+        static GLOBAL: Lazy<Mutex<Weak<WorldState>>> = Lazy::new(Mutex::default);
         let mut global = GLOBAL.lock();
-        if let Some(membership) = global.upgrade() {
-            return Ok(Self::of(membership));
+        if let Some(state) = global.upgrade() {
+            return Ok(Self::of(state));
         }
-        let mut membership = join::from_env(env::timeout()?, services)?;
-        membership.introduce().map_err(|cause| membership.link.fail(cause))?;
-        let world = Self::of(Arc::new(membership));
-        *global = Arc::downgrade(&world.membership);
+        let mut state = join::from_env(env::timeout()?, services)?;
+        state.finish_joining().map_err(|cause| state.client.fail(cause))?;
+        let world = Self::of(Arc::new(state));
+        *global = Arc::downgrade(&world.state);
         Ok(world)
     }
 
     /// [`on_threads`](Self::on_threads), with these services.
     pub(crate) fn of_threads<T: Send>(
         services: &[MakeService],
-        carrier: Carrier,
+        backend: CpuBackend,
         size: usize,
         main: impl Fn(Self) -> T + Sync,
     ) -> Result<Vec<T>> {
@@ -109,22 +109,22 @@ impl World {
         let timeout = env::timeout()?;
         let (ip, token) = (Ipv4Addr::LOCALHOST.into(), Token::of(&Token::draw()?));
         let new =
-            |rank| Membership::new(Placement::on_one_host(rank, size), timeout, None, services);
-        let memberships = Vec::from_iter((0..size).map(new));
-        let servers = memberships[0].servers();
+            |rank| WorldState::new(RankInfo::on_one_host(rank, size), timeout, None, services);
+        let states = Vec::from_iter((0..size).map(new));
+        let servers = states[0].servers();
         let coordinator = Arc::new(Coordinator::start(ip, size, token, timeout, servers)?);
-        let join = |mut membership: Membership| {
-            membership.connect(
+        let join = |mut state: WorldState| {
+            state.connect(
                 &coordinator.invitation(),
-                Network { ip, first_host: ip, token, carrier },
+                Network { ip, first_host: ip, token, backend },
             )?;
-            membership.coordinator = Some(Arc::clone(&coordinator));
-            Ok(Self::of(Arc::new(membership)))
+            state.coordinator = Some(Arc::clone(&coordinator));
+            Ok(Self::of(Arc::new(state)))
         };
-        let worlds = memberships.into_iter().map(join).collect::<Result<Vec<_>>>()?;
+        let worlds = states.into_iter().map(join).collect::<Result<Vec<_>>>()?;
         // A goodbye reaches only the ranks that the coordinator has seated.
-        if !coordinator.wait(Roster::all_arrived, Instant::now() + timeout) {
-            return Err(coordinator.no_show(timeout));
+        if !coordinator.wait(Membership::all_arrived, Instant::now() + timeout) {
+            return Err(coordinator.absence_error(timeout));
         }
         thread::scope(|scope| {
             let start = |world: Self| {
@@ -141,28 +141,28 @@ impl World {
         })
     }
 
-    fn of(membership: Arc<Membership>) -> Self {
-        Self { timeout: membership.timeout, membership }
+    fn of(state: Arc<WorldState>) -> Self {
+        Self { timeout: state.timeout, state }
     }
 
     /// This rank's number in the job.
     pub fn rank(&self) -> usize {
-        self.membership.place.rank
+        self.state.place.rank
     }
 
     /// The number of ranks in the job.
     pub fn size(&self) -> usize {
-        self.membership.place.size
+        self.state.place.size
     }
 
     /// This rank's number on its host.
     pub fn local_rank(&self) -> usize {
-        self.membership.hosts.local_rank
+        self.state.hosts.local_rank
     }
 
     /// The number of ranks on this host.
     pub fn local_size(&self) -> usize {
-        self.membership.hosts.local_size
+        self.state.hosts.local_size
     }
 
     /// The longest that any one wait lasts: `DEVICEMESH_TIMEOUT` seconds, or 10 minutes.
@@ -180,27 +180,27 @@ impl World {
     ///
     /// Returns the job's first cause, which is another one if the job had failed already.
     pub fn abort(&self, cause: impl fmt::Display) -> Error {
-        self.link().fail_by_itself(format_args!("failed: {cause}"))
+        self.client().fail_as_own_fault(format_args!("failed: {cause}"))
     }
 
     /// The first cause, if the job has failed.
     pub(crate) fn check(&self) -> Result<()> {
-        self.link().check()
+        self.client().check()
     }
 
     /// Fails the job with `cause` as it is, unless it has failed already, and returns the first cause.
     pub(crate) fn fail(&self, cause: Error) -> Error {
-        self.link().fail(cause)
+        self.client().fail(cause)
     }
 
     /// Waits for the operations that this rank has started, which may yet fail.
     pub(crate) fn settle(&self) -> Result<()> {
-        self.membership.settle()
+        self.state.settle()
     }
 
     /// Asks our launcher, if it started this rank, to allow time for a save after SIGTERM.
     pub(crate) fn expect_preemption(&self) -> Result<()> {
-        self.membership.launcher.iter().try_for_each(|store| store.expect_preemption())
+        self.state.launcher.iter().try_for_each(|store| store.expect_preemption())
     }
 
     /// Swaps a note with each of `members`, who must all come for the same `purpose`. That
@@ -217,7 +217,7 @@ impl World {
     where
         T: Serialize + DeserializeOwned,
     {
-        self.membership.meet(members, purpose.to_string(), Audience::All, note, self.timeout)
+        self.state.meet(members, purpose.to_string(), Recipients::All, note, self.timeout)
     }
 
     /// As [`meet`](Self::meet), but only the first member gets the notes, and the others an empty list.
@@ -230,7 +230,7 @@ impl World {
     where
         T: Serialize + DeserializeOwned,
     {
-        self.membership.meet(members, purpose.to_string(), Audience::First, note, self.timeout)
+        self.state.meet(members, purpose.to_string(), Recipients::First, note, self.timeout)
     }
 
     /// The first of `members` works out a `verdict` from the notes of all, and all return that.
@@ -246,12 +246,12 @@ impl World {
         T: Serialize + DeserializeOwned,
         V: Serialize + DeserializeOwned,
     {
-        self.membership.decide(members, purpose, note, verdict, self.timeout)
+        self.state.decide(members, purpose, note, verdict, self.timeout)
     }
 
     /// The number of each rank's host. Hosts are in the order of their first ranks.
     pub(crate) fn hosts(&self) -> &[usize] {
-        &self.membership.hosts.of_rank
+        &self.state.hosts.of_rank
     }
 
     pub(crate) fn spans_hosts(&self, ranks: &[usize]) -> bool {
@@ -259,64 +259,64 @@ impl World {
     }
 
     pub(crate) fn network(&self) -> Option<Network> {
-        self.membership.network
+        self.state.network
     }
 
-    pub(crate) fn link(&self) -> &Arc<Link> {
-        &self.membership.link
+    pub(crate) fn client(&self) -> &Arc<CoordinatorClient> {
+        &self.state.client
     }
 
-    pub(crate) fn journal(&self) -> &Arc<Journal> {
-        &self.membership.journal
+    pub(crate) fn recorder(&self) -> &Arc<FlightRecorder> {
+        &self.state.recorder
     }
 
     pub(crate) fn in_flight(&self) -> &Arc<InFlight> {
-        &self.membership.in_flight
+        &self.state.in_flight
     }
 
     /// This rank's client of a service, if the job was made with that service.
     pub(crate) fn service<T: ServiceClient>(&self) -> Option<&T> {
-        self.membership.services.iter().find_map(|service| (&**service as &dyn Any).downcast_ref())
+        self.state.services.iter().find_map(|service| (&**service as &dyn Any).downcast_ref())
     }
 
     /// As [`service`](Self::service), for background work, which must not keep a `World`.
     pub(crate) fn shared_service<T: ServiceClient>(&self) -> Option<Arc<T>> {
-        let mut services = self.membership.services.iter().cloned();
+        let mut services = self.state.services.iter().cloned();
         services.find_map(|service| (service as Arc<dyn Any + Send + Sync>).downcast().ok())
     }
 
     /// The job's tenant of this type, which `make` makes the first time.
-    pub(crate) fn tenant<T: Any + Send + Sync>(
+    pub(crate) fn resource<T: Any + Send + Sync>(
         &self,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let mut tenants = self.membership.tenants.lock();
-        if let Some(tenant) = tenants.iter().find_map(|it| Arc::clone(it).downcast().ok()) {
-            return Ok(tenant);
+        let mut resources = self.state.resources.lock();
+        if let Some(resource) = resources.iter().find_map(|it| Arc::clone(it).downcast().ok()) {
+            return Ok(resource);
         }
-        let tenant = Arc::new(make()?);
-        tenants.push(Arc::clone(&tenant) as _);
-        Ok(tenant)
+        let resource = Arc::new(make()?);
+        resources.push(Arc::clone(&resource) as _);
+        Ok(resource)
     }
 
     /// The timeout, whatever [`with_timeout`](Self::with_timeout) has made of it.
     #[allow(dead_code, reason = "only optional transports use it")]
     pub(crate) fn default_timeout(&self) -> Duration {
-        self.membership.timeout
+        self.state.timeout
     }
 
     /// How many models this rank has built in this job.
     #[allow(dead_code, reason = "the training engine is about to use it")]
     pub(crate) fn models_built(&self) -> &AtomicU32 {
-        &self.membership.models_built
+        &self.state.models_built
     }
 
     pub(crate) fn is_same_job(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.membership, &other.membership)
+        Arc::ptr_eq(&self.state, &other.state)
     }
 
     pub(crate) fn cause_reached_launcher(&self) -> bool {
-        self.link().cause_reached_launcher()
+        self.client().cause_reached_launcher()
     }
 }
 

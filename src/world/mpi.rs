@@ -7,7 +7,7 @@ use mpi::environment::{self, Universe};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Root};
 
-use super::env::Placement;
+use super::env::RankInfo;
 use crate::error::{Result, error};
 
 /// Finalizing waits for all ranks, so only [`end`](Self::end) does it. `None` if the program has
@@ -15,7 +15,7 @@ use crate::error::{Result, error};
 pub(super) struct Session(ManuallyDrop<Option<Universe>>);
 
 impl Session {
-    pub fn start(place: Placement) -> Result<Self> {
+    pub fn start(place: RankInfo) -> Result<Self> {
         if environment::is_finalized() {
             return Err(error!(
                 Unavailable,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::census::Wait;
+use super::stall_report::Wait;
 use crate::error::{Error, Result, error};
 
 /// A service's index in the list of the job's services, which is the same on all ranks.

@@ -12,16 +12,16 @@ use serde::de::DeserializeOwned;
 
 use super::World;
 use super::coordinator::Coordinator;
+use super::flight_recorder::RecentCalls;
 use super::host::{HostMap, Whereabouts};
-use super::journal::Position;
 use super::rank_list::RankList;
 use super::service::{ServiceId, ServiceServer};
 use super::wire::{
-    self, Agenda, Answer, Audience, FromCoordinator, Hello, Invitation, Meeting, Notes,
+    self, FromCoordinator, Hello, Invitation, Meeting, MeetingKey, Notes, Recipients, Status,
     ToCoordinator,
 };
 use crate::error::{Error, Result, error};
-use crate::net::{self, Label, Token, frame};
+use crate::net::{self, ConnectionId, Token, frame};
 
 pub(crate) struct SimulatedJob {
     /// Only in the first of the two processes.
@@ -53,7 +53,7 @@ impl SimulatedJob {
 
     pub fn connect_next_rank(&mut self) -> io::Result<&SimulatedRank> {
         let (rank, stream) = (self.ranks.len(), TcpStream::connect(self.invitation.address)?);
-        net::knock(&stream, self.token, Label::default(), &|| true)?;
+        net::handshake(&stream, self.token, ConnectionId::default(), &|| true)?;
         stream.set_read_timeout(Some(self.timeout))?;
         frame::send(&stream, &Hello { rank, size: self.size, whereabouts: Whereabouts::here() })?;
         self.ranks.push(SimulatedRank(BufReader::with_capacity(256, stream)));
@@ -61,16 +61,16 @@ impl SimulatedJob {
     }
 
     pub fn meet_with_equal_notes(&mut self, purpose: &str) -> io::Result<()> {
-        self.meet(purpose, Audience::All, |_| Ok(Vec::new())).map(drop)
+        self.meet(purpose, Recipients::All, |_| Ok(Vec::new())).map(drop)
     }
 
     /// The two meetings in which the ranks of a real job learn which of them share a host.
     pub fn learn_hosts(&mut self, purpose: &str, ranks_per_host: usize) -> io::Result<()> {
         let identity = |rank| wire::encode(&crate::hash::random(0, (rank / ranks_per_host) as u64));
-        let notes = self.meet(purpose, Audience::First, identity)?;
+        let notes = self.meet(purpose, Recipients::First, identity)?;
         let identities = notes.iter().map(wire::decode).collect::<Result<_>>();
         let map = HostMap::of(identities.map_err(io::Error::other)?);
-        self.meet(purpose, Audience::All, |rank| wire::encode(&(rank == 0).then_some(&map)))
+        self.meet(purpose, Recipients::All, |rank| wire::encode(&(rank == 0).then_some(&map)))
             .map(drop)
     }
 
@@ -84,14 +84,14 @@ impl SimulatedJob {
     fn meet(
         &mut self,
         purpose: &str,
-        audience: Audience,
+        recipients: Recipients,
         note: impl Fn(usize) -> Result<Vec<u8>>,
     ) -> io::Result<Notes> {
         let members = RankList::of(0..self.ranks.len());
-        let agenda = Agenda { members, purpose: purpose.into(), audience };
+        let key = MeetingKey { members, purpose: purpose.into(), recipients };
         for (number, rank) in self.ranks.iter().enumerate() {
             let note = note(number).map_err(io::Error::other)?;
-            rank.tell(&ToCoordinator::Meet(Meeting { agenda: agenda.clone(), note }))?;
+            rank.tell(&ToCoordinator::Meet(Meeting { key: key.clone(), note }))?;
         }
         let mut notes = Notes::default();
         for rank in self.ranks.iter_mut().rev() {
@@ -119,16 +119,19 @@ impl SimulatedRank {
     }
 
     /// Waits for a roll call, and has `answer` answer the service's question in it.
-    pub fn answer_roll_call(
+    pub fn answer_status_poll(
         &mut self,
         answer: impl FnOnce(&[u8]) -> Option<Vec<u8>>,
     ) -> io::Result<()> {
         let question = self.receive_until(|message| match message {
-            FromCoordinator::RollCall { question } => Some(question),
+            FromCoordinator::StatusPoll { question } => Some(question),
             _ => None,
         })?;
         let for_service = question.and_then(|(_, question)| answer(&question));
-        self.tell(&ToCoordinator::Present(Answer { position: Position::default(), for_service }))
+        self.tell(&ToCoordinator::Status(Status {
+            recent_calls: RecentCalls::default(),
+            for_service,
+        }))
     }
 
     pub fn await_failure(&mut self) -> io::Result<Error> {

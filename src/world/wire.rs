@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::flight_recorder::RecentCalls;
 use super::host::Whereabouts;
-use super::journal::Position;
 use super::rank_list::RankList;
 use super::service::ServiceId;
 use crate::error::{Error, Result, error};
@@ -35,22 +35,22 @@ pub(super) struct Hello {
 /// A rank's request to swap notes with some others.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Meeting {
-    pub agenda: Agenda,
+    pub key: MeetingKey,
     pub note: Vec<u8>,
 }
 
 /// What all members of a meeting must ask for.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Agenda {
+pub(super) struct MeetingKey {
     pub members: RankList,
     /// Completes "rank 3 wants to ...".
     pub purpose: String,
-    pub audience: Audience,
+    pub recipients: Recipients,
 }
 
 /// Which members of a meeting get the notes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Audience {
+pub(super) enum Recipients {
     All,
     First,
 }
@@ -78,8 +78,8 @@ impl Notes {
 
 /// A rank's answer to a roll call.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Answer {
-    pub position: Position,
+pub(super) struct Status {
+    pub recent_calls: RecentCalls,
     /// The answer to a service's question, if there was one and it concerns this rank.
     pub for_service: Option<Vec<u8>>,
 }
@@ -94,8 +94,8 @@ pub(super) enum ToCoordinator {
     /// The sender has waited this long in this call, or else in its meeting, and gives up.
     Stuck(Option<String>, Duration),
     /// Asks where all ranks are.
-    Inquire,
-    Present(Answer),
+    AskForStallReport,
+    Status(Status),
     Ping,
 }
 
@@ -108,7 +108,7 @@ pub(super) enum FromCoordinator {
     /// For the client of a service.
     Service(ServiceId, Vec<u8>),
     /// Asks where the rank is, and may bring a service's question.
-    RollCall {
+    StatusPoll {
         question: Option<(ServiceId, Vec<u8>)>,
     },
     Report(String),
@@ -127,30 +127,32 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 
 #[test]
 fn damaged_messages_cause_no_panic_and_take_little_memory() {
-    use super::journal::Line;
+    use super::flight_recorder::CallRecord;
     use crate::net::fuzz;
 
-    let (cause, line) =
-        (error!(Timeout, "late").blaming(1), Line { awaited: vec![1], ..Line::default() });
+    let (cause, record) = (
+        error!(Timeout, "late").blaming(1),
+        CallRecord { awaited: vec![1], ..CallRecord::default() },
+    );
     fuzz::messages(&[Hello {
         rank: 1,
         size: 2,
         whereabouts: Whereabouts { host: "b".into(), pid: 7 },
     }]);
     let members = RankList::of([0, 1]);
-    let agenda = Agenda { members, purpose: "meet".into(), audience: Audience::All };
-    let position = Position { open: vec![line.clone()], finished: vec![line; 2] };
+    let key = MeetingKey { members, purpose: "meet".into(), recipients: Recipients::All };
+    let recent_calls = RecentCalls { open: vec![record.clone()], finished: vec![record; 2] };
     fuzz::messages(&[
-        ToCoordinator::Meet(Meeting { agenda, note: vec![1, 2] }),
+        ToCoordinator::Meet(Meeting { key, note: vec![1, 2] }),
         ToCoordinator::Fail(cause.clone()),
         ToCoordinator::Service(ServiceId(1), vec![3, 4]),
         ToCoordinator::Stuck(Some("barrier".into()), Duration::MAX),
-        ToCoordinator::Present(Answer { position, for_service: Some(vec![5]) }),
+        ToCoordinator::Status(Status { recent_calls, for_service: Some(vec![5]) }),
     ]);
     fuzz::messages(&[
         FromCoordinator::Met(Notes::of([vec![1], vec![]])),
         FromCoordinator::Failed(cause),
-        FromCoordinator::RollCall { question: Some((ServiceId(0), vec![6])) },
+        FromCoordinator::StatusPoll { question: Some((ServiceId(0), vec![6])) },
         FromCoordinator::Left(RankList::of([3])),
     ]);
 }

@@ -46,7 +46,7 @@ struct Rank {
     pending: Vec<(GroupId, u64)>,
     /// What is matched, and it has not been told. It is told all at once, unless it waits.
     untold: Vec<(GroupId, Counts)>,
-    is_waiting: bool,
+    is_blocked: bool,
 }
 
 /// Why the calls on a group cannot go on.
@@ -107,7 +107,7 @@ impl Checker {
     }
 
     /// `rank` cannot go on until what it has reported is matched.
-    pub fn hurry(&mut self, rank: usize) -> Result<(), CheckFailure> {
+    pub fn rank_is_blocked(&mut self, rank: usize) -> Result<(), CheckFailure> {
         for &(id, collectives) in &self.ranks[rank].pending {
             let Some(Group { ranks, comparisons, .. }) = self.groups.get_mut(&id) else { continue };
             let Some(comparison) = comparisons.get_mut(&collectives) else { continue };
@@ -118,9 +118,9 @@ impl Checker {
             }
         }
         for id in self.ranks[rank].groups.clone() {
-            self.with_transfers(id, rank, Transfers::hurry)?;
+            self.with_transfers(id, rank, Transfers::rank_is_blocked)?;
         }
-        self.ranks[rank].is_waiting = true;
+        self.ranks[rank].is_blocked = true;
         self.tell_matched(rank);
         Ok(())
     }
@@ -174,11 +174,11 @@ impl Checker {
     }
 
     fn tell_matched(&mut self, rank: usize) {
-        let Rank { pending, untold, is_waiting, .. } = &mut self.ranks[rank];
-        if !untold.is_empty() && (pending.is_empty() || *is_waiting) {
+        let Rank { pending, untold, is_blocked, .. } = &mut self.ranks[rank];
+        if !untold.is_empty() && (pending.is_empty() || *is_blocked) {
             self.outgoing.push((rank, Notice::Matched(mem::take(untold))));
         }
-        *is_waiting &= !pending.is_empty();
+        *is_blocked &= !pending.is_empty();
     }
 
     /// Has `change` tell a group's transfers something about `rank`, and acts on what follows.
@@ -240,10 +240,10 @@ impl Checker {
                 }
                 // The ranks that made other calls have fallen silent since.
                 let has_hash = |&rank| (rank, format!("reported the hash {:016x}", hashes[&rank]));
-                let (last, camps) = (collectives - 1, who_did_what(ranks.iter().map(has_hash)));
+                let (last, who) = (collectives - 1, who_did_what(ranks.iter().map(has_hash)));
                 error!(
                     Mismatch,
-                    "a collective from #{matched} to #{last} on group {name:?} differs: {camps}"
+                    "a collective from #{matched} to #{last} on group {name:?} differs: {who}"
                 )
             }
         }

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::log::{LoggedCall, Logs, Mark};
+use super::log::{LogPosition, LoggedCall, Logs};
 use super::messages::{GroupId, ToChecker};
 use super::server::CheckerService;
 use crate::error::Result;
 use crate::world::service::{ServiceClient, ServiceId, ServiceServer};
-use crate::world::{Link, RankList, World, wire};
+use crate::world::{CoordinatorClient, RankList, World, wire};
 
 /// How long a rank waits before it has the checker ask its peers: this much, and [`PER_RANK`] for each
 /// rank of the job. Peers that report by themselves need no asking, and the checker needs time for them.
@@ -19,7 +19,7 @@ const PER_RANK: Duration = Duration::from_micros(25);
 
 /// The fingerprints of all of one rank's groups.
 pub(crate) struct Fingerprints {
-    link: Arc<Link>,
+    client: Arc<CoordinatorClient>,
     id: ServiceId,
     logs: Mutex<Logs>,
     /// Held while reports are taken from the logs and sent, so that two threads cannot reorder them.
@@ -40,9 +40,9 @@ impl World {
 }
 
 impl Fingerprints {
-    pub fn service(link: &Arc<Link>, id: ServiceId) -> Arc<dyn ServiceClient> {
-        let link = Arc::clone(link);
-        Arc::new(Self { link, id, logs: Mutex::default(), sending: Mutex::default() })
+    pub fn service(client: &Arc<CoordinatorClient>, id: ServiceId) -> Arc<dyn ServiceClient> {
+        let client = Arc::clone(client);
+        Arc::new(Self { client, id, logs: Mutex::default(), sending: Mutex::default() })
     }
 
     pub fn of(world: &World) -> Arc<Self> {
@@ -51,7 +51,7 @@ impl Fingerprints {
 
     /// The first cause, if the job has failed.
     pub fn check_job(&self) -> Result<()> {
-        self.link.check()
+        self.client.check()
     }
 
     /// Tells the checker of a new group. Its first member calls this before the others learn the `id`.
@@ -66,15 +66,15 @@ impl Fingerprints {
     }
 
     /// Logs a call that is about to be made.
-    pub fn enter(&self, id: GroupId, call: LoggedCall) -> Result<Mark> {
-        let (mark, overdue) = self.logs.lock().enter(id, call);
+    pub fn enter(&self, id: GroupId, call: LoggedCall) -> Result<LogPosition> {
+        let (position, overdue) = self.logs.lock().enter(id, call);
         self.send_reports();
-        overdue.map_or(Ok(()), |overdue| self.await_match(&[overdue])).map(|()| mark)
+        overdue.map_or(Ok(()), |overdue| self.await_match(&[overdue])).map(|()| position)
     }
 
     /// Notes that the results of these calls are being used.
-    pub fn rely_on(&self, mark: Mark) {
-        self.logs.lock().rely_on(mark);
+    pub fn rely_on(&self, position: LogPosition) {
+        self.logs.lock().rely_on(position);
     }
 
     /// Starts the check of all calls whose results were used.
@@ -86,13 +86,13 @@ impl Fingerprints {
     /// Waits until all calls whose results were used are matched.
     pub fn confirm_used(&self) -> Result<()> {
         let used = self.logs.lock().used();
-        self.await_match(&used).and(self.link.check())
+        self.await_match(&used).and(self.client.check())
     }
 
     /// Has all calls checked, without waiting. A rank that has stopped making calls may be stuck in one.
-    pub fn hurry_checks(&self) {
+    pub fn request_check(&self) {
         if self.report_all() {
-            self.send(&ToChecker::Waiting);
+            self.send(&ToChecker::Blocked);
         }
     }
 
@@ -103,8 +103,8 @@ impl Fingerprints {
         !made.is_empty()
     }
 
-    fn report(&self, marks: &[Mark]) {
-        self.logs.lock().report(marks);
+    fn report(&self, positions: &[LogPosition]) {
+        self.logs.lock().report(positions);
         self.send_reports();
     }
 
@@ -118,38 +118,40 @@ impl Fingerprints {
     }
 
     fn send(&self, message: &ToChecker) {
-        self.link.send_to_service(self.id, message);
+        self.client.send_to_service(self.id, message);
     }
 
-    fn await_match(&self, marks: &[Mark]) -> Result<()> {
-        let unmatched = |logs: &Logs| marks.iter().copied().find(|&mark| !logs.is_matched(mark));
+    fn await_match(&self, positions: &[LogPosition]) -> Result<()> {
+        let unmatched =
+            |logs: &Logs| positions.iter().copied().find(|&position| !logs.is_matched(position));
         let wait =
-            |time| self.link.wait_for_service(time, || unmatched(&self.logs.lock()).is_none());
+            |time| self.client.wait_for_service(time, || unmatched(&self.logs.lock()).is_none());
         let (timeout, has_transfers) = {
             let logs = self.logs.lock();
-            let has_transfers = marks.iter().any(|&mark| logs.has_unmatched_transfers(mark));
-            (marks.iter().map(|&mark| logs.timeout(mark)).max(), has_transfers)
+            let has_transfers =
+                positions.iter().any(|&position| logs.has_unmatched_transfers(position));
+            (positions.iter().map(|&position| logs.timeout(position)).max(), has_transfers)
         };
         let Some(timeout) = timeout else { return Ok(()) };
-        self.report(marks);
+        self.report(positions);
         // The other end of a transfer has no reason to report just now, so it is asked at once.
-        if has_transfers || !wait(PATIENCE + PER_RANK * self.link.job_size() as u32) {
-            self.send(&ToChecker::Waiting);
+        if has_transfers || !wait(PATIENCE + PER_RANK * self.client.job_size() as u32) {
+            self.send(&ToChecker::Blocked);
             wait(timeout);
         }
         let late = {
             let logs = self.logs.lock();
-            unmatched(&logs).map(|mark| logs.describe_first_unmatched(mark))
+            unmatched(&logs).map(|position| logs.describe_first_unmatched(position))
         };
         let Some(call) = late else { return Ok(()) };
-        self.link.check()?;
-        Err(self.link.give_up(&call, &[], timeout))
+        self.client.check()?;
+        Err(self.client.give_up(&call, &[], timeout))
     }
 }
 
 impl ServiceClient for Fingerprints {
     fn server(&self) -> Box<dyn ServiceServer> {
-        Box::new(CheckerService::new(self.link.job_size()))
+        Box::new(CheckerService::new(self.client.job_size()))
     }
 
     fn receive(&self, message: &[u8]) -> Result<()> {

@@ -25,7 +25,7 @@ pub(crate) struct LoggedCall {
 
 /// A group's calls up to a certain one.
 #[derive(Clone, Copy)]
-pub(crate) struct Mark(GroupId, pub(super) Counts);
+pub(crate) struct LogPosition(GroupId, pub(super) Counts);
 
 /// The logs of all of a rank's groups.
 #[derive(Default)]
@@ -75,59 +75,59 @@ impl Logs {
     }
 
     /// Logs a call. The second mark, if there is one, must be matched before the rank goes on.
-    pub fn enter(&mut self, id: GroupId, call: LoggedCall) -> (Mark, Option<Mark>) {
+    pub fn enter(&mut self, id: GroupId, call: LoggedCall) -> (LogPosition, Option<LogPosition>) {
         let log = self.groups.entry(id).or_default();
         if log.alone {
-            return (Mark(id, log.made), None);
+            return (LogPosition(id, log.made), None);
         }
         let (count, is_wanted) = log.append(call);
-        let mark = Mark(id, log.made);
+        let position = LogPosition(id, log.made);
         let overdue = (count % REPORT_EVERY == 0)
-            .then(|| Mark(id, mem::replace(&mut log.last_periodic, log.made)));
+            .then(|| LogPosition(id, mem::replace(&mut log.last_periodic, log.made)));
         if is_wanted || overdue.is_some() {
-            self.report(&[mark]);
+            self.report(&[position]);
         }
-        (mark, overdue)
+        (position, overdue)
     }
 
     /// Notes that the results of these calls are being used.
-    pub fn rely_on(&mut self, Mark(id, counts): Mark) {
+    pub fn rely_on(&mut self, LogPosition(id, counts): LogPosition) {
         self.groups.entry(id).or_default().used.extend_to(counts);
     }
 
     /// The calls that have been made, for each group where some of them are not matched.
-    pub fn made(&self) -> Vec<Mark> {
+    pub fn made(&self) -> Vec<LogPosition> {
         self.unmatched_among(|log| log.made)
     }
 
     /// The same for the calls whose results have been taken.
-    pub fn used(&self) -> Vec<Mark> {
+    pub fn used(&self) -> Vec<LogPosition> {
         self.unmatched_among(|log| log.used)
     }
 
     /// Begins a new step, and returns the unmatched calls that had been used when the last one began.
-    pub fn end_step(&mut self) -> Vec<Mark> {
-        let marks = self.unmatched_among(|log| log.used_by_last_step);
+    pub fn end_step(&mut self) -> Vec<LogPosition> {
+        let positions = self.unmatched_among(|log| log.used_by_last_step);
         self.groups.values_mut().for_each(|log| log.used_by_last_step = log.used);
-        marks
+        positions
     }
 
-    fn unmatched_among(&self, counts: impl Fn(&Log) -> Counts) -> Vec<Mark> {
-        let marks = self.groups.iter().map(|(&id, log)| Mark(id, counts(log)));
-        marks.filter(|&mark| !self.is_matched(mark)).collect()
+    fn unmatched_among(&self, counts: impl Fn(&Log) -> Counts) -> Vec<LogPosition> {
+        let positions = self.groups.iter().map(|(&id, log)| LogPosition(id, counts(log)));
+        positions.filter(|&position| !self.is_matched(position)).collect()
     }
 
-    pub fn has_unmatched_transfers(&self, Mark(id, counts): Mark) -> bool {
+    pub fn has_unmatched_transfers(&self, LogPosition(id, counts): LogPosition) -> bool {
         self.groups[&id].matched.transfers < counts.transfers
     }
 
-    pub fn is_matched(&self, Mark(id, counts): Mark) -> bool {
+    pub fn is_matched(&self, LogPosition(id, counts): LogPosition) -> bool {
         self.groups[&id].matched.covers(counts)
     }
 
     /// Queues whatever the checker still needs to match these calls.
-    pub fn report(&mut self, marks: &[Mark]) {
-        for &Mark(group, counts) in marks {
+    pub fn report(&mut self, positions: &[LogPosition]) {
+        for &LogPosition(group, counts) in positions {
             let Some(log) = self.groups.get_mut(&group) else { continue };
             let fingerprint = log.unreported_fingerprint(counts.collectives);
             let transfers = mem::take(&mut log.unreported_transfers);
@@ -155,12 +155,12 @@ impl Logs {
                 if collectives > log.made.collectives {
                     log.wanted_fingerprints.insert(collectives);
                 } else {
-                    self.report(&[Mark(id, Counts { collectives, transfers: 0 })]);
+                    self.report(&[LogPosition(id, Counts { collectives, transfers: 0 })]);
                 }
             }
             Notice::WantTransfers(id) => {
                 self.groups.entry(id).or_default().transfers_wanted = true;
-                self.report(&[Mark(id, Counts::default())]);
+                self.report(&[LogPosition(id, Counts::default())]);
             }
         }
     }
@@ -177,12 +177,12 @@ impl Logs {
     }
 
     /// How long a rank may wait for these calls to be matched.
-    pub fn timeout(&self, Mark(id, _): Mark) -> Duration {
+    pub fn timeout(&self, LogPosition(id, _): LogPosition) -> Duration {
         self.groups[&id].timeout
     }
 
     /// Names the earliest of these calls that is not matched.
-    pub fn describe_first_unmatched(&self, Mark(id, counts): Mark) -> String {
+    pub fn describe_first_unmatched(&self, LogPosition(id, counts): LogPosition) -> String {
         let Log { name, matched, collectives, transfers, .. } = &self.groups[&id];
         match collectives.front().filter(|_| counts.collectives > matched.collectives) {
             Some(call) => faults::describe(&call.description, Some(matched.collectives), name),

@@ -40,7 +40,7 @@ pub(crate) enum ToChecker {
     OpenGroup(GroupId, String, RankList),
     Reports(Vec<Report>),
     /// The sender cannot go on until the calls that it has reported are matched.
-    Waiting,
+    Blocked,
 }
 
 /// A rank's new calls on one group.

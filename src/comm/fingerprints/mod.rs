@@ -24,12 +24,12 @@ mod tests;
 mod transfers;
 
 pub(crate) use self::client::Fingerprints;
+#[cfg(feature = "cuda")]
+pub(super) use self::{
+    log::LogPosition,
+    messages::{Half, Halves},
+};
 #[cfg(any(feature = "cli", feature = "cuda"))]
 pub(crate) use self::{log::LoggedCall, messages::GroupId};
 #[cfg(feature = "cli")]
 pub(crate) use self::{log::Logs, messages::ToChecker, server::CheckerService};
-#[cfg(feature = "cuda")]
-pub(super) use self::{
-    log::Mark,
-    messages::{Half, Halves},
-};

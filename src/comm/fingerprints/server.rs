@@ -28,7 +28,7 @@ impl CheckerService {
                 Ok(())
             }
             ToChecker::Reports(reports) => self.checker.report(rank, reports),
-            ToChecker::Waiting => self.checker.hurry(rank),
+            ToChecker::Blocked => self.checker.rank_is_blocked(rank),
         }
     }
 

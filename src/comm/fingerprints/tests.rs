@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::checker::{CheckFailure, Checker};
-use super::log::{LoggedCall, Logs, Mark, REPORT_EVERY};
+use super::log::{LogPosition, LoggedCall, Logs, REPORT_EVERY};
 use super::messages::{GroupId, Half, Halves, Notice, Report};
 use crate::device::DType;
 use crate::error::Error;
@@ -28,15 +28,15 @@ enum Action {
 
 enum Message {
     Reports(Vec<Report>),
-    Waiting,
+    Blocked,
 }
 
 #[derive(Default)]
 struct Rank {
     program: VecDeque<Action>,
     logs: Logs,
-    awaited: Option<Vec<Mark>>,
-    has_hurried: bool,
+    awaited: Option<Vec<LogPosition>>,
+    has_said_blocked: bool,
     sent: VecDeque<Message>,
     received: VecDeque<Notice>,
 }
@@ -51,11 +51,11 @@ struct Job {
 impl Rank {
     /// Makes its next call, or sees whether its wait has ended. Returns whether anything has changed.
     fn advance(&mut self, is_impatient: bool) -> bool {
-        if let Some(marks) = &self.awaited {
-            if marks.iter().all(|&mark| self.logs.is_matched(mark)) {
+        if let Some(positions) = &self.awaited {
+            if positions.iter().all(|&position| self.logs.is_matched(position)) {
                 self.awaited = None;
-            } else if is_impatient && !std::mem::replace(&mut self.has_hurried, true) {
-                self.sent.push_back(Message::Waiting);
+            } else if is_impatient && !std::mem::replace(&mut self.has_said_blocked, true) {
+                self.sent.push_back(Message::Blocked);
             } else {
                 return false;
             }
@@ -76,7 +76,7 @@ impl Rank {
             }
             Some(Action::Read) => {
                 self.logs.report(&self.logs.made());
-                (self.awaited, self.has_hurried) = (Some(self.logs.made()), false);
+                (self.awaited, self.has_said_blocked) = (Some(self.logs.made()), false);
             }
         }
         self.send_reports();
@@ -103,7 +103,12 @@ impl Job {
     }
 
     /// Moves a rank, or one message to or from it. Returns whether anything has changed.
-    fn turn(&mut self, number: usize, choice: u64, is_impatient: bool) -> Result<bool, Error> {
+    fn advance_one(
+        &mut self,
+        number: usize,
+        choice: u64,
+        is_impatient: bool,
+    ) -> Result<bool, Error> {
         let rank = &mut self.ranks[number];
         let heard = match choice % 3 {
             0 => return Ok(rank.advance(is_impatient)),
@@ -115,7 +120,7 @@ impl Job {
             }
             _ => match rank.sent.pop_front() {
                 Some(Message::Reports(reports)) => self.checker.report(number, reports),
-                Some(Message::Waiting) => self.checker.hurry(number),
+                Some(Message::Blocked) => self.checker.rank_is_blocked(number),
                 None => return Ok(false),
             },
         };
@@ -142,11 +147,11 @@ impl Job {
         let (size, mut draws) = (self.ranks.len(), (0..).map(|index| random(seed, index)));
         loop {
             for draw in draws.by_ref().take(50) {
-                self.turn((draw >> 8) as usize % size, draw, is_impatient)?;
+                self.advance_one((draw >> 8) as usize % size, draw, is_impatient)?;
             }
             let mut moved = false;
             for (rank, choice) in (0..size).flat_map(|rank| [0, 1, 2].map(|it| (rank, it))) {
-                moved |= self.turn(rank, choice, is_impatient)?;
+                moved |= self.advance_one(rank, choice, is_impatient)?;
             }
             if !moved {
                 return Ok(self
@@ -266,7 +271,7 @@ fn a_rank_that_never_reads_must_still_wait_for_its_older_calls() {
     logs.open(GROUP, "g", 2, Duration::MAX);
     let enter =
         |_| logs.enter(GROUP, LoggedCall { description: "".into(), model: None, halves: None }).1;
-    let overdue = (0..3 * REPORT_EVERY).filter_map(enter).map(|mark| mark.1.collectives);
+    let overdue = (0..3 * REPORT_EVERY).filter_map(enter).map(|position| position.1.collectives);
     assert_eq!(Vec::from_iter(overdue), [0, REPORT_EVERY, 2 * REPORT_EVERY]);
     assert_eq!(logs.take_reports().len(), 3);
 }

@@ -28,9 +28,9 @@ struct Member {
     /// The members whose first transfers wait for this one.
     awaited_by: BTreeSet<usize>,
     /// Those of them that hold up a rank, themselves or through others.
-    urgently_awaited_by: BTreeSet<usize>,
+    blocking_waiters: BTreeSet<usize>,
     /// Whether its rank cannot go on until its open transfers are matched.
-    is_waiting: bool,
+    is_blocked: bool,
     /// Whether it has been asked for its next transfers.
     is_asked: bool,
     has_left: bool,
@@ -66,8 +66,8 @@ impl Transfers {
         });
     }
 
-    pub fn hurry(&mut self, member: usize) {
-        self.update(member, |state| state.is_waiting = !state.open.is_empty());
+    pub fn rank_is_blocked(&mut self, member: usize) {
+        self.update(member, |state| state.is_blocked = !state.open.is_empty());
     }
 
     pub fn leave(&mut self, member: usize) {
@@ -78,7 +78,7 @@ impl Transfers {
         let state = &mut self.members[member];
         let before = (state.position(), state.has_left);
         change(state);
-        if !state.open.is_empty() || !state.urgently_awaited_by.is_empty() {
+        if !state.open.is_empty() || !state.blocking_waiters.is_empty() {
             self.changed.insert(member);
         }
         // Those that wait for it may be many. Only this can doom them, and it finds its own matches.
@@ -106,14 +106,14 @@ impl Transfers {
         // What is still open now waits for a peer, and passes its urgency on to that peer.
         while let Some(member) = visited.pop_first() {
             let state = &mut self.members[member];
-            let is_urgent = state.is_waiting || !state.urgently_awaited_by.is_empty();
-            if is_urgent && state.open.is_empty() && !mem::replace(&mut state.is_asked, true) {
+            let blocks_a_rank = state.is_blocked || !state.blocking_waiters.is_empty();
+            if blocks_a_rank && state.open.is_empty() && !mem::replace(&mut state.is_asked, true) {
                 events.push((member, Event::Wanted));
             }
             for peer in Vec::from_iter(self.peers(member)) {
                 self.refusal(member, peer, group, ranks).map_or(Ok(()), Err)?;
                 self.members[peer].awaited_by.insert(member);
-                if is_urgent && self.members[peer].urgently_awaited_by.insert(member) {
+                if blocks_a_rank && self.members[peer].blocking_waiters.insert(member) {
                     visited.insert(peer);
                 }
             }
@@ -171,9 +171,9 @@ impl Transfers {
             self.update(member, |state| {
                 let is_done = |it: &mut Transfer| it.halves.send.or(it.halves.receive).is_none();
                 state.matched += u64::from(state.open.pop_front_if(is_done).is_some());
-                state.is_waiting &= !state.open.is_empty();
+                state.is_blocked &= !state.open.is_empty();
                 state.awaited_by.remove(&peer);
-                state.urgently_awaited_by.remove(&peer);
+                state.blocking_waiters.remove(&peer);
             });
         }
         Ok(true)

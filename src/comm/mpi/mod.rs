@@ -9,13 +9,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use self::calls::{Communicator, Operands, Request};
+use super::active_call::{ActiveCall, NAP};
 use super::call::{Call, Kind};
 use super::header::{Encoded, Header};
 use super::members::Members;
 use super::reduce::reduce;
 use super::region::Target;
 use super::transport::Transport;
-use super::turn::{NAP, Turn};
 use crate::comm::ReduceOp;
 use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
@@ -40,7 +40,7 @@ impl Mpi {
 
     fn swap_headers(
         &self,
-        turn: &Turn<'_>,
+        active: &ActiveCall<'_>,
         kind: Kind,
         mine: &Encoded,
         count: usize,
@@ -51,14 +51,14 @@ impl Mpi {
             output: Some(Buffer::zeros(&Device::CPU, DType::U8, count * mine.len())?),
         };
         let heard =
-            wait(turn, self.communicator.start(kind, mine.len(), operands)?, awaited)?.output;
+            wait(active, self.communicator.start(kind, mine.len(), operands)?, awaited)?.output;
         heard.map_or(Ok(Vec::new()), |heard| Ok(heard.as_slice::<u8>()?.as_chunks().0.into()))
     }
 
     /// The send goes out whole at once, so that it does not depend on the receive.
     fn transfer(
         &self,
-        turn: &Turn<'_>,
+        active: &ActiveCall<'_>,
         call: &Call<'_>,
         data: Operands,
         [to, from]: [Option<usize>; 2],
@@ -74,26 +74,26 @@ impl Mpi {
 
         let mut output = data.output;
         if let Some(from) = from {
-            let heard = self.swap_headers(turn, receive, &header, 1, &[from])?;
+            let heard = self.swap_headers(active, receive, &header, 1, &[from])?;
             if let Header::Transfer { sends: Some(offered), .. } = Header::decode(&heard[0])? {
-                turn.compare_transfer([from, turn.members.me], [offered, wanted])?;
+                active.compare_transfer([from, active.members.me], [offered, wanted])?;
             }
             output = wait(
-                turn,
+                active,
                 self.communicator.start(receive, 0, Operands { input: None, output })?,
                 &[from],
             )?
             .output;
         }
         let [header, data] = requests;
-        wait(turn, header, awaited)?;
-        Ok(Operands { input: wait(turn, data, awaited)?.input, output })
+        wait(active, header, awaited)?;
+        Ok(Operands { input: wait(active, data, awaited)?.input, output })
     }
 }
 
 impl Transport for Mpi {
-    fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
-        let (me, size, kind) = (turn.members.me, turn.members.ranks.len(), call.kind);
+    fn run(&mut self, active: &ActiveCall<'_>, mut call: Call<'_>) -> Result<()> {
+        let (me, size, kind) = (active.members.me, active.members.ranks.len(), call.kind);
         let longest = call.operands().map(|operand| operand.len()).max().unwrap_or(0);
         ensure!(
             i32::try_from(longest).is_ok(),
@@ -105,9 +105,9 @@ impl Transport for Mpi {
             _ => Vec::from_iter((0..size).filter(|&member| member != me)),
         };
         if kind.is_collective() {
-            let mine = Header::of_collective(turn).encode();
-            let all = self.swap_headers(turn, Kind::AllGather, &mine, size, &awaited)?;
-            Header::compare(turn, &all)?;
+            let mine = Header::of_collective(active).encode();
+            let all = self.swap_headers(active, Kind::AllGather, &mine, size, &awaited)?;
+            Header::compare(active, &all)?;
         }
 
         // A reduction is done in a wide type, as it is in the other transports.
@@ -121,7 +121,7 @@ impl Transport for Mpi {
         let in_place = call.input.is_none() && kind.is_collective();
         let given = call.output.as_ref().map(ViewMut::view);
         let input = call.input.or(given.filter(|_| in_place && kind.op().is_some()));
-        let count = turn.signature.count;
+        let count = active.signature.count;
         let own = given
             .filter(|_| kind == Kind::AllGather)
             .map(|all| all.slice(me * count..(me + 1) * count));
@@ -134,9 +134,9 @@ impl Transport for Mpi {
         };
         let Operands { input, mut output } = match kind {
             Kind::Transfer { to, from } => {
-                self.transfer(turn, &call, operands, [to, from], &awaited)?
+                self.transfer(active, &call, operands, [to, from], &awaited)?
             }
-            _ => wait(turn, self.communicator.start(kind, count, operands)?, &awaited)?,
+            _ => wait(active, self.communicator.start(kind, count, operands)?, &awaited)?,
         };
 
         let has_result = !matches!(kind, Kind::Reduce { root, .. } if root != me);
@@ -156,7 +156,7 @@ impl Transport for Mpi {
 }
 
 /// MPI does not say who is late, so `awaited` is all who might be.
-fn wait(turn: &Turn<'_>, mut request: Request, awaited: &[usize]) -> Result<Operands> {
+fn wait(active: &ActiveCall<'_>, mut request: Request, awaited: &[usize]) -> Result<Operands> {
     let (since, mut looked) = (Instant::now(), Instant::now());
     loop {
         match request.test() {
@@ -167,10 +167,10 @@ fn wait(turn: &Turn<'_>, mut request: Request, awaited: &[usize]) -> Result<Oper
             } else {
                 DOZE
             }),
-            Err(cause) => return Err(turn.members.link.fail_unless_explained(cause)),
+            Err(cause) => return Err(active.members.client.fail_unless_explained(cause)),
         }
         if looked.elapsed() >= NAP {
-            turn.keep_waiting(awaited, since)?;
+            active.keep_waiting(awaited, since)?;
             looked = Instant::now();
         }
     }

@@ -22,7 +22,7 @@ use super::api::{
 };
 use crate::device::cuda::{Gpu, poll};
 use crate::error::{Result, error};
-use crate::world::Link;
+use crate::world::CoordinatorClient;
 
 /// An abort waits for its queued kernels to give up one by one, and its cleaning up may then wait for a
 /// peer that never answers. This is less than the 5 s for which our launcher lets a failed job's ranks live.
@@ -31,10 +31,10 @@ const ABORT: Duration = Duration::from_secs(3);
 pub(super) struct Communicators {
     pub api: &'static Api,
     pub gpu: &'static Gpu,
-    pub link: Arc<Link>,
+    pub client: Arc<CoordinatorClient>,
     ranks_on_host: usize,
     /// In the order of their making. `None` once they have been aborted or destroyed.
-    live: Mutex<Option<Vec<Handle>>>,
+    live: Mutex<Option<Vec<RawComm>>>,
     aborted: Once,
 }
 
@@ -43,10 +43,10 @@ pub(super) struct Communicators {
 pub(super) struct Comm(usize);
 
 #[derive(Clone, Copy)]
-struct Handle(ncclComm_t);
+struct RawComm(ncclComm_t);
 
 // SAFETY: Any thread may use a communicator, one at a time.
-unsafe impl Send for Handle {}
+unsafe impl Send for RawComm {}
 
 /// What a call is for, as in "all_reduce (sum) of 4 x f32", and how long it may stay in progress.
 #[derive(Clone, Copy)]
@@ -59,13 +59,13 @@ impl Communicators {
     pub fn new(
         api: &'static Api,
         gpu: &'static Gpu,
-        link: Arc<Link>,
+        client: Arc<CoordinatorClient>,
         ranks_on_host: usize,
     ) -> Self {
         Self {
             api,
             gpu,
-            link,
+            client,
             ranks_on_host,
             live: Mutex::new(Some(Vec::new())),
             aborted: Once::new(),
@@ -114,9 +114,9 @@ impl Communicators {
         self.finish(child, IN_PROGRESS, task).map(|()| child)
     }
 
-    fn keep(live: &mut Vec<Handle>, handle: ncclComm_t) -> Option<Comm> {
+    fn keep(live: &mut Vec<RawComm>, handle: ncclComm_t) -> Option<Comm> {
         (!handle.is_null()).then(|| {
-            live.push(Handle(handle));
+            live.push(RawComm(handle));
             Comm(live.len() - 1)
         })
     }
@@ -147,11 +147,11 @@ impl Communicators {
 
     /// Whether it makes sense to go on waiting.
     fn wait_on(&self, waited: Duration, Task { what, timeout }: Task<'_>) -> Result<()> {
-        self.link.check()?;
+        self.client.check()?;
         if waited < timeout {
             Ok(())
         } else {
-            Err(self.link.give_up(&what.to_string(), &[], timeout))
+            Err(self.client.give_up(&what.to_string(), &[], timeout))
         }
     }
 
@@ -163,7 +163,7 @@ impl Communicators {
         error.map_or(Ok(()), |status| Err(self.fail(status, &"its communication")))
     }
 
-    fn status(&self, handle: Handle) -> c_int {
+    fn status(&self, handle: RawComm) -> c_int {
         let mut status = SUCCESS;
         // SAFETY: Handles are used only while they are live. It writes one integer.
         match unsafe { (self.api.functions.ncclCommGetAsyncError)(handle.0, &raw mut status) } {
@@ -175,14 +175,15 @@ impl Communicators {
     fn fail(&self, status: c_int, what: &dyn fmt::Display) -> crate::Error {
         let cause = self.api.error(status, format_args!("complete {what}"), self.ranks_on_host);
         // Most often a peer has died, and the coordinator is about to say which.
-        self.link.fail_unless_explained(self.link.own_fault(format_args!("failed: {cause}")))
+        self.client.fail_unless_explained(self.client.own_fault(format_args!("failed: {cause}")))
     }
 
-    fn with_live<T>(&self, work: impl FnOnce(&mut Vec<Handle>) -> T) -> Result<T> {
-        self.link.check()?;
+    fn with_live<T>(&self, work: impl FnOnce(&mut Vec<RawComm>) -> T) -> Result<T> {
+        self.client.check()?;
         let result = self.live.lock().as_mut().map(work);
-        result
-            .ok_or_else(|| self.link.check().err().unwrap_or(error!(Invalid, "the job has ended")))
+        result.ok_or_else(|| {
+            self.client.check().err().unwrap_or(error!(Invalid, "the job has ended"))
+        })
     }
 
     /// Releases every stream that waits in a collective. What those leave in memory is garbage. A second

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaEvent, CudaStream};
 use once_cell::sync::OnceCell;
 
-use crate::comm::fingerprints::{Fingerprints, Mark};
+use crate::comm::fingerprints::{Fingerprints, LogPosition};
 use crate::device::cuda::{Gpu, Stream};
 use crate::error::Result;
 
@@ -13,14 +13,14 @@ pub(in crate::comm) struct Fence {
     pub(super) gpu: &'static Gpu,
     pub(super) event: CudaEvent,
     pub(super) fingerprints: Arc<Fingerprints>,
-    pub(super) claims: Claims,
+    pub(super) obligations: Obligations,
     pub(super) joined: OnceCell<Result<()>>,
 }
 
 /// What taking the results of some work involves, besides its event.
 #[derive(Clone, Default)]
-pub(super) struct Claims {
-    pub calls: Vec<Mark>,
+pub(super) struct Obligations {
+    pub calls: Vec<LogPosition>,
     /// The streams of operands that are users' slices.
     pub user_streams: Vec<Arc<CudaStream>>,
     /// A barrier is of use only if the host waits for it.
@@ -31,11 +31,11 @@ impl Fence {
     /// Orders all that the operands' own streams do from now on after the work. That must happen
     /// before they are used, and before they are freed.
     pub fn join(&self) -> Result<()> {
-        let Self { gpu, event, fingerprints, claims, joined } = self;
+        let Self { gpu, event, fingerprints, obligations, joined } = self;
         let join = || {
-            claims.calls.iter().for_each(|&call| fingerprints.rely_on(call));
+            obligations.calls.iter().for_each(|&call| fingerprints.rely_on(call));
             gpu.main_stream().wait_event(event)?;
-            claims
+            obligations
                 .user_streams
                 .iter()
                 .try_for_each(|stream| Stream { gpu, raw: stream }.wait_event(event))
@@ -45,7 +45,7 @@ impl Fence {
 
     pub fn wait(&self) -> Result<()> {
         self.join()?;
-        if self.claims.blocks_host {
+        if self.obligations.blocks_host {
             self.gpu.main_stream().synchronize()
         } else {
             self.fingerprints.check_job()

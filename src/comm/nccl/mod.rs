@@ -7,12 +7,12 @@
 
 pub(crate) mod api;
 mod communicators;
-mod fabric;
+mod context;
 mod fence;
+mod gpu_claim;
 mod launch_order;
 mod names;
 mod operation;
-mod placement;
 mod watchdog;
 mod workspace;
 
@@ -24,19 +24,19 @@ use cudarc::driver::CudaStream;
 use once_cell::sync::OnceCell;
 
 use self::communicators::{Comm, Task};
-use self::fabric::Fabric;
-use self::fence::Claims;
+use self::context::NcclContext;
 pub(super) use self::fence::Fence;
+use self::fence::Obligations;
+pub(super) use self::gpu_claim::GpuClaim;
 use self::names::{CallName, Descriptions};
 use self::operation::Operation;
-pub(super) use self::placement::Seat;
 use self::watchdog::Watched;
 use self::workspace::Workspace;
+use super::active_call::{ActiveCall, Caller};
 use super::call::{Call, Kind, Signature};
-use super::fingerprints::{Fingerprints, GroupId, Half, Halves, LoggedCall, Mark};
+use super::fingerprints::{Fingerprints, GroupId, Half, Halves, LogPosition, LoggedCall};
 use super::members::Members;
 use super::transport::Transport;
-use super::turn::{Caller, Turn};
 use super::{Origin, ReduceOp};
 use crate::device::cuda::{Gpu, Stream};
 use crate::device::{DType, StampSource, View, ViewMut};
@@ -48,13 +48,13 @@ pub(super) struct Nccl {
     workspace: Workspace,
     descriptions: Descriptions,
     /// Of the work since [`begin_launch`](Self::begin_launch).
-    claims: Claims,
+    obligations: Obligations,
 }
 
 /// What never changes.
 struct Route {
     members: Arc<Members>,
-    fabric: Arc<Fabric>,
+    context: Arc<NcclContext>,
     comm: Comm,
     stream: Arc<CudaStream>,
     id: GroupId,
@@ -68,13 +68,13 @@ impl Nccl {
         purpose: &str,
         origin: Origin,
     ) -> Result<Self> {
-        let fabric = Fabric::of(world, gpu)?;
-        let id = open_checks(world, &fabric.fingerprints, &members, purpose)?;
-        let comm = fabric.communicator(world, &members, purpose, origin)?;
+        let context = NcclContext::of(world, gpu)?;
+        let id = register_group(world, &context.fingerprints, &members, purpose)?;
+        let comm = context.communicator(world, &members, purpose, origin)?;
         let route = Route {
-            stream: fabric.stream_for_group()?,
+            stream: context.stream_for_group()?,
             members: Arc::clone(&members),
-            fabric,
+            context,
             comm,
             id,
         };
@@ -82,24 +82,24 @@ impl Nccl {
             route,
             workspace: Workspace::default(),
             descriptions: Descriptions::default(),
-            claims: Claims::default(),
+            obligations: Obligations::default(),
         };
         // NCCL connects at the first collective, which should not be one that is meant to overlap.
         let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
-        nccl.run(&Turn::new(&members, signature, &barrier, 0, Caller::Blocked), barrier)?;
+        nccl.run(&ActiveCall::new(&members, signature, &barrier, 0, Caller::Blocked), barrier)?;
         nccl.fence()?.wait().map(|()| nccl)
     }
 
     /// Ends the work since the last fence.
     fn fence(&mut self) -> Result<Fence> {
         let (stream, fingerprints) =
-            (self.route.stream(), Arc::clone(&self.route.fabric.fingerprints));
-        let claims = mem::take(&mut self.claims);
+            (self.route.stream(), Arc::clone(&self.route.context.fingerprints));
+        let obligations = mem::take(&mut self.obligations);
         Ok(Fence {
             gpu: stream.gpu,
             event: stream.record_event()?,
             fingerprints,
-            claims,
+            obligations,
             joined: OnceCell::new(),
         })
     }
@@ -113,8 +113,8 @@ impl Transport for Nccl {
     fn begin_launch(&mut self, earlier: &mut dyn Iterator<Item = &Fence>) -> Result<()> {
         let stream = self.route.stream();
         for fence in earlier {
-            self.claims.calls.extend(&fence.claims.calls);
-            self.claims.user_streams.extend_from_slice(&fence.claims.user_streams);
+            self.obligations.calls.extend(&fence.obligations.calls);
+            self.obligations.user_streams.extend_from_slice(&fence.obligations.user_streams);
             stream.wait_event(&fence.event)?;
         }
         stream.wait_stream(stream.gpu.main_stream())
@@ -132,9 +132,9 @@ impl Transport for Nccl {
         self.route.stream().add(sum, term)
     }
 
-    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
-        let signature = turn.signature;
-        let Self { route, workspace, descriptions, claims } = self;
+    fn run(&mut self, active: &ActiveCall<'_>, call: Call<'_>) -> Result<()> {
+        let signature = active.signature;
+        let Self { route, workspace, descriptions, obligations } = self;
         let (stream, Members { ranks, me, .. }) = (route.stream(), &*route.members);
         let views = [call.input, call.output.as_ref().map(ViewMut::view)];
         let averaged = call.kind.op() == Some(ReduceOp::Avg);
@@ -165,7 +165,7 @@ impl Transport for Nccl {
         let (input, output) = (input?, output?);
         for user_stream in input.iter().chain(&output).filter_map(|(slice, _)| slice.user_stream())
         {
-            claims.user_streams.push(Arc::clone(user_stream.raw));
+            obligations.user_streams.push(Arc::clone(user_stream.raw));
             stream.wait_stream(user_stream)?;
         }
         // A call with no input works in place.
@@ -182,7 +182,7 @@ impl Transport for Nccl {
 
         let name = CallName {
             description: descriptions.get(signature, call.unit),
-            number: turn.collective_number(),
+            number: active.collective_number(),
             group: Arc::clone(&route.members),
         };
         let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };
@@ -197,9 +197,9 @@ impl Transport for Nccl {
             input: cast_input.or(input).or(own),
             output: summed,
         };
-        let mark = route.launch(operation, &call, name)?;
-        claims.calls.push(mark);
-        claims.blocks_host |= token.is_some();
+        let position = route.launch(operation, &call, name)?;
+        obligations.calls.push(position);
+        obligations.blocks_host |= token.is_some();
 
         let has_result = !matches!(call.kind, Kind::Reduce { root, .. } if root != *me);
         let unfinished = has_result && (averaged || cast_output.is_some());
@@ -207,7 +207,7 @@ impl Transport for Nccl {
             stream.cast(output, summed, if averaged { ranks.len() as f64 } else { 1.0 })?;
         }
         if let Some((output, (staged, _))) = call.output.zip(staged_output) {
-            route.fabric.fingerprints.rely_on(mark);
+            route.context.fingerprints.rely_on(position);
             stream.download(output.into_host_bytes()?, staged)?;
         }
         Ok(())
@@ -216,41 +216,46 @@ impl Transport for Nccl {
 
 impl Route {
     fn stream(&self) -> Stream<'_> {
-        Stream { gpu: self.fabric.comms.gpu, raw: &self.stream }
+        Stream { gpu: self.context.comms.gpu, raw: &self.stream }
     }
 
-    fn launch(&self, operation: Operation<'_>, call: &Call<'_>, name: CallName) -> Result<Mark> {
-        let (Members { link, journal, timeout, .. }, fabric) = (&*self.members, &self.fabric);
-        let _order = fabric.launching.lock();
-        let since = fabric.watchdog.wait_for_room()?;
-        let line = journal.begin(call.kind.name(), name.number, call.unit, &name.group.name);
+    fn launch(
+        &self,
+        operation: Operation<'_>,
+        call: &Call<'_>,
+        name: CallName,
+    ) -> Result<LogPosition> {
+        let (Members { client, recorder, timeout, .. }, context) = (&*self.members, &self.context);
+        let _order = context.launching.lock();
+        let since = context.watchdog.wait_for_room()?;
+        let record = recorder.begin(call.kind.name(), name.number, call.unit, &name.group.name);
         // Logged first, because a launch may wait for a peer that is making another call.
         let logged = LoggedCall {
             description: Arc::clone(&name.description),
             model: call.model,
             halves: halves(call),
         };
-        let mark = fabric.fingerprints.enter(self.id, logged)?;
+        let position = context.fingerprints.enter(self.id, logged)?;
         let task = Task { what: &name, timeout: *timeout };
         // The peers now count on this call, so no failure of it is this rank's alone.
-        let fail = |cause| link.fail_by_itself(format_args!("failed: {cause}"));
-        operation.launch(&fabric.comms, self.comm, self.stream(), task).map_err(fail)?;
+        let fail = |cause| client.fail_as_own_fault(format_args!("failed: {cause}"));
+        operation.launch(&context.comms, self.comm, self.stream(), task).map_err(fail)?;
         // With no event after it, only an abort keeps the call from outliving its operands.
         let end =
-            self.stream().record_event().map_err(fail).inspect_err(|_| fabric.comms.abort())?;
-        fabric.watchdog.watch(Watched {
+            self.stream().record_event().map_err(fail).inspect_err(|_| context.comms.abort())?;
+        context.watchdog.watch(Watched {
             name,
             since,
             end,
-            line,
-            _errand: fabric.in_flight.begin(),
+            record,
+            _in_flight: context.in_flight.begin(),
         });
-        Ok(mark)
+        Ok(position)
     }
 }
 
 /// Agrees with the other members on the id under which the group's calls are checked.
-fn open_checks(
+fn register_group(
     world: &World,
     fingerprints: &Fingerprints,
     members: &Members,

@@ -17,7 +17,7 @@ use super::names::CallName;
 use crate::comm::fingerprints::Fingerprints;
 use crate::device::cuda::OrCannot;
 use crate::error::{Error, Result};
-use crate::world::{InFlightGuard, LineId};
+use crate::world::{InFlightGuard, RecordId};
 
 /// How often open calls are looked at while the host waits for room, and otherwise.
 const POLL_WHEN_FULL: Duration = Duration::from_micros(100);
@@ -41,9 +41,9 @@ pub(super) struct Watched {
     pub name: CallName,
     pub since: Instant,
     pub end: CudaEvent,
-    pub line: LineId,
+    pub record: RecordId,
     /// The rank does not say goodbye while it has calls under way.
-    pub _errand: InFlightGuard,
+    pub _in_flight: InFlightGuard,
 }
 
 struct Shared {
@@ -73,12 +73,12 @@ impl Watchdog {
         let mut watchdog = Self { shared, threads: Vec::new() };
         watchdog.spawn("devicemesh-retire", |shared| {
             shared.retire().unwrap_or_else(|cause| {
-                shared.comms.link.fail_by_itself(format_args!("failed: {cause}"));
+                shared.comms.client.fail_as_own_fault(format_args!("failed: {cause}"));
             });
         })?;
         watchdog.spawn("devicemesh-guard", |shared| {
             shared.guard().unwrap_or_else(|cause| {
-                shared.comms.link.fail(cause);
+                shared.comms.client.fail(cause);
                 // First, so that the caller has its error while the kernels drain.
                 shared.close();
                 shared.comms.abort();
@@ -102,7 +102,7 @@ impl Watchdog {
         self.shared.room.wait_while(&mut self.shared.calls.lock(), is_full);
         self.shared
             .comms
-            .link
+            .client
             .check()
             .map(|()| *self.shared.last_call.lock().insert(Instant::now()))
     }
@@ -144,7 +144,7 @@ impl Shared {
                     place += 1;
                 } else if call.has_ended()? {
                     self.calls.lock().as_mut().map(|calls| calls.remove(place));
-                    call.name.group.journal.finish(call.line);
+                    call.name.group.recorder.finish(call.record);
                     self.room.notify_all();
                     last_end = Instant::now();
                 } else {
@@ -165,19 +165,19 @@ impl Shared {
     }
 
     fn guard(&self) -> Result<()> {
-        let link = &self.comms.link;
+        let client = &self.comms.client;
         loop {
             self.comms.check()?;
             let went_quiet = self.last_call.lock().take_if(|it| it.elapsed() >= QUIET).is_some();
             if went_quiet {
-                self.fingerprints.hurry_checks();
+                self.fingerprints.request_check();
             }
             let mut calls = self.calls.lock();
-            let Some(open) = &*calls else { return link.check() };
+            let Some(open) = &*calls else { return client.check() };
             let is_late = |call: &&Arc<Watched>| call.since.elapsed() >= call.name.group.timeout;
             if let Some(call) = open.iter().find(is_late).cloned() {
                 drop(calls);
-                return Err(link.give_up(&call.name.to_string(), &[], call.name.group.timeout));
+                return Err(client.give_up(&call.name.to_string(), &[], call.name.group.timeout));
             }
             self.closed.wait_for(&mut calls, GUARD);
         }

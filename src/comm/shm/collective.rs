@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::block::STAGE;
+use super::memory::STAGE;
 use super::peer::PeerArena;
-use super::step::{Place, Steps};
+use super::step::{DataLocation, Steps};
 use super::wait::Waiter;
 use crate::comm::ReduceOp;
 use crate::comm::call::{Call, Kind};
@@ -36,7 +36,7 @@ pub(super) fn run(
     let in_place =
         || call.output.as_ref().map(|it| it.view().slice(before * count..(before + 1) * count));
     let data = call.input.map(Ok).or_else(in_place).transpose()?;
-    let place = data.map_or(Place::Stage, Place::of);
+    let location = data.map_or(DataLocation::Stage, DataLocation::of);
     let input = call.input.map(View::host_bytes).transpose()?.map(Source::new);
     let output =
         call.output.as_mut().map(|output| output.view_mut().into_host_bytes()).transpose()?;
@@ -44,19 +44,19 @@ pub(super) fn run(
     let mut steps = Steps { waiter, step };
     match call.kind {
         Kind::AllReduce(op) if waiter.signature.bytes() > SMALL => {
-            push(&mut steps, arenas, op, output, place)
+            push(&mut steps, arenas, op, output, location)
         }
         _ => pull(
             &mut steps,
             arenas,
             input.unwrap_or_else(|| output.source().part(shifted(&(0..bytes), before * bytes))),
             output,
-            place,
+            location,
         ),
     }
 }
 
-impl Place {
+impl DataLocation {
     pub fn of(data: View<'_>) -> Self {
         let large = data.len() * data.dtype().size() > SMALL;
         data.arena_offset().filter(|_| large).map_or(Self::Stage, Self::Arena)
@@ -80,11 +80,11 @@ impl<'a> Lent<'a> {
     ) -> Result<Self> {
         let mut lent = Self { buffers: PerMember::new(), any: false, all: true };
         for (member, arena) in arenas.iter_mut().enumerate() {
-            let place = steps.slot(member).place();
-            lent.any |= place != Place::Stage;
-            lent.all &= place != Place::Stage || !offers(member);
-            lent.buffers.push(match place {
-                Place::Arena(offset) if member != steps.waiter.members.me => {
+            let location = steps.slot(member).location();
+            lent.any |= location != DataLocation::Stage;
+            lent.all &= location != DataLocation::Stage || !offers(member);
+            lent.buffers.push(match location {
+                DataLocation::Arena(offset) if member != steps.waiter.members.me => {
                     Some(arena.region(offset, bytes)?)
                 }
                 _ => None,
@@ -109,7 +109,7 @@ fn push(
     arenas: &mut [PeerArena],
     op: ReduceOp,
     data: Target<'_>,
-    place: Place,
+    location: DataLocation,
 ) -> Result<()> {
     let (me, size, signature) = (steps.waiter.members.me, arenas.len(), steps.waiter.signature);
     let bytes = signature.bytes();
@@ -119,7 +119,7 @@ fn push(
         len.min(me * share)..len.min((me + 1) * share)
     };
     let copy_rest = |to: Target<'_>, from: Target<'_>, len: usize| {
-        if place == Place::Stage {
+        if location == DataLocation::Stage {
             for rest in [0..mine(len).start, mine(len).end..len] {
                 to.part(rest.clone()).copy_from(from.source().part(rest));
             }
@@ -127,7 +127,7 @@ fn push(
     };
 
     copy_rest(steps.next_slot().stage, data, bytes.min(STAGE));
-    steps.begin(place)?;
+    steps.begin(location)?;
     let lent = Lent::find(steps, arenas, bytes, |_| true)?;
     for window in lent.windows(bytes, STAGE) {
         let (own, len) = (data.part(window.clone()), window.len());
@@ -155,7 +155,7 @@ fn pull(
     arenas: &mut [PeerArena],
     input: Source<'_>,
     output: Target<'_>,
-    place: Place,
+    location: DataLocation,
 ) -> Result<()> {
     let (me, size, signature) = (steps.waiter.members.me, arenas.len(), steps.waiter.signature);
     let (kind, bytes) = (signature.kind, signature.bytes());
@@ -171,9 +171,9 @@ fn pull(
     };
     // Blocks lie `pitch` apart on the stage.
     let pitch = (STAGE / blocks / LINE * LINE).min(bytes.next_multiple_of(LINE));
-    let place = if offers(me) { place } else { Place::Stage };
+    let location = if offers(me) { location } else { DataLocation::Stage };
     let stage = |stage: Target<'_>, window: &Range<usize>| {
-        if offers(me) && place == Place::Stage {
+        if offers(me) && location == DataLocation::Stage {
             for block in (0..blocks).filter(|&block| blocks == 1 || block != me) {
                 let piece = input.part(shifted(window, block * bytes));
                 stage.part(shifted(&(0..window.len()), block * pitch)).copy_from(piece);
@@ -182,7 +182,7 @@ fn pull(
     };
 
     stage(steps.next_slot().stage, &(0..bytes.min(pitch)));
-    steps.begin(place)?;
+    steps.begin(location)?;
     let lent = Lent::find(steps, arenas, blocks * bytes, offers)?;
     for window in lent.windows(bytes, pitch.max(LINE)) {
         if window.start > 0 {

@@ -5,8 +5,8 @@
 //! call also posts what the call is, which all compare, and where its data is. A library buffer is
 //! used where it lies, in its owner's arena; other memory passes through the board's *stage*.
 
-mod block;
 mod collective;
+mod memory;
 mod peer;
 mod step;
 mod transfer;
@@ -16,23 +16,23 @@ use std::panic::{self, AssertUnwindSafe};
 
 use serde::{Deserialize, Serialize};
 
-use self::block::Block;
-use self::peer::{Handle, PeerArena};
+use self::memory::GroupMemory;
+use self::peer::{FileHandle, PeerArena};
 use self::wait::Waiter;
+use super::active_call::{ActiveCall, Caller};
 use super::call::{Call, Kind, Signature};
 use super::members::Members;
 use super::transport::Transport;
-use super::turn::{Caller, Turn};
 use crate::device::arena::{Arena, anonymous_file};
 use crate::error::{Error, Result};
 use crate::world::World;
 
 pub(super) struct Shm {
-    block: Block,
+    memory: GroupMemory,
     /// Each member's arena, in the group's order.
     arenas: Vec<PeerArena>,
     /// Whether each rank on this host can have a core, so that spinning starves nobody.
-    roomy: bool,
+    may_spin: bool,
     /// The last step that this member posted.
     step: u64,
 }
@@ -40,28 +40,28 @@ pub(super) struct Shm {
 /// What the members tell each other when they make a group.
 #[derive(Serialize, Deserialize)]
 struct Introduction {
-    arena: Handle,
+    arena: FileHandle,
     /// The first member makes the block.
-    block: Option<Handle>,
+    memory: Option<FileHandle>,
 }
 
 impl Shm {
     pub fn connect(world: &World, members: &Members, purpose: &str) -> Result<Self> {
         let size = members.ranks.len();
-        let block = (members.me == 0).then(anonymous_file).transpose()?;
-        if let Some(file) = &block {
-            file.set_len(Block::size(size) as u64)
+        let memory = (members.me == 0).then(anonymous_file).transpose()?;
+        if let Some(file) = &memory {
+            file.set_len(GroupMemory::size(size) as u64)
                 .map_err(|cause| Error::system("size shared memory", cause))?;
         }
         let mine = Introduction {
-            arena: Handle::of(Arena::get()?.file())?,
-            block: block.as_ref().map(Handle::of).transpose()?,
+            arena: FileHandle::of(Arena::get()?.file())?,
+            memory: memory.as_ref().map(FileHandle::of).transpose()?,
         };
         let all = world.meet(&members.ranks, purpose, &mine)?;
 
         let unreachable = |member: usize, cause| {
             let rank = members.ranks[member];
-            members.link.fail_unless_explained(Error::system(
+            members.client.fail_unless_explained(Error::system(
                 format!("open the shared memory of rank {rank}"),
                 cause,
             ))
@@ -70,24 +70,25 @@ impl Shm {
             PeerArena::open(other.arena).map_err(|e| unreachable(member, e))
         };
         let arenas = all.iter().enumerate().map(open).collect::<Result<_>>()?;
-        let handle = all[0].block.ok_or(std::io::ErrorKind::NotFound.into());
-        let mapped = handle.and_then(Handle::open).and_then(|file| Block::map(&file, size));
-        let block = mapped.map_err(|cause| unreachable(0, cause))?;
-        let roomy = std::thread::available_parallelism()
+        let handle = all[0].memory.ok_or(std::io::ErrorKind::NotFound.into());
+        let mapped =
+            handle.and_then(FileHandle::open).and_then(|file| GroupMemory::map(&file, size));
+        let memory = mapped.map_err(|cause| unreachable(0, cause))?;
+        let may_spin = std::thread::available_parallelism()
             .is_ok_and(|cores| cores.get() >= world.local_size());
 
-        let mut shm = Self { block, arenas, roomy, step: 0 };
+        let mut shm = Self { memory, arenas, may_spin, step: 0 };
         // A member's files can be opened only while it keeps them, so none leaves until all have.
         let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
-        Turn::new(members, signature, &barrier, 0, Caller::Blocked)
-            .recorded(|turn| shm.run(turn, barrier))?;
+        ActiveCall::new(members, signature, &barrier, 0, Caller::Blocked)
+            .recorded(|active| shm.run(active, barrier))?;
         Ok(shm)
     }
 }
 
 impl Transport for Shm {
-    fn run(&mut self, turn: &Turn<'_>, mut call: Call<'_>) -> Result<()> {
-        let waiter = Waiter { turn, block: &self.block, roomy: self.roomy };
+    fn run(&mut self, active: &ActiveCall<'_>, mut call: Call<'_>) -> Result<()> {
+        let waiter = Waiter { active, memory: &self.memory, may_spin: self.may_spin };
         // A `tracing` subscriber is the user's code, and may panic.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| match call.kind {
             Kind::Transfer { to, from } => {
@@ -99,12 +100,12 @@ impl Transport for Shm {
             return Ok(());
         }
         // The mark comes before the operands are given back, for peers that are still reading.
-        self.block.mark_failed(self.step);
+        self.memory.mark_failed(self.step);
         let _retiring = Retiring(call);
         // Peers that see the mark wait only briefly for its reason, and retiring can take long.
         outcome
             .unwrap_or_else(|panic| panic::resume_unwind(panic))
-            .map_err(|cause| turn.members.link.fail(cause))
+            .map_err(|cause| active.members.client.fail(cause))
     }
 }
 

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 
 /// An open file of some process.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Handle {
+pub(super) struct FileHandle {
     pid: u32,
     descriptor: i32,
     /// The device and the inode, since the process may have ended and its id been given to another.
@@ -28,7 +28,7 @@ fn identity(metadata: fs::Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
 
-impl Handle {
+impl FileHandle {
     pub fn of(file: &File) -> Result<Self> {
         let metadata =
             file.metadata().map_err(|cause| Error::system("inspect shared memory", cause))?;
@@ -62,8 +62,8 @@ struct Opened {
 }
 
 impl PeerArena {
-    pub fn open(handle: Handle) -> io::Result<Self> {
-        static OPENED: Lazy<Mutex<HashMap<Handle, Weak<Opened>>>> = Lazy::new(Mutex::default);
+    pub fn open(handle: FileHandle) -> io::Result<Self> {
+        static OPENED: Lazy<Mutex<HashMap<FileHandle, Weak<Opened>>>> = Lazy::new(Mutex::default);
         let mut all = OPENED.lock();
         let opened = match all.get(&handle).and_then(Weak::upgrade) {
             Some(opened) => opened,

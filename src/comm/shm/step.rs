@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use super::block::{LABEL, Slot, TAG};
+use super::memory::{Slot, TAG, UNIT_NAME};
 use super::wait::Waiter;
 use crate::comm::call::Signature;
 use crate::comm::region::Source;
@@ -12,13 +12,13 @@ use crate::error::Result;
 use crate::hash::stable_hash;
 
 /// The last word of a posted call is a hash of its unit and its model's tag. These bits of that word say
-/// which of the two the call has, and so whether the slot's `label` and `tag` are this call's.
+/// which of the two the call has, and so whether the slot's `unit_name` and `tag` are this call's.
 const HAS_UNIT: u64 = 1;
 const HAS_TAG: u64 = 2;
 
 /// Where a member's data is to be found.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum DataLocation {
     /// On its stage, a piece at a time; or it has none to offer.
     Stage,
     /// All of it, at this offset in its arena.
@@ -32,16 +32,16 @@ impl Slot<'_> {
         signature: Signature,
         unit: &str,
         model: Option<ModelTag>,
-        place: Place,
+        location: DataLocation,
     ) -> [u64; 4] {
         let mut call = [0; 4];
         postcard::to_slice(&signature, bytemuck::cast_slice_mut(&mut call[..3]))
             .expect("a signature fits 24 bytes");
         if !unit.is_empty() {
             call[3] = stable_hash(unit.as_bytes()) << 2 | HAS_UNIT;
-            let (mut label, kept) = ([0; LABEL], unit.floor_char_boundary(LABEL));
-            label[..kept].copy_from_slice(&unit.as_bytes()[..kept]);
-            self.label.copy_from(Source::new(&label));
+            let (mut unit_name, kept) = ([0; UNIT_NAME], unit.floor_char_boundary(UNIT_NAME));
+            unit_name[..kept].copy_from_slice(&unit.as_bytes()[..kept]);
+            self.unit_name.copy_from(Source::new(&unit_name));
         }
         if let Some(model) = model {
             call[3] = model.mix_into(call[3]) << 2 | HAS_TAG | call[3] & HAS_UNIT;
@@ -51,16 +51,17 @@ impl Slot<'_> {
             self.tag.copy_from(Source::new(&tag));
         }
         self.post.call.iter().zip(call).for_each(|(word, value)| word.store(value, Relaxed));
-        self.post
-            .place
-            .store(if let Place::Arena(offset) = place { offset } else { u64::MAX }, Relaxed);
+        self.post.location.store(
+            if let DataLocation::Arena(offset) = location { offset } else { u64::MAX },
+            Relaxed,
+        );
         call
     }
 
-    pub fn place(self) -> Place {
-        match self.post.place.load(Relaxed) {
-            u64::MAX => Place::Stage,
-            offset => Place::Arena(offset),
+    pub fn location(self) -> DataLocation {
+        match self.post.location.load(Relaxed) {
+            u64::MAX => DataLocation::Stage,
+            offset => DataLocation::Arena(offset),
         }
     }
 
@@ -74,9 +75,9 @@ impl Slot<'_> {
 
     fn describe(self) -> (String, Option<ModelTag>) {
         let has = |part: u64| self.call()[3] & part != 0;
-        let label: [u64; LABEL / 8] =
-            if has(HAS_UNIT) { self.label.source().load(0) } else { Default::default() };
-        let unit = String::from_utf8_lossy(bytemuck::cast_slice(&label));
+        let unit_name: [u64; UNIT_NAME / 8] =
+            if has(HAS_UNIT) { self.unit_name.source().load(0) } else { Default::default() };
+        let unit = String::from_utf8_lossy(bytemuck::cast_slice(&unit_name));
         let call = self
             .signature()
             .map_or("something unknown".into(), |call| call.describe(unit.trim_end_matches('\0')));
@@ -95,21 +96,21 @@ pub(super) struct Steps<'a> {
 impl<'a> Steps<'a> {
     /// The slot that this member fills for its next step.
     pub fn next_slot(&self) -> Slot<'a> {
-        self.waiter.block.slot(self.waiter.members.me, *self.step + 1)
+        self.waiter.memory.slot(self.waiter.members.me, *self.step + 1)
     }
 
     /// A member's slot for the step that all have just taken.
     pub fn slot(&self, member: usize) -> Slot<'a> {
-        self.waiter.block.slot(member, *self.step)
+        self.waiter.memory.slot(member, *self.step)
     }
 
     /// The first step of a call, in which the members compare calls.
-    pub fn begin(&mut self, place: Place) -> Result<()> {
+    pub fn begin(&mut self, location: DataLocation) -> Result<()> {
         let mine = self.next_slot().announce(
             self.waiter.signature,
             self.waiter.unit,
             self.waiter.model,
-            place,
+            location,
         );
         self.advance()?;
         if (0..self.waiter.members.ranks.len()).any(|member| self.slot(member).call() != mine) {
@@ -121,18 +122,18 @@ impl<'a> Steps<'a> {
 
     /// Posts the next step, and waits until all members have.
     pub fn advance(&mut self) -> Result<()> {
-        let (block, size) = (self.waiter.block, self.waiter.members.ranks.len());
+        let (memory, size) = (self.waiter.memory, self.waiter.members.ranks.len());
         let post = self.next_slot().post;
         *self.step += 1;
         let step = *self.step;
         post.step.store(step, SeqCst);
         let behind = || {
-            (0..size).filter(move |&member| block.slot(member, step).post.step.load(SeqCst) < step)
+            (0..size).filter(move |&member| memory.slot(member, step).post.step.load(SeqCst) < step)
         };
         let all_here = || behind().next().is_none();
         // Only the last to come rings, so sleepers wake once a step.
         if all_here() {
-            block.ring();
+            memory.ring();
             return Ok(());
         }
         self.waiter.until(all_here, || Ok(behind().collect()))
@@ -143,7 +144,7 @@ impl<'a> Steps<'a> {
         self.advance()?;
         // A member that gave up may have changed its buffer while this one was still reading it.
         fence(SeqCst);
-        if self.waiter.block.failed_by(*self.step) {
+        if self.waiter.memory.failed_by(*self.step) {
             return Err(self.waiter.abandoned(&[]));
         }
         Ok(())

@@ -7,9 +7,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use super::block::STAGE;
+use super::memory::STAGE;
 use super::peer::PeerArena;
-use super::step::Place;
+use super::step::DataLocation;
 use super::wait::Waiter;
 use crate::comm::call::{Call, Kind, Signature};
 use crate::comm::faults::Direction;
@@ -18,11 +18,11 @@ use crate::device::{View, ViewMut, kernels};
 use crate::error::Result;
 
 /// One direction of a transfer. Pieces are counted over the life of the pair.
-struct Half<D> {
+struct HalfTransfer<D> {
     peer: usize,
     data: D,
     signature: Signature,
-    place: Place,
+    location: DataLocation,
     first: u64,
     next: u64,
 }
@@ -43,12 +43,14 @@ pub(super) fn run(
         operands => operands,
     };
     let mut sending =
-        to.zip(input).map(|(peer, data)| Half::sending(waiter, peer, data)).transpose()?;
-    let mut receiving =
-        from.zip(output).map(|(peer, data)| Half::receiving(waiter, peer, data)).transpose()?;
+        to.zip(input).map(|(peer, data)| HalfTransfer::sending(waiter, peer, data)).transpose()?;
+    let mut receiving = from
+        .zip(output)
+        .map(|(peer, data)| HalfTransfer::receiving(waiter, peer, data))
+        .transpose()?;
     // In one change if the peer is the same, or it could take half of a swap for a deadlock.
     for peer in to.into_iter().chain(from.filter(|_| from != to)) {
-        let begun = &waiter.block.pair(waiter.members.me, peer).begun;
+        let begun = &waiter.memory.pair(waiter.members.me, peer).begun;
         let (sends, receives) = halves(begun.load(SeqCst));
         let (sends, receives) = (
             sends.wrapping_add((to == Some(peer)).into()),
@@ -58,10 +60,10 @@ pub(super) fn run(
     }
 
     while sending.is_some() || receiving.is_some() {
-        let can_send = |half: &Option<Half<Source<'_>>>| {
+        let can_send = |half: &Option<HalfTransfer<Source<'_>>>| {
             half.as_ref().is_some_and(|half| half.can_send(waiter))
         };
-        let can_receive = |half: &Option<Half<Target<'_>>>| {
+        let can_receive = |half: &Option<HalfTransfer<Target<'_>>>| {
             half.as_ref().is_some_and(|half| half.can_receive(waiter))
         };
         let awaited = || {
@@ -78,7 +80,7 @@ pub(super) fn run(
         if can_receive(&receiving) {
             receiving = receiving.map_or(Ok(None), |half| half.receive(waiter, arenas))?;
         }
-        waiter.block.ring();
+        waiter.memory.ring();
     }
     Ok(())
 }
@@ -89,10 +91,10 @@ fn halves(begun: u64) -> (u32, u32) {
 
 /// An error if this member and `peer` each wait for a call that the other has not made.
 fn refuse_deadlock(waiter: &Waiter<'_>, peer: usize, step: u64) -> Result<()> {
-    let (block, me) = (waiter.block, waiter.members.me);
-    let in_collective = block.slot(peer, step + 1).post.step.load(SeqCst) > step;
-    let (my_sends, my_receives) = halves(block.pair(me, peer).begun.load(SeqCst));
-    let (its_sends, its_receives) = halves(block.pair(peer, me).begun.load(SeqCst));
+    let (memory, me) = (waiter.memory, waiter.members.me);
+    let in_collective = memory.slot(peer, step + 1).post.step.load(SeqCst) > step;
+    let (my_sends, my_receives) = halves(memory.pair(me, peer).begun.load(SeqCst));
+    let (its_sends, its_receives) = halves(memory.pair(peer, me).begun.load(SeqCst));
     let ahead = |one: u32, other: u32| one.wrapping_sub(other) == 1;
     if !ahead(my_sends, its_receives) && !ahead(my_receives, its_sends) {
         return Ok(());
@@ -106,37 +108,41 @@ fn refuse_deadlock(waiter: &Waiter<'_>, peer: usize, step: u64) -> Result<()> {
     Err(waiter.deadlock(peer, theirs))
 }
 
-impl<D> Half<D> {
-    fn new(peer: usize, view: (Signature, Place), data: D, first: u64) -> Self {
-        Self { peer, data, signature: view.0, place: view.1, first, next: first }
+impl<D> HalfTransfer<D> {
+    fn new(peer: usize, view: (Signature, DataLocation), data: D, first: u64) -> Self {
+        Self { peer, data, signature: view.0, location: view.1, first, next: first }
     }
 
     /// The bytes of the next piece.
     fn piece(&self) -> std::ops::Range<usize> {
         let (start, bytes) = ((self.next - self.first) as usize * STAGE, self.signature.bytes());
-        if self.place == Place::Stage { start..bytes.min(start + STAGE) } else { 0..bytes }
+        if self.location == DataLocation::Stage {
+            start..bytes.min(start + STAGE)
+        } else {
+            0..bytes
+        }
     }
 
     fn has_pieces(&self) -> bool {
         // Even an empty message is one piece, which carries its signature.
-        self.next == self.first || self.place == Place::Stage && !self.piece().is_empty()
+        self.next == self.first || self.location == DataLocation::Stage && !self.piece().is_empty()
     }
 }
 
-fn message(data: View<'_>) -> (Signature, Place) {
-    (Signature::of(Kind::Transfer { to: None, from: None }, Some(data)), Place::of(data))
+fn message(data: View<'_>) -> (Signature, DataLocation) {
+    (Signature::of(Kind::Transfer { to: None, from: None }, Some(data)), DataLocation::of(data))
 }
 
-impl<'a> Half<Source<'a>> {
+impl<'a> HalfTransfer<Source<'a>> {
     fn sending(waiter: &Waiter<'_>, peer: usize, data: View<'a>) -> Result<Self> {
-        let first = waiter.block.pair(waiter.members.me, peer).offered.load(SeqCst);
+        let first = waiter.memory.pair(waiter.members.me, peer).offered.load(SeqCst);
         Ok(Self::new(peer, message(data), Source::new(data.host_bytes()?), first))
     }
 
     /// Whether there is a slot for the next piece, or the last piece has been taken.
     fn can_send(&self, waiter: &Waiter<'_>) -> bool {
         let untaken =
-            self.next - waiter.block.pair(self.peer, waiter.members.me).taken.load(SeqCst);
+            self.next - waiter.memory.pair(self.peer, waiter.members.me).taken.load(SeqCst);
         untaken < if self.has_pieces() { 2 } else { 1 }
     }
 
@@ -145,45 +151,47 @@ impl<'a> Half<Source<'a>> {
         if !self.has_pieces() {
             return None;
         }
-        let slot = waiter.block.send_slot(waiter.members.me, self.next);
-        slot.announce(self.signature, "", None, self.place);
-        if self.place == Place::Stage {
+        let slot = waiter.memory.send_slot(waiter.members.me, self.next);
+        slot.announce(self.signature, "", None, self.location);
+        if self.location == DataLocation::Stage {
             slot.stage.part(0..self.piece().len()).copy_from(self.data.part(self.piece()));
         }
         self.next += 1;
-        waiter.block.pair(waiter.members.me, self.peer).offered.store(self.next, SeqCst);
+        waiter.memory.pair(waiter.members.me, self.peer).offered.store(self.next, SeqCst);
         Some(self)
     }
 }
 
-impl<'a> Half<Target<'a>> {
+impl<'a> HalfTransfer<Target<'a>> {
     fn receiving(waiter: &Waiter<'_>, peer: usize, data: ViewMut<'a>) -> Result<Self> {
-        let first = waiter.block.pair(waiter.members.me, peer).taken.load(SeqCst);
+        let first = waiter.memory.pair(waiter.members.me, peer).taken.load(SeqCst);
         Ok(Self::new(peer, message(data.view()), Target::new(data.into_host_bytes()?), first))
     }
 
     fn can_receive(&self, waiter: &Waiter<'_>) -> bool {
-        waiter.block.pair(self.peer, waiter.members.me).offered.load(SeqCst) > self.next
+        waiter.memory.pair(self.peer, waiter.members.me).offered.load(SeqCst) > self.next
     }
 
     /// Takes the next piece, and returns what is left to do.
     fn receive(mut self, waiter: &Waiter<'_>, arenas: &mut [PeerArena]) -> Result<Option<Self>> {
-        let (members, slot) = (waiter.members, waiter.block.send_slot(self.peer, self.next));
+        let (members, slot) = (waiter.members, waiter.memory.send_slot(self.peer, self.next));
         let sent = slot.signature().ok_or_else(|| waiter.abandoned(&[self.peer]))?;
         waiter.compare_transfer([self.peer, members.me], [sent, self.signature])?;
-        self.place = slot.place();
-        let piece = match self.place {
-            Place::Stage => slot.stage.part(0..self.piece().len()),
-            Place::Arena(offset) => arenas[self.peer].region(offset, self.signature.bytes())?,
+        self.location = slot.location();
+        let piece = match self.location {
+            DataLocation::Stage => slot.stage.part(0..self.piece().len()),
+            DataLocation::Arena(offset) => {
+                arenas[self.peer].region(offset, self.signature.bytes())?
+            }
         };
         self.data.part(self.piece()).copy_from(piece.source());
         // A sender that gave up may have changed its buffer while it was being read.
         fence(SeqCst);
-        if waiter.block.has_failed() {
+        if waiter.memory.has_failed() {
             return Err(waiter.abandoned(&[]));
         }
         self.next += 1;
-        waiter.block.pair(members.me, self.peer).taken.store(self.next, SeqCst);
+        waiter.memory.pair(members.me, self.peer).taken.store(self.next, SeqCst);
         Ok(self.has_pieces().then_some(self))
     }
 }

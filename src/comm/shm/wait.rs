@@ -4,8 +4,8 @@ use std::ops::Deref;
 use std::time::Instant;
 use std::{hint, thread};
 
-use super::block::Block;
-use crate::comm::turn::{Caller, NAP, Turn, YIELDING};
+use super::memory::GroupMemory;
+use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
 use crate::error::Result;
 
 /// A few microseconds: what a peer on another core needs to answer.
@@ -13,16 +13,16 @@ const SPINS: usize = 256;
 
 /// One call's waits.
 pub(super) struct Waiter<'a> {
-    pub turn: &'a Turn<'a>,
-    pub block: &'a Block,
-    pub roomy: bool,
+    pub active: &'a ActiveCall<'a>,
+    pub memory: &'a GroupMemory,
+    pub may_spin: bool,
 }
 
 impl<'a> Deref for Waiter<'a> {
-    type Target = Turn<'a>;
+    type Target = ActiveCall<'a>;
 
-    fn deref(&self) -> &Turn<'a> {
-        self.turn
+    fn deref(&self) -> &ActiveCall<'a> {
+        self.active
     }
 }
 
@@ -34,7 +34,7 @@ impl Waiter<'_> {
         ready: impl Fn() -> bool,
         awaited: impl Fn() -> Result<Vec<usize>>,
     ) -> Result<()> {
-        let spins = if self.roomy && self.caller == Caller::Blocked { SPINS } else { 1 };
+        let spins = if self.may_spin && self.caller == Caller::Blocked { SPINS } else { 1 };
         for _ in 0..spins {
             if ready() {
                 return Ok(());
@@ -50,15 +50,15 @@ impl Waiter<'_> {
         }
         loop {
             let nap = NAP.min(self.members.timeout.saturating_sub(start.elapsed()));
-            self.block.sleep(nap, || ready() || self.block.has_failed());
+            self.memory.sleep(nap, || ready() || self.memory.has_failed());
             if ready() {
                 return Ok(());
             }
-            if self.block.has_failed() {
+            if self.memory.has_failed() {
                 return Err(self.abandoned(&awaited().unwrap_or_default()));
             }
             let awaited = awaited().and_then(|it| {
-                self.members.link.check().and(self.expect_present(&it)).map(|()| it)
+                self.members.client.check().and(self.expect_present(&it)).map(|()| it)
             });
             // A member may have done its part, and left, since `ready` was asked.
             if !ready() {

@@ -6,13 +6,13 @@
 use std::ops::Range;
 use std::slice::ChunksExactMut;
 
+use super::connections::Connections;
 use super::routes::{Routes, collector};
-use super::wires::Wires;
 use crate::comm::ReduceOp;
+use crate::comm::active_call::ActiveCall;
 use crate::comm::call::{Call, Kind};
 use crate::comm::reduce::reduce;
 use crate::comm::region::{LINE, Source, Target};
-use crate::comm::turn::Turn;
 use crate::device::{DType, View, ViewMut};
 use crate::error::Result;
 
@@ -36,16 +36,16 @@ pub(super) struct Scratch {
 }
 
 pub(super) struct Collective<'a> {
-    pub wires: &'a mut Wires,
+    pub connections: &'a mut Connections,
     pub routes: &'a Routes,
-    pub turn: &'a Turn<'a>,
+    pub active: &'a ActiveCall<'a>,
     pub dtype: DType,
 }
 
 impl Collective<'_> {
     pub fn run(&mut self, call: Call<'_>, scratch: &mut Scratch) -> Result<()> {
         let (me, size) = (self.routes.me, self.routes.size());
-        let bytes = self.turn.signature.count * self.dtype.size();
+        let bytes = self.active.signature.count * self.dtype.size();
         let input = call.input.map(View::host_bytes).transpose()?.unwrap_or_default();
         let output = call.output.map(ViewMut::into_host_bytes).transpose()?.unwrap_or_default();
         let windows =
@@ -109,19 +109,19 @@ impl Collective<'_> {
             Kind::Scatter { root } => (0..size, root..root + 1),
             _ => (0..size, 0..size),
         };
-        let (mut round, mut own) = (self.wires.round(), &[][..]);
+        let (mut round, mut own) = (self.connections.round(), &[][..]);
         for (member, piece) in to.zip(input.chunks(bytes)) {
             if member == me { own = piece } else { round[member].send(piece) }
         }
         for (member, piece) in from.zip(output.chunks_mut(bytes)) {
             if member == me { piece.copy_from_slice(own) } else { round[member].receive(piece) }
         }
-        self.wires.complete(self.turn, round)
+        self.connections.complete(self.active, round)
     }
 
     fn spread(&mut self, data: &mut [u8], pieces: &Pieces) -> Result<()> {
         let (routes, me) = (self.routes, self.routes.me);
-        let mut round = self.wires.round();
+        let mut round = self.connections.round();
         for (owner, piece) in cut(data, pieces) {
             if owner == me {
                 let piece = &*piece;
@@ -130,9 +130,9 @@ impl Collective<'_> {
                 round[owner].receive(piece);
             }
         }
-        self.wires.complete(self.turn, round)?;
+        self.connections.complete(self.active, round)?;
 
-        let mut round = self.wires.round();
+        let mut round = self.connections.round();
         for (owner, piece) in cut(data, pieces) {
             match routes.relay(owner, me) {
                 relay if relay == owner => {}
@@ -143,7 +143,7 @@ impl Collective<'_> {
                 }
             }
         }
-        self.wires.complete(self.turn, round)
+        self.connections.complete(self.active, round)
     }
 
     fn reduce_in_place(
@@ -180,28 +180,28 @@ impl Collective<'_> {
             (pieces.iter().map(Range::len).max().unwrap_or(0).max(1), |owner: usize| {
                 &data[pieces[owner].clone()]
             });
-        let charges = Vec::from_iter((0..size).filter(|&owner| collector(owner, &home) == me));
+        let owners = Vec::from_iter((0..size).filter(|&owner| collector(owner, &home) == me));
 
         // A block of one has nothing to add up.
-        let mut sums = Vec::from_iter(charges.iter().map(|_| None));
+        let mut sums = Vec::from_iter(owners.iter().map(|_| None));
         if home.len() > 1 {
             let mates = || home.clone().filter(|&mate| mate != me);
-            let mut round = self.wires.round();
-            for owner in (0..size).filter(|owner| !charges.contains(owner)) {
+            let mut round = self.connections.round();
+            for owner in (0..size).filter(|owner| !owners.contains(owner)) {
                 round[collector(owner, &home)].send(term(owner));
             }
-            let mut slots = room(&mut scratch.terms, charges.len() * (home.len() - 1), pitch);
-            for &owner in &charges {
+            let mut slots = room(&mut scratch.terms, owners.len() * (home.len() - 1), pitch);
+            for &owner in &owners {
                 mates()
                     .zip(&mut slots)
                     .for_each(|(mate, slot)| round[mate].receive(&mut slot[..pieces[owner].len()]));
             }
-            self.wires.complete(self.turn, round)?;
+            self.connections.complete(self.active, round)?;
 
             let (mut slots, partial) =
                 (scratch.terms.chunks(pitch), if op == ReduceOp::Avg { ReduceOp::Sum } else { op });
             for ((&owner, sum), slot) in
-                charges.iter().zip(&mut sums).zip(room(&mut scratch.sums, charges.len(), pitch))
+                owners.iter().zip(&mut sums).zip(room(&mut scratch.sums, owners.len(), pitch))
             {
                 let len = pieces[owner].len();
                 let mut sources =
@@ -212,8 +212,8 @@ impl Collective<'_> {
             }
         }
 
-        let (mut round, mut own, len) = (self.wires.round(), None, pieces[me].len());
-        for (&owner, sum) in charges.iter().zip(sums) {
+        let (mut round, mut own, len) = (self.connections.round(), None, pieces[me].len());
+        for (&owner, sum) in owners.iter().zip(sums) {
             if owner == me { own = sum } else { round[owner].send(sum.unwrap_or(term(owner))) }
         }
         let others = blocks.filter(|block| *block != home);
@@ -222,7 +222,7 @@ impl Collective<'_> {
         {
             round[collector(me, &block)].receive(&mut slot[..len]);
         }
-        self.wires.complete(self.turn, round)?;
+        self.connections.complete(self.active, round)?;
         let mut terms = Vec::from_iter(
             others.zip(scratch.arrivals.chunks(pitch)).map(|(_, it)| Some(&it[..len])),
         );

@@ -4,25 +4,25 @@
 //! from each member to each other, and goes on in *rounds* of sends and receives. Its *routes* have one
 //! member of a host act for the others, so that little crosses between hosts.
 
+mod acceptor;
 mod collective;
+mod connections;
 mod routes;
-mod switchboard;
 mod transfer;
-mod wires;
 
+use self::connections::Connections;
 use self::routes::Routes;
-use self::wires::Wires;
+use super::active_call::ActiveCall;
 use super::call::{Call, Kind};
 use super::members::Members;
 use super::transport::Transport;
-use super::turn::Turn;
-use super::wire_type::on_the_wire;
+use super::wire_type::with_wire_type;
 use crate::device::{DType, Device, Pool};
 use crate::error::Result;
-use crate::world::{Carrier, Network, World};
+use crate::world::{CpuBackend, Network, World};
 
 pub(super) struct Tcp {
-    wires: Wires,
+    connections: Connections,
     routes: Routes,
     transfers: transfer::Pairs,
     scratch: collective::Scratch,
@@ -37,11 +37,11 @@ impl Tcp {
         purpose: &str,
     ) -> Result<Self> {
         // Where TCP is forced on one host, there is nothing to be saved.
-        let apart = network.carrier == Carrier::Tcp && !world.hosts().contains(&1);
+        let apart = network.backend == CpuBackend::Tcp && !world.hosts().contains(&1);
         let hosts =
             members.ranks.iter().map(|&rank| if apart { rank } else { world.hosts()[rank] });
         Ok(Self {
-            wires: Wires::new(world, network, members, purpose)?,
+            connections: Connections::new(world, network, members, purpose)?,
             routes: Routes::new(hosts.collect(), members.me),
             transfers: transfer::Pairs::new(members.ranks.len()),
             scratch: collective::Scratch::default(),
@@ -51,20 +51,20 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn run(&mut self, turn: &Turn<'_>, call: Call<'_>) -> Result<()> {
-        let Self { wires, routes, transfers, scratch, widened } = self;
+    fn run(&mut self, active: &ActiveCall<'_>, call: Call<'_>) -> Result<()> {
+        let Self { connections, routes, transfers, scratch, widened } = self;
         if let Kind::Transfer { to, from } = call.kind {
-            return transfers.run(wires, turn, call, to, from);
+            return transfers.run(connections, active, call, to, from);
         }
-        transfers.expect_none_begun(turn)?;
-        wires.agree(turn)?;
+        transfers.expect_none_begun(active)?;
+        connections.agree(active)?;
         // A partial sum of 16-bit floats must be in f32, which pays if it stands for four of them.
-        let widens = matches!(turn.signature.dtype, DType::BF16 | DType::F16)
-            && call.kind.op().is_some_and(|op| !op.keeps_partial_results(turn.signature.dtype))
+        let widens = matches!(active.signature.dtype, DType::BF16 | DType::F16)
+            && call.kind.op().is_some_and(|op| !op.keeps_partial_results(active.signature.dtype))
             && routes.block >= 4;
-        let dtype = if widens { DType::F32 } else { turn.signature.dtype };
-        on_the_wire(Call { wire: widens.then_some(dtype), ..call }, widened, |call| {
-            collective::Collective { wires, routes, turn, dtype }.run(call, scratch)
+        let dtype = if widens { DType::F32 } else { active.signature.dtype };
+        with_wire_type(Call { wire: widens.then_some(dtype), ..call }, widened, |call| {
+            collective::Collective { connections, routes, active, dtype }.run(call, scratch)
         })
     }
 }

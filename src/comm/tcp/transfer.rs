@@ -3,11 +3,11 @@
 //! Each side announces its halves in a header, and data follows once the matching half has been
 //! announced. So a send and a receive advance apart from each other, and a deadlock is plain to see.
 
-use super::wires::{Lane, Wires};
+use super::connections::{Connections, Exchange};
+use crate::comm::active_call::ActiveCall;
 use crate::comm::call::{Call, Signature};
 use crate::comm::faults::Direction;
 use crate::comm::header::{Encoded, Header};
-use crate::comm::turn::Turn;
 use crate::device::{View, ViewMut, kernels};
 use crate::error::{Result, error};
 
@@ -27,7 +27,7 @@ impl Announced {
 }
 
 /// What a call has yet to begin with one member.
-struct Errand<'a> {
+struct PeerTransfer<'a> {
     peer: usize,
     input: Option<&'a [u8]>,
     output: Option<&'a mut [u8]>,
@@ -39,82 +39,87 @@ impl Pairs {
     }
 
     /// A member that is halfway through a transfer with this one cannot come to a collective.
-    pub fn expect_none_begun(&self, turn: &Turn<'_>) -> Result<()> {
+    pub fn expect_none_begun(&self, active: &ActiveCall<'_>) -> Result<()> {
         let begun = self.0.iter().position(|pair| pair.direction().is_some());
         begun.map_or(Ok(()), |peer| {
-            let (rank, peer) = (turn.rank(), turn.members.ranks[peer]);
+            let (rank, peer) = (active.rank(), active.members.ranks[peer]);
             Err(error!(
                 Mismatch,
-                "rank {peer} waits for rank {rank} in send_recv, but rank {rank} is in {turn}"
+                "rank {peer} waits for rank {rank} in send_recv, but rank {rank} is in {active}"
             ))
         })
     }
 
     pub fn run(
         &mut self,
-        wires: &mut Wires,
-        turn: &Turn<'_>,
+        connections: &mut Connections,
+        active: &ActiveCall<'_>,
         call: Call<'_>,
         to: Option<usize>,
         from: Option<usize>,
     ) -> Result<()> {
-        let (me, [sent, wanted]) = (turn.members.me, Header::halves(&call));
+        let (me, [sent, wanted]) = (active.members.me, Header::halves(&call));
         let (input, output) = match (call.input, call.output) {
             (Some(input), Some(output)) if to == Some(me) => return kernels::copy(output, input),
             operands => operands,
         };
         let mut input = input.map(View::host_bytes).transpose()?;
         let mut output = output.map(ViewMut::into_host_bytes).transpose()?;
-        let mut errands =
-            Vec::from_iter(to.into_iter().chain(from.filter(|_| from != to)).map(|peer| Errand {
-                peer,
-                input: input.take_if(|_| to == Some(peer)),
-                output: output.take_if(|_| from == Some(peer)),
+        let mut transfers =
+            Vec::from_iter(to.into_iter().chain(from.filter(|_| from != to)).map(|peer| {
+                PeerTransfer {
+                    peer,
+                    input: input.take_if(|_| to == Some(peer)),
+                    output: output.take_if(|_| from == Some(peer)),
+                }
             }));
-        let headers = Vec::from_iter(errands.iter().map(|errand| {
+        let headers = Vec::from_iter(transfers.iter().map(|transfer| {
             Header::Transfer {
-                sends: errand.input.map(|_| sent),
-                receives: errand.output.as_ref().map(|_| wanted),
+                sends: transfer.input.map(|_| sent),
+                receives: transfer.output.as_ref().map(|_| wanted),
             }
             .encode()
         }));
 
-        let mut round = wires.round();
-        errands.iter().zip(&headers).for_each(|(errand, header)| round[errand.peer].send(header));
+        let mut round = connections.round();
+        transfers
+            .iter()
+            .zip(&headers)
+            .for_each(|(transfer, header)| round[transfer.peer].send(header));
         loop {
-            for errand in &mut errands {
-                let (peer, lane) = (errand.peer, &mut round[errand.peer]);
+            for transfer in &mut transfers {
+                let (peer, exchange) = (transfer.peer, &mut round[transfer.peer]);
                 let theirs = &mut self.0[peer];
-                if let Some(heard) = lane.take_header() {
-                    *theirs = announced(turn, peer, &heard)?;
+                if let Some(heard) = exchange.take_header() {
+                    *theirs = announced(active, peer, &heard)?;
                 }
-                if let Some((input, expected)) = both(&mut errand.input, &mut theirs.receives) {
-                    turn.compare_transfer([me, peer], [sent, expected])?;
-                    lane.send(input);
+                if let Some((input, expected)) = both(&mut transfer.input, &mut theirs.receives) {
+                    active.compare_transfer([me, peer], [sent, expected])?;
+                    exchange.send(input);
                 }
-                if let Some((output, offered)) = both(&mut errand.output, &mut theirs.sends) {
-                    turn.compare_transfer([peer, me], [offered, wanted])?;
-                    lane.receive(output);
+                if let Some((output, offered)) = both(&mut transfer.output, &mut theirs.sends) {
+                    active.compare_transfer([peer, me], [offered, wanted])?;
+                    exchange.receive(output);
                 }
-                if errand.input.is_some() || errand.output.is_some() {
+                if transfer.input.is_some() || transfer.output.is_some() {
                     if let Some(direction) = theirs.direction() {
-                        return Err(turn.deadlock(peer, Some(direction)));
+                        return Err(active.deadlock(peer, Some(direction)));
                     }
-                    lane.expect_header();
+                    exchange.expect_header();
                 }
             }
-            if !round.iter().any(Lane::is_busy) {
+            if !round.iter().any(Exchange::is_busy) {
                 return Ok(());
             }
-            wires.advance(turn, &mut round)?;
+            connections.advance(active, &mut round)?;
         }
     }
 }
 
-fn announced(turn: &Turn<'_>, peer: usize, heard: &Encoded) -> Result<Announced> {
+fn announced(active: &ActiveCall<'_>, peer: usize, heard: &Encoded) -> Result<Announced> {
     match Header::decode(heard)? {
         Header::Transfer { sends, receives } => Ok(Announced { sends, receives }),
-        Header::Collective { .. } => Err(turn.deadlock(peer, None)),
+        Header::Collective { .. } => Err(active.deadlock(peer, None)),
     }
 }
 

@@ -3,46 +3,48 @@
 //! Each is a *node*, and keeps a *line* to the *head*, which runs in that of node 0. The head starts
 //! each attempt, passes on signals and failures, and gives all nodes the same verdict.
 
-mod head;
+mod rendezvous;
 mod wire;
 
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use self::head::Head;
-use self::wire::Line;
-pub(super) use self::wire::{Card, FromHead, ToHead};
+use self::rendezvous::RendezvousServer;
+use self::wire::Connection;
+pub(super) use self::wire::{FromRendezvous, NodeSettings, ToRendezvous};
 use super::event::Event;
 use super::stop::Stop;
 use crate::error::{Result, error};
-use crate::net::{self, Label, Reach, Token};
+use crate::net::{self, ConnectionId, Reach, Token};
 use crate::world;
 
 /// One launcher's part in it.
 pub(super) struct Cluster {
     /// Dropped first, which tells the head to end.
-    line: Line,
-    _head: Option<Head>,
+    connection: Connection,
+    _server: Option<RendezvousServer>,
 }
 
 impl Cluster {
-    /// All that the head says, and its loss, comes as [`Event::Head`].
+    /// All that the head says, and its loss, comes as [`Event::Rendezvous`].
     pub fn join(
         (host, port): (&str, u16),
         id: &str,
-        mut card: Card,
+        mut settings: NodeSettings,
         timeout: Duration,
         events: Sender<Event>,
     ) -> Result<Self> {
         let token = Token::of(&format!("{id:?} {:?}", world::token()));
-        let listener = match card.node {
+        let listener = match settings.node {
             Some(0) => Some(net::listen(host, port, Reach::AnyHost)?),
             Some(_) => None,
             // Only the host that the address belongs to can.
             None => net::listen(host, port, Reach::AnyHost).ok(),
         };
-        card.node = card.node.or(listener.as_ref().map(|_| 0));
-        let head = listener.map(|it| Head::start(it, host, &card, token, timeout)).transpose()?;
+        settings.node = settings.node.or(listener.as_ref().map(|_| 0));
+        let rendezvous = listener
+            .map(|it| RendezvousServer::start(it, host, &settings, token, timeout))
+            .transpose()?;
 
         let stream = net::dial(host, port, timeout).map_err(|cause| {
             error!(
@@ -52,7 +54,7 @@ impl Cluster {
             )
         })?;
         let start = Instant::now();
-        net::knock(&stream, token, Label::default(), &|| start.elapsed() < timeout).map_err(|cause| {
+        net::handshake(&stream, token, ConnectionId::default(), &|| start.elapsed() < timeout).map_err(|cause| {
             error!(
                 Environment,
                 "what listens on {host} port {port} does not let this launcher in: {cause}; all hosts \
@@ -60,28 +62,28 @@ impl Cluster {
             )
         })?;
         let mut first_host = host.escape_debug().to_string();
-        let line = Line::open(stream, timeout, move |heard| {
-            if let Ok(FromHead::Start(attempt)) = &heard {
+        let connection = Connection::open(stream, timeout, move |heard| {
+            if let Ok(FromRendezvous::Start(attempt)) = &heard {
                 first_host.clone_from(&attempt.first_host);
             }
             let lost = |fate| error!(RankFailed, "the launcher on host {first_host} {fate}");
-            let said = heard.unwrap_or_else(|fate| FromHead::Abort(lost(fate).blaming(0)));
-            let _ = events.send(Event::Head(said));
+            let said = heard.unwrap_or_else(|fate| FromRendezvous::Abort(lost(fate).blaming(0)));
+            let _ = events.send(Event::Rendezvous(said));
         })?;
-        line.say(&ToHead::Join(card));
-        Ok(Self { line, _head: head })
+        connection.send(&ToRendezvous::Join(settings));
+        Ok(Self { connection, _server: rendezvous })
     }
 
     /// Tells the other launchers of a stop that began here. They heed only the first.
     pub fn announce(&self, stop: &Stop) {
         match stop {
-            Stop::Signal(signal, None) => self.tell(ToHead::Signal(signal.as_raw())),
-            Stop::ReaderLeft | Stop::CannotGoOn(_) => self.tell(ToHead::Quit(stop.error())),
+            Stop::Signal(signal, None) => self.tell(ToRendezvous::Signal(signal.as_raw())),
+            Stop::ReaderLeft | Stop::CannotGoOn(_) => self.tell(ToRendezvous::Quit(stop.error())),
             Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) => {}
         }
     }
 
-    pub fn tell(&self, message: ToHead) {
-        self.line.say(&message);
+    pub fn tell(&self, message: ToRendezvous) {
+        self.connection.send(&message);
     }
 }

@@ -18,7 +18,7 @@ use crate::net::{self, frame};
 
 /// How a launcher was started.
 #[derive(Serialize, Deserialize)]
-pub(in crate::launch) struct Card {
+pub(in crate::launch) struct NodeSettings {
     pub host: String,
     /// `None` takes any that is free.
     pub node: Option<usize>,
@@ -28,10 +28,10 @@ pub(in crate::launch) struct Card {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(in crate::launch) enum ToHead {
-    Join(Card),
+pub(in crate::launch) enum ToRendezvous {
+    Join(NodeSettings),
     /// The first sign of a failure there.
-    Alarm(Error),
+    FirstFailure(Error),
     Signal(i32),
     /// None of its ranks is left.
     Done(Result<()>),
@@ -40,9 +40,9 @@ pub(in crate::launch) enum ToHead {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(in crate::launch) enum FromHead {
+pub(in crate::launch) enum FromRendezvous {
     Start(Attempt),
-    Alarm(Error),
+    FirstFailure(Error),
     /// With the host whose launcher got it.
     Signal(i32, String),
     /// All launchers are done. If there are restarts left, a failure is followed by a start.
@@ -52,9 +52,9 @@ pub(in crate::launch) enum FromHead {
 }
 
 /// A connection on which both sides show signs of life, so that silence means something.
-pub(super) struct Line(Arc<Mutex<TcpStream>>);
+pub(super) struct Connection(Arc<Mutex<TcpStream>>);
 
-impl Line {
+impl Connection {
     /// `hear` gets each message, and last the other side's fate, which completes "the launcher ...".
     pub fn open<T: DeserializeOwned>(
         stream: TcpStream,
@@ -62,14 +62,14 @@ impl Line {
         mut hear: impl FnMut(Result<T, &'static str>) + Send + 'static,
     ) -> Result<Self> {
         let prepare = || {
-            net::keep_watch(&stream, timeout)?;
+            net::enable_keepalive(&stream, timeout)?;
             stream.set_read_timeout(Some(timeout))?;
             stream.set_write_timeout(Some(timeout))?;
             stream.try_clone()
         };
         let writer = prepare().map_err(|cause| Error::system("talk to another launcher", cause))?;
-        let line = Self(Arc::new(Mutex::new(writer)));
-        let writer = Arc::clone(&line.0);
+        let connection = Self(Arc::new(Mutex::new(writer)));
+        let writer = Arc::clone(&connection.0);
         spawn_source("cluster", move || {
             let Err(end) = listen(&stream, &writer, timeout, &mut |message| hear(Ok(message)));
             hear(Err(match end.kind() {
@@ -78,16 +78,16 @@ impl Line {
                 _ => "died",
             }));
         })?;
-        Ok(line)
+        Ok(connection)
     }
 
-    pub fn say(&self, message: &impl Serialize) {
+    pub fn send(&self, message: &impl Serialize) {
         // The listening thread reports a broken connection.
         let _ = frame::send(&*self.0.lock(), &Some(message));
     }
 }
 
-impl Drop for Line {
+impl Drop for Connection {
     fn drop(&mut self) {
         let _ = self.0.lock().shutdown(Shutdown::Both);
     }
@@ -122,14 +122,20 @@ fn listen<T: DeserializeOwned>(
 
 #[test]
 fn damaged_messages_cause_no_panic_and_take_little_memory() {
-    let card = Card { host: "b".into(), node: Some(1), nodes: 2, ranks: 4, max_restarts: 0 };
+    let settings =
+        NodeSettings { host: "b".into(), node: Some(1), nodes: 2, ranks: 4, max_restarts: 0 };
     let cause = crate::error::error!(Timeout, "late");
-    net::fuzz::messages(&[ToHead::Join(card), ToHead::Done(Err(cause.clone()))].map(Some));
+    net::fuzz::messages(
+        &[ToRendezvous::Join(settings), ToRendezvous::Done(Err(cause.clone()))].map(Some),
+    );
     let attempt = Attempt::on_one_host(1, 0).unwrap();
     net::fuzz::messages(
         &[
-            FromHead::Start(Attempt { token: crate::launch::attempt::Drawn(None), ..attempt }),
-            FromHead::Abort(cause),
+            FromRendezvous::Start(Attempt {
+                token: crate::launch::attempt::DrawnToken(None),
+                ..attempt
+            }),
+            FromRendezvous::Abort(cause),
         ]
         .map(Some),
     );

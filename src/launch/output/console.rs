@@ -17,7 +17,7 @@ const WRAP_OFF: &[u8] = b"\x1b[?7l";
 const WRAP_ON: &[u8] = b"\x1b[?7h";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Origin {
+pub(super) struct RankStream {
     pub rank: usize,
     pub stream: Stream,
 }
@@ -27,7 +27,7 @@ pub(super) struct Console {
     /// On the screen, unless it is empty or a line is unfinished.
     status: Vec<u8>,
     /// Who is partway through an overlong line.
-    unfinished: Option<Origin>,
+    unfinished: Option<RankStream>,
 }
 
 impl Console {
@@ -39,7 +39,7 @@ impl Console {
         self.terminal
     }
 
-    pub fn show(&mut self, origin: Origin, piece: Piece<'_>) -> Result<(), Stop> {
+    pub fn show(&mut self, origin: RankStream, piece: Piece<'_>) -> Result<(), Stop> {
         self.erase_status()?;
         match piece {
             Piece::Status(status) => self.status = status.into(),

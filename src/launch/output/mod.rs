@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
-use self::console::{Console, Origin, Stream};
-use self::source::Source;
+use self::console::{Console, RankStream, Stream};
+use self::source::OutputPipe;
 use super::event::Event;
 use super::stop::Stop;
 use super::threads::spawn_source;
@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_millis(500);
 
 pub(super) struct Relay {
     console: Console,
-    sources: Vec<Source>,
+    sources: Vec<OutputPipe>,
     logs: Option<PathBuf>,
 }
 
@@ -57,7 +57,7 @@ impl Relay {
         let mut add = |stream| {
             let (reader, writer) = pipe()?;
             let statuses = stream == Stream::Stderr && self.draws_status();
-            let mut source = Source::new(reader, Origin { rank, stream }, shown, statuses);
+            let mut source = OutputPipe::new(reader, RankStream { rank, stream }, shown, statuses);
             if let Some(logs) = &self.logs {
                 source.log_under(logs)?;
             }
@@ -94,7 +94,7 @@ impl Relay {
 
     /// Waits for output and forwards it. Returns whether `alarm` has been closed.
     fn pump(&mut self, alarm: Option<&PipeReader>, limit: Option<Duration>) -> Result<bool, Stop> {
-        let pipes = self.sources.iter().map(Source::pipe).chain(alarm);
+        let pipes = self.sources.iter().map(OutputPipe::pipe).chain(alarm);
         let mut fds: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         retry_on_intr(|| poll(&mut fds, limit.as_ref()))
@@ -105,7 +105,7 @@ impl Relay {
         for (source, _) in self.sources.iter_mut().zip(ready).filter(|(_, ready)| *ready) {
             source.forward(&mut self.console)?;
         }
-        self.sources.retain(Source::is_open);
+        self.sources.retain(OutputPipe::is_open);
         Ok(alarmed)
     }
 }

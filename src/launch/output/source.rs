@@ -6,22 +6,22 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::ioctl_fionread;
 
-use super::console::{Console, Origin};
+use super::console::{Console, RankStream};
 use super::lines::Splitter;
 use crate::launch::stop::Stop;
 use crate::{Error, Result};
 
-pub(super) struct Source {
+pub(super) struct OutputPipe {
     pipe: PipeReader,
     open: bool,
-    origin: Origin,
+    origin: RankStream,
     /// `None` for a rank that is not shown.
     splitter: Option<Splitter>,
     log: Option<(PathBuf, File)>,
 }
 
-impl Source {
-    pub fn new(pipe: PipeReader, origin: Origin, shown: bool, statuses: bool) -> Self {
+impl OutputPipe {
+    pub fn new(pipe: PipeReader, origin: RankStream, shown: bool, statuses: bool) -> Self {
         let splitter = shown.then(|| Splitter::new(statuses));
         Self { pipe, open: true, origin, splitter, log: None }
     }

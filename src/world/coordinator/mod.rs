@@ -2,7 +2,7 @@
 //!
 //! A store cannot tell that a client has died, and a closed connection can. So ranks use the store
 //! only to find the coordinator, which then spreads the first cause of a failure, arranges meetings
-//! and runs the servers of [services](super::service). The [`Roster`] holds what it knows, and one thread serves all connections.
+//! and runs the servers of [services](super::service). The [`Membership`] holds what it knows, and one thread serves all connections.
 
 mod server;
 
@@ -15,18 +15,18 @@ use parking_lot::{Condvar, Mutex};
 
 use self::server::{Server, Shared};
 use super::host::Whereabouts;
-use super::roster::Roster;
+use super::membership::Membership;
 use super::service::ServiceServer;
 use super::wire::Invitation;
 use crate::error::{Error, Ranks, Result, error};
-use crate::net::{self, Door, Token};
+use crate::net::{self, Listener, Token};
 
 /// Open files that rank 0 needs for other things than its ranks' connections.
 const OTHER_FILES: usize = 32;
 
 pub(super) struct Coordinator {
     shared: Arc<Shared>,
-    door: Door,
+    listener: Listener,
     _server: Server,
     job: u64,
 }
@@ -40,28 +40,28 @@ impl Coordinator {
         services: Vec<Box<dyn ServiceServer>>,
     ) -> Result<Self> {
         net::reserve_files(size + OTHER_FILES, format_args!("the connections of {size} ranks"))?;
-        let roster = Mutex::new(Roster::new(size, services));
-        let shared = Arc::new(Shared { roster, changed: Condvar::new() });
+        let membership = Mutex::new(Membership::new(size, services));
+        let shared = Arc::new(Shared { membership, changed: Condvar::new() });
         let listen = || -> io::Result<_> {
             let (server, admit) = Server::start(Arc::clone(&shared), timeout)?;
             let listener = TcpListener::bind((ip, 0))?;
-            Ok((server, Door::open(listener, Some(token), move |stream, _| admit(stream))?))
+            Ok((server, Listener::open(listener, Some(token), move |stream, _| admit(stream))?))
         };
-        let (server, door) =
+        let (server, listener) =
             listen().map_err(|cause| Error::system(format!("listen for ranks on {ip}"), cause))?;
-        Ok(Self { shared, door, _server: server, job: token.derive(&Token::draw()?) as u64 })
+        Ok(Self { shared, listener, _server: server, job: token.derive(&Token::draw()?) as u64 })
     }
 
     pub fn invitation(&self) -> Invitation {
         let first_rank = Whereabouts::here();
-        Invitation { address: self.door.address(), token: None, job: self.job, first_rank }
+        Invitation { address: self.listener.address(), token: None, job: self.job, first_rank }
     }
 
     /// The error for ranks that have not arrived in time.
-    pub fn no_show(&self, waited: Duration) -> Error {
-        let absent = self.shared.roster.lock().absent();
+    pub fn absence_error(&self, waited: Duration) -> Error {
+        let absent = self.shared.membership.lock().absent();
         let late = format!("rank 0 waited {waited:?} for {} to join the job", Ranks(&absent));
-        if self.door.ran_out_of_files() {
+        if self.listener.ran_out_of_files() {
             return error!(
                 System,
                 "{late}, and had too many open files to let them in; raise the limit with `ulimit -n`"
@@ -72,9 +72,9 @@ impl Coordinator {
     }
 
     /// Waits until `done` holds or the job has failed. Returns false if the deadline comes first.
-    pub fn wait(&self, done: fn(&Roster) -> bool, deadline: Instant) -> bool {
-        let mut roster = self.shared.roster.lock();
-        let open = |roster: &mut Roster| !done(roster) && !roster.has_failed();
-        !self.shared.changed.wait_while_until(&mut roster, open, deadline).timed_out()
+    pub fn wait(&self, done: fn(&Membership) -> bool, deadline: Instant) -> bool {
+        let mut membership = self.shared.membership.lock();
+        let open = |membership: &mut Membership| !done(membership) && !membership.has_failed();
+        !self.shared.changed.wait_while_until(&mut membership, open, deadline).timed_out()
     }
 }

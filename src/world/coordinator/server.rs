@@ -18,22 +18,22 @@ use rustix::io::retry_on_intr;
 use rustix::net::sockopt;
 
 use crate::net::{self, frame};
-use crate::world::roster::Roster;
+use crate::world::membership::Membership;
 use crate::world::wire::{FromCoordinator, Hello};
 
 /// The key of the socket that announces newcomers. Connections have those after it.
-const BELL: u64 = 0;
+const WAKER: u64 = 0;
 
 /// What the thread shares with those that wait for a change in it.
 pub(super) struct Shared {
-    pub roster: Mutex<Roster>,
+    pub membership: Mutex<Membership>,
     pub changed: Condvar,
 }
 
 /// Dropping it sends what is still to be said, and closes every connection.
 pub(super) struct Server {
     /// A byte here announces a newcomer, and its end stops the thread.
-    bell: UnixStream,
+    waker: UnixStream,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -63,33 +63,33 @@ impl Server {
         shared: Arc<Shared>,
         timeout: Duration,
     ) -> io::Result<(Self, impl Fn(TcpStream) + use<>)> {
-        let ((bell, rung), (admitted, newcomers)) = (UnixStream::pair()?, mpsc::channel());
-        let (ringer, epoll) = (bell.try_clone()?, epoll::create(CreateFlags::CLOEXEC)?);
-        epoll::add(&epoll, &rung, EventData::new_u64(BELL), EventFlags::IN)?;
+        let ((waker, woken), (admitted, newcomers)) = (UnixStream::pair()?, mpsc::channel());
+        let (wake_end, epoll) = (waker.try_clone()?, epoll::create(CreateFlags::CLOEXEC)?);
+        epoll::add(&epoll, &woken, EventData::new_u64(WAKER), EventFlags::IN)?;
         let (connections, keys) = (HashMap::new(), HashMap::new());
         let mut event_loop =
-            EventLoop { shared, timeout, epoll, connections, last_key: BELL, keys };
+            EventLoop { shared, timeout, epoll, connections, last_key: WAKER, keys };
         let thread =
             thread::Builder::new().name("devicemesh-coordinator".into()).spawn(move || {
-                if let Err(cause) = event_loop.run(&rung, &newcomers) {
+                if let Err(cause) = event_loop.run(&woken, &newcomers) {
                     tracing::error!(%cause, "the coordinator cannot poll its connections");
                 }
                 event_loop.close();
             })?;
-        let admit = move |stream| _ = admitted.send(stream).map(|()| (&ringer).write(&[0]));
-        Ok((Self { bell, thread: Some(thread) }, admit))
+        let admit = move |stream| _ = admitted.send(stream).map(|()| (&wake_end).write(&[0]));
+        Ok((Self { waker, thread: Some(thread) }, admit))
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = self.bell.shutdown(Shutdown::Both);
+        let _ = self.waker.shutdown(Shutdown::Both);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 impl EventLoop {
-    fn run(&mut self, mut bell: &UnixStream, newcomers: &Receiver<TcpStream>) -> io::Result<()> {
+    fn run(&mut self, mut waker: &UnixStream, newcomers: &Receiver<TcpStream>) -> io::Result<()> {
         let (mut events, mut chunk) = (Vec::with_capacity(1024), vec![0; 64 << 10]);
         let (shared, mut wake_up) = (Arc::clone(&self.shared), None::<Instant>);
         loop {
@@ -99,27 +99,27 @@ impl EventLoop {
                 epoll::wait(&self.epoll, spare_capacity(&mut events), limit.as_ref())
             })?;
 
-            let mut roster = shared.roster.lock();
+            let mut membership = shared.membership.lock();
             for event in events.drain(..) {
                 let (key, flags) = (event.data.u64(), event.flags);
-                if key != BELL {
-                    self.serve(key, flags, &mut chunk, &mut roster);
-                } else if bell.read(&mut chunk)? == 0 {
+                if key != WAKER {
+                    self.serve(key, flags, &mut chunk, &mut membership);
+                } else if waker.read(&mut chunk)? == 0 {
                     return Ok(());
                 }
             }
             // A connection that cannot be watched closes, and its rank reports that.
             newcomers.try_iter().for_each(|stream| _ = self.watch(stream));
-            wake_up = roster.tick(Instant::now());
-            let mail = roster.take_mail();
-            drop(roster);
+            wake_up = membership.tick(Instant::now());
+            let mail = membership.take_mail();
+            drop(membership);
             self.send(mail);
             shared.changed.notify_all();
         }
     }
 
     fn watch(&mut self, stream: TcpStream) -> io::Result<()> {
-        net::keep_watch(&stream, self.timeout)?;
+        net::enable_keepalive(&stream, self.timeout)?;
         stream.set_nonblocking(true)?;
         self.last_key += 1;
         epoll::add(&self.epoll, &stream, EventData::new_u64(self.last_key), EventFlags::IN)?;
@@ -128,10 +128,16 @@ impl EventLoop {
         Ok(())
     }
 
-    fn serve(&mut self, key: u64, flags: EventFlags, chunk: &mut [u8], roster: &mut Roster) {
+    fn serve(
+        &mut self,
+        key: u64,
+        flags: EventFlags,
+        chunk: &mut [u8],
+        membership: &mut Membership,
+    ) {
         let Some(connection) = self.connections.get_mut(&key) else { return };
         let was_known = connection.rank.is_some();
-        let mut served = connection.receive(chunk, roster);
+        let mut served = connection.receive(chunk, membership);
         if !was_known {
             self.keys.extend(connection.rank.map(|rank| (rank, key)));
         }
@@ -139,7 +145,7 @@ impl EventLoop {
             served = connection.flush(&self.epoll, key, true);
         }
         if let Err(end) = served {
-            self.disconnect(key, &end, roster);
+            self.disconnect(key, &end, membership);
         }
     }
 
@@ -156,8 +162,8 @@ impl EventLoop {
                 // A write takes this error away, and a read would then see a mere end.
                 Err(end) if net::is_unreachable(&end) => {
                     let shared = Arc::clone(&self.shared);
-                    self.disconnect(key, &end, &mut shared.roster.lock());
-                    let mail = shared.roster.lock().take_mail();
+                    self.disconnect(key, &end, &mut shared.membership.lock());
+                    let mail = shared.membership.lock().take_mail();
                     self.send(mail);
                 }
                 // Reading finds the end too, after what the rank has said before it.
@@ -167,16 +173,16 @@ impl EventLoop {
         }
     }
 
-    fn disconnect(&mut self, key: u64, end: &io::Error, roster: &mut Roster) {
+    fn disconnect(&mut self, key: u64, end: &io::Error, membership: &mut Membership) {
         let Some(Connection { stream, rank, .. }) = self.connections.remove(&key) else { return };
         // A child process may still hold the socket, which would keep it in the set.
         let _ = epoll::delete(&self.epoll, &stream);
         let _ = stream.shutdown(Shutdown::Both);
-        rank.into_iter().for_each(|rank| roster.lose(rank, end));
+        rank.into_iter().for_each(|rank| membership.lose(rank, end));
     }
 
     fn close(&mut self) {
-        let mail = self.shared.roster.lock().take_last_mail();
+        let mail = self.shared.membership.lock().take_last_mail();
         self.send(mail);
         self.connections.values().for_each(|it| _ = it.stream.shutdown(Shutdown::Both));
     }
@@ -184,7 +190,7 @@ impl EventLoop {
 
 impl Connection {
     /// Reads once, and gives the roster each message that is then complete.
-    fn receive(&mut self, chunk: &mut [u8], roster: &mut Roster) -> io::Result<()> {
+    fn receive(&mut self, chunk: &mut [u8], membership: &mut Membership) -> io::Result<()> {
         // Or the read would send an ACK of its own, which costs as much as the answer that can carry it.
         sockopt::set_tcp_quickack(&self.stream, false)?;
         match self.stream.read(chunk) {
@@ -196,12 +202,12 @@ impl Connection {
         let mut unread = self.received.as_slice();
         while frame::is_complete(unread) {
             if let Some(rank) = self.rank {
-                roster.hear(rank, frame::receive(&mut unread)?);
+                membership.hear(rank, frame::receive(&mut unread)?);
                 continue;
             }
             let hello: Hello = frame::receive(&mut unread)?;
             let rank = hello.rank;
-            if let Err(cause) = roster.admit(hello) {
+            if let Err(cause) = membership.admit(hello) {
                 frame::send(&self.stream, &FromCoordinator::Failed(cause))?;
                 return Err(ErrorKind::ConnectionRefused.into());
             }

@@ -27,7 +27,7 @@ pub(in crate::world) enum Launcher {
 
 /// A rank's place in the job, and on its host as far as the launcher tells.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::world) struct Placement {
+pub(in crate::world) struct RankInfo {
     pub rank: usize,
     pub size: usize,
     pub local_rank: Option<usize>,
@@ -35,7 +35,7 @@ pub(in crate::world) struct Placement {
 }
 
 /// Where the store is, and who runs it.
-pub(in crate::world) struct Rendezvous {
+pub(in crate::world) struct StoreLocation {
     pub host: String,
     pub port: u16,
     pub hosted_by_launcher: bool,
@@ -44,7 +44,7 @@ pub(in crate::world) struct Rendezvous {
     pub store_token: Option<Token>,
 }
 
-impl Placement {
+impl RankInfo {
     pub fn on_one_host(rank: usize, size: usize) -> Self {
         Self { rank, size, local_rank: Some(rank), local_size: Some(size) }
     }
@@ -72,7 +72,7 @@ impl Launcher {
         })
     }
 
-    pub fn placement(self) -> Result<Placement> {
+    pub fn rank_info(self) -> Result<RankInfo> {
         let [rank, size, local_rank, local_size] = match self {
             Self::OpenMpi => ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"]
                 .map(|name| format!("OMPI_COMM_WORLD_{name}")),
@@ -91,11 +91,15 @@ impl Launcher {
             given => given?,
         };
         let local_rank = number(&local_rank, 0..=local_size.unwrap_or(size) - 1)?;
-        Ok(Placement { rank, size, local_rank, local_size })
+        Ok(RankInfo { rank, size, local_rank, local_size })
     }
 
     /// `first_host` is that of rank 0, if MPI has told it.
-    pub fn rendezvous(self, place: Placement, first_host: Option<String>) -> Result<Rendezvous> {
+    pub fn store_location(
+        self,
+        place: RankInfo,
+        first_host: Option<String>,
+    ) -> Result<StoreLocation> {
         let by_torchrun = matches!(self, Self::Ours | Self::Torchrun | Self::ByHand);
         let hosted_by_launcher =
             by_torchrun && variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True");
@@ -111,7 +115,7 @@ impl Launcher {
         // Open MPI draws this key for each job.
         let key = || setting("OMPI_MCA_orte_precondition_transports").filter(|_| !by_torchrun);
         let token = token().or_else(key).as_deref().map(Token::of);
-        Ok(Rendezvous {
+        Ok(StoreLocation {
             host: if alone && !hosted_by_launcher { net::on_loopback(&host).into() } else { host },
             port: port.ok_or_else(|| self.missing("MASTER_PORT"))? as u16,
             hosted_by_launcher,

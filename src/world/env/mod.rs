@@ -6,7 +6,7 @@ mod variables;
 
 use std::time::Duration;
 
-pub(super) use self::launcher::{Launcher, Placement, Rendezvous};
+pub(super) use self::launcher::{Launcher, RankInfo, StoreLocation};
 pub(crate) use self::launcher::{MAX_RANKS, SUPERVISED};
 use self::variables::variable;
 pub(crate) use self::variables::{setting, token};
@@ -19,7 +19,7 @@ pub(super) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// What carries the groups on CPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Carrier {
+pub(crate) enum CpuBackend {
     /// Shared memory for a group inside one host, and TCP for others.
     Nearest,
     Tcp,
@@ -27,7 +27,7 @@ pub(crate) enum Carrier {
     Mpi,
 }
 
-impl Carrier {
+impl CpuBackend {
     pub(crate) fn from_env() -> Result<Self> {
         // MPI can join only ranks that were started through its process interface.
         #[cfg(feature = "mpi")]
@@ -61,9 +61,9 @@ pub(crate) fn describe_launcher() -> Result<String> {
             "none, so a program is one rank or starts its own; timeout {timeout:?}"
         ));
     };
-    let place @ Placement { rank, size, .. } = launcher.placement()?;
+    let place @ RankInfo { rank, size, .. } = launcher.rank_info()?;
     if size > 1 && !cfg!(feature = "mpi") {
-        launcher.rendezvous(place, None)?;
+        launcher.store_location(place, None)?;
     }
     let here = (place.local_rank.zip(place.local_size))
         .map_or(String::new(), |(rank, size)| format!(", and {rank} of {size} on this host"));

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::protocol::{self, KEY_EXISTS, MAX_KEY, MAX_VALUE, Request, WAIT_CANCELLED};
 use crate::error::{ensure, error};
-use crate::net::{self, Label, Token};
+use crate::net::{self, ConnectionId, Token};
 use crate::{Error, Result};
 
 /// How long a listener may take to show that it is a store.
@@ -47,7 +47,9 @@ impl Client {
         let start = Instant::now();
         let handshake = || {
             if let Some(token) = token {
-                net::knock(&stream, token, Label::default(), &|| start.elapsed() < HANDSHAKE)?;
+                net::handshake(&stream, token, ConnectionId::default(), &|| {
+                    start.elapsed() < HANDSHAKE
+                })?;
             }
             stream.set_nodelay(true)?;
             stream.set_write_timeout(Some(patience))?;

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::protocol::{self, KEY_EXISTS, ParseError, Request, WAIT_CANCELLED};
-use crate::net::{self, Door, Reach, Token};
+use crate::net::{self, Listener, Reach, Token};
 use crate::{Error, Result};
 
 /// The most that keys and values take together. A job needs about 200 bytes for each rank and attempt.
@@ -21,10 +21,10 @@ const MAX_BYTES: usize = 256 << 20;
 
 /// A running store. Dropping it closes every connection and frees the port.
 pub(crate) struct Server {
-    door: Door,
+    listener: Listener,
     table: Arc<Mutex<Table>>,
     /// A byte here announces a newcomer, and its end stops the thread.
-    bell: UnixStream,
+    waker: UnixStream,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -56,23 +56,23 @@ impl Server {
     }
 
     fn start(listener: TcpListener, token: Option<Token>) -> io::Result<Self> {
-        let ((bell, rung), (admitted, newcomers)) = (UnixStream::pair()?, mpsc::channel());
-        let (mut ringer, table) = (bell.try_clone()?, Arc::default());
-        let admit = move |stream, _| _ = admitted.send(stream).map(|()| ringer.write(&[0]));
-        let door = Door::open(listener, token, admit)?;
+        let ((waker, woken), (admitted, newcomers)) = (UnixStream::pair()?, mpsc::channel());
+        let (mut wake_end, table) = (waker.try_clone()?, Arc::default());
+        let admit = move |stream, _| _ = admitted.send(stream).map(|()| wake_end.write(&[0]));
+        let listener = Listener::open(listener, token, admit)?;
         let thread = thread::Builder::new().name("store".into()).spawn({
             let table = Arc::clone(&table);
             move || {
-                if let Err(cause) = serve(&rung, &newcomers, &table) {
+                if let Err(cause) = serve(&woken, &newcomers, &table) {
                     tracing::error!(%cause, "the store cannot poll its connections");
                 }
             }
         })?;
-        Ok(Self { door, table, bell, thread: Some(thread) })
+        Ok(Self { listener, table, waker, thread: Some(thread) })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.door.address()
+        self.listener.address()
     }
 
     /// What `key` holds now.
@@ -83,24 +83,24 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = self.bell.shutdown(Shutdown::Both);
+        let _ = self.waker.shutdown(Shutdown::Both);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
 fn serve(
-    mut bell: &UnixStream,
+    mut waker: &UnixStream,
     newcomers: &Receiver<TcpStream>,
     table: &Mutex<Table>,
 ) -> io::Result<()> {
     let mut connections: Vec<Connection> = Vec::new();
     loop {
-        let mut fds = vec![PollFd::new(bell, PollFlags::IN)];
+        let mut fds = vec![PollFd::new(waker, PollFlags::IN)];
         fds.extend(connections.iter().map(Connection::interest));
         retry_on_intr(|| poll(&mut fds, None))?;
         let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-        let (rang, mut ready) = (ready[0], ready[1..].iter().copied());
-        if rang && bell.read(&mut [0; 64])? == 0 {
+        let (was_woken, mut ready) = (ready[0], ready[1..].iter().copied());
+        if was_woken && waker.read(&mut [0; 64])? == 0 {
             return Ok(());
         }
 

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-use crate::net::Door;
+use crate::net::Listener;
 use crate::world::Network;
 
-pub(super) struct Switchboard {
-    door: Door,
-    lines: Arc<Mutex<Lines>>,
+pub(super) struct Acceptor {
+    listener: Listener,
+    unclaimed: Arc<Mutex<Unclaimed>>,
 }
 
 #[derive(Default)]
-struct Lines {
+struct Unclaimed {
     issued: u64,
     /// For each group's ticket, the connections of its members.
     waiting: HashMap<u64, HashMap<u64, TcpStream>>,
@@ -26,42 +26,42 @@ struct Lines {
 pub(super) struct Ticket {
     pub number: u64,
     pub address: SocketAddr,
-    lines: Arc<Mutex<Lines>>,
+    unclaimed: Arc<Mutex<Unclaimed>>,
 }
 
-impl Switchboard {
+impl Acceptor {
     pub fn open(Network { ip, token, .. }: Network) -> Result<Self> {
-        let lines = Arc::<Mutex<Lines>>::default();
-        let shared = Arc::clone(&lines);
+        let unclaimed = Arc::<Mutex<Unclaimed>>::default();
+        let shared = Arc::clone(&unclaimed);
         let admit = move |stream, [ticket, member]: [u64; 2]| {
             shared.lock().waiting.get_mut(&ticket).map(|group| group.insert(member, stream));
         };
-        let door =
-            (TcpListener::bind((ip, 0)).and_then(|it| Door::open(it, Some(token), admit)))
-                .map_err(|cause| Error::system(format!("listen for other hosts on {ip}"), cause))?;
-        Ok(Self { door, lines })
+        let listener = (TcpListener::bind((ip, 0))
+            .and_then(|it| Listener::open(it, Some(token), admit)))
+        .map_err(|cause| Error::system(format!("listen for other hosts on {ip}"), cause))?;
+        Ok(Self { listener, unclaimed })
     }
 
     pub fn ticket(&self) -> Ticket {
-        let lines = &mut *self.lines.lock();
-        lines.issued += 1;
-        lines.waiting.insert(lines.issued, HashMap::new());
+        let unclaimed = &mut *self.unclaimed.lock();
+        unclaimed.issued += 1;
+        unclaimed.waiting.insert(unclaimed.issued, HashMap::new());
         Ticket {
-            number: lines.issued,
-            address: self.door.address(),
-            lines: Arc::clone(&self.lines),
+            number: unclaimed.issued,
+            address: self.listener.address(),
+            unclaimed: Arc::clone(&self.unclaimed),
         }
     }
 }
 
 impl Ticket {
     pub fn claim(&self, member: usize) -> Option<TcpStream> {
-        self.lines.lock().waiting.get_mut(&self.number)?.remove(&(member as u64))
+        self.unclaimed.lock().waiting.get_mut(&self.number)?.remove(&(member as u64))
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.lines.lock().waiting.remove(&self.number);
+        self.unclaimed.lock().waiting.remove(&self.number);
     }
 }

@@ -9,10 +9,10 @@ use std::{mem, thread};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use super::switchboard::{Switchboard, Ticket};
+use super::acceptor::{Acceptor, Ticket};
+use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
 use crate::comm::header::{self, Encoded, Header};
 use crate::comm::members::Members;
-use crate::comm::turn::{Caller, NAP, Turn, YIELDING};
 use crate::error::{Error, Result, error};
 use crate::net;
 use crate::world::{Network, Whereabouts, World};
@@ -20,22 +20,22 @@ use crate::world::{Network, Whereabouts, World};
 /// How long one attempt to connect lasts.
 const DIAL: Duration = Duration::from_millis(1500);
 /// A failing rank closes its groups before it says why, and may have much to free in between.
-const LAST_WORDS: Duration = Duration::from_secs(10);
+const CAUSE_DELAY: Duration = Duration::from_secs(10);
 
-pub(super) struct Wires {
+pub(super) struct Connections {
     network: Network,
     ticket: Ticket,
     peers: Vec<Peer>,
 }
 
 struct Peer {
-    card: Card,
+    info: PeerInfo,
     stream: Option<TcpStream>,
 }
 
 /// What the members tell each other when they make a group.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct PeerInfo {
     address: SocketAddr,
     ticket: u64,
     whereabouts: Whereabouts,
@@ -43,14 +43,14 @@ struct Card {
 
 /// What is still to be sent to one member, and received from it, in order.
 #[derive(Default)]
-pub(super) struct Lane<'a> {
+pub(super) struct Exchange<'a> {
     outgoing: VecDeque<&'a [u8]>,
     incoming: VecDeque<&'a mut [u8]>,
     /// A header that follows those, and how much of it has come.
     header: Option<(Encoded, usize)>,
 }
 
-impl<'a> Lane<'a> {
+impl<'a> Exchange<'a> {
     pub fn send(&mut self, bytes: &'a [u8]) {
         self.outgoing.extend((!bytes.is_empty()).then_some(bytes));
     }
@@ -105,67 +105,74 @@ impl<'a> Lane<'a> {
     }
 }
 
-impl Wires {
+impl Connections {
     pub fn new(world: &World, network: Network, members: &Members, purpose: &str) -> Result<Self> {
-        let ticket = world.tenant(|| Switchboard::open(network))?.ticket();
-        let mine = Card {
+        let ticket = world.resource(|| Acceptor::open(network))?.ticket();
+        let mine = PeerInfo {
             address: ticket.address,
             ticket: ticket.number,
             whereabouts: Whereabouts::here(),
         };
-        let cards = world.meet(&members.ranks, purpose, &mine)?;
-        let peers = cards.into_iter().map(|card| Peer { card, stream: None }).collect();
+        let infos = world.meet(&members.ranks, purpose, &mine)?;
+        let peers = infos.into_iter().map(|info| Peer { info, stream: None }).collect();
         Ok(Self { network, ticket, peers })
     }
 
     /// An idle lane for each member.
-    pub fn round<'a>(&self) -> Vec<Lane<'a>> {
-        self.peers.iter().map(|_| Lane::default()).collect()
+    pub fn round<'a>(&self) -> Vec<Exchange<'a>> {
+        self.peers.iter().map(|_| Exchange::default()).collect()
     }
 
     /// Returns once all members have come with the same collective.
-    pub fn agree(&mut self, turn: &Turn<'_>) -> Result<()> {
-        let mine = Header::of_collective(turn).encode();
+    pub fn agree(&mut self, active: &ActiveCall<'_>) -> Result<()> {
+        let mine = Header::of_collective(active).encode();
         let (mut all, mut round) = (vec![header::BLANK; self.peers.len()], self.round());
-        for (member, (lane, theirs)) in round.iter_mut().zip(&mut all).enumerate() {
-            if member == turn.members.me {
+        for (member, (exchange, theirs)) in round.iter_mut().zip(&mut all).enumerate() {
+            if member == active.members.me {
                 *theirs = mine;
             } else {
-                lane.send(&mine);
-                lane.receive(theirs);
+                exchange.send(&mine);
+                exchange.receive(theirs);
             }
         }
-        self.complete(turn, round)?;
+        self.complete(active, round)?;
         let in_transfer = |theirs: &Encoded| {
             *theirs != mine && matches!(Header::decode(theirs), Ok(Header::Transfer { .. }))
         };
         if let Some(member) = all.iter().position(in_transfer) {
-            return Err(turn.abandoned(&[member]));
+            return Err(active.abandoned(&[member]));
         }
-        Header::compare(turn, &all)
+        Header::compare(active, &all)
     }
 
-    pub fn complete(&mut self, turn: &Turn<'_>, mut round: Vec<Lane<'_>>) -> Result<()> {
-        while round.iter().any(Lane::is_busy) {
-            self.advance(turn, &mut round)?;
+    pub fn complete(
+        &mut self,
+        active: &ActiveCall<'_>,
+        mut round: Vec<Exchange<'_>>,
+    ) -> Result<()> {
+        while round.iter().any(Exchange::is_busy) {
+            self.advance(active, &mut round)?;
         }
         Ok(())
     }
 
     /// Waits until some bytes have moved.
-    pub fn advance(&mut self, turn: &Turn<'_>, round: &mut [Lane<'_>]) -> Result<()> {
-        turn.members.link.check()?;
+    pub fn advance(&mut self, active: &ActiveCall<'_>, round: &mut [Exchange<'_>]) -> Result<()> {
+        active.members.client.check()?;
         let since = Instant::now();
         loop {
             let mut moved = false;
-            for (member, lane) in round.iter_mut().enumerate().filter(|(_, lane)| lane.is_busy()) {
-                let advanced = self.stream(turn, member)?.map_or(Ok(false), |it| lane.advance(it));
-                moved |= advanced.map_err(|cause| self.lost(turn, member, &cause))?;
+            for (member, exchange) in
+                round.iter_mut().enumerate().filter(|(_, exchange)| exchange.is_busy())
+            {
+                let advanced =
+                    self.stream(active, member)?.map_or(Ok(false), |it| exchange.advance(it));
+                moved |= advanced.map_err(|cause| self.lost(active, member, &cause))?;
             }
             if moved {
                 return Ok(());
             }
-            if turn.caller == Caller::Blocked && since.elapsed() < YIELDING {
+            if active.caller == Caller::Blocked && since.elapsed() < YIELDING {
                 thread::yield_now();
                 continue;
             }
@@ -184,55 +191,55 @@ impl Wires {
             let nap = Timespec::try_from(if unconnected.is_empty() { NAP } else { soon }).ok();
             if poll(&mut fds, nap.as_ref()).unwrap_or(0) == 0 {
                 // A connected member that has left may still have bytes on their way.
-                turn.expect_present(&unconnected)?;
-                turn.keep_waiting(&awaited, since)?;
+                active.expect_present(&unconnected)?;
+                active.keep_waiting(&awaited, since)?;
             }
         }
     }
 
     /// The later member dials. `None` while the earlier one waits for that.
-    fn stream(&mut self, turn: &Turn<'_>, member: usize) -> Result<Option<&TcpStream>> {
+    fn stream(&mut self, active: &ActiveCall<'_>, member: usize) -> Result<Option<&TcpStream>> {
         if self.peers[member].stream.is_none() {
-            let stream = match member < turn.members.me {
-                true => Some(self.dial(turn, member)?),
+            let stream = match member < active.members.me {
+                true => Some(self.dial(active, member)?),
                 false => self.ticket.claim(member),
             };
             let prepared = stream.iter().try_for_each(|stream| stream.set_nonblocking(true));
-            prepared.map_err(|cause| self.lost(turn, member, &cause))?;
+            prepared.map_err(|cause| self.lost(active, member, &cause))?;
             self.peers[member].stream = stream;
         }
         Ok(self.peers[member].stream.as_ref())
     }
 
-    fn dial(&self, turn: &Turn<'_>, member: usize) -> Result<TcpStream> {
+    fn dial(&self, active: &ActiveCall<'_>, member: usize) -> Result<TcpStream> {
         let (since, address) = (Instant::now(), self.address_of(member));
-        let keep_waiting = || turn.keep_waiting(&[member], since).is_ok();
+        let keep_waiting = || active.keep_waiting(&[member], since).is_ok();
         let stream = loop {
             match TcpStream::connect_timeout(&address, DIAL) {
                 Err(cause) if cause.kind() == ErrorKind::TimedOut && keep_waiting() => {}
                 dialled => break dialled,
             }
         };
-        let label = [self.peers[member].card.ticket, turn.members.me as u64];
+        let id = [self.peers[member].info.ticket, active.members.me as u64];
         (stream
-            .and_then(|it| net::knock(&it, self.network.token, label, &keep_waiting).map(|()| it)))
-        .map_err(|cause| self.lost(turn, member, &cause))
+            .and_then(|it| net::handshake(&it, self.network.token, id, &keep_waiting).map(|()| it)))
+        .map_err(|cause| self.lost(active, member, &cause))
     }
 
     fn address_of(&self, member: usize) -> SocketAddr {
-        let address = self.peers[member].card.address;
+        let address = self.peers[member].info.address;
         let is_everywhere = address.ip().is_unspecified();
         if is_everywhere { (self.network.first_host, address.port()).into() } else { address }
     }
 
-    fn lost(&self, turn: &Turn<'_>, member: usize, cause: &io::Error) -> Error {
-        let (Members { ranks, link, timeout, .. }, Peer { card, stream }) =
-            (turn.members, &self.peers[member]);
+    fn lost(&self, active: &ActiveCall<'_>, member: usize, cause: &io::Error) -> Error {
+        let (Members { ranks, client, timeout, .. }, Peer { info, stream }) =
+            (active.members, &self.peers[member]);
         let (rank, peer, place, address) =
-            (turn.rank(), ranks[member], &card.whereabouts, self.address_of(member));
+            (active.rank(), ranks[member], &info.whereabouts, self.address_of(member));
         let symptom = match stream {
             Some(_) => {
-                error!(RankFailed, "rank {rank} lost rank {peer} ({place}) in {turn}: {cause}")
+                error!(RankFailed, "rank {rank} lost rank {peer} ({place}) in {active}: {cause}")
             }
             None => error!(
                 System,
@@ -240,8 +247,8 @@ impl Wires {
                  network, set DEVICEMESH_INTERFACE"
             ),
         };
-        (link.await_explanation(LAST_WORDS.min(*timeout), Some(peer), &symptom))
-            .or(turn.expect_present(&[member]).err())
+        (client.await_explanation(CAUSE_DELAY.min(*timeout), Some(peer), &symptom))
+            .or(active.expect_present(&[member]).err())
             .unwrap_or(symptom.blaming(peer))
     }
 }

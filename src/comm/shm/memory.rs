@@ -16,7 +16,7 @@ use crate::comm::region::Target;
 pub(super) const STAGE: usize = 128 << 10;
 
 /// The bytes of a unit's name that are kept for messages.
-pub(super) const LABEL: usize = 192;
+pub(super) const UNIT_NAME: usize = 192;
 
 /// The bytes that hold a model's tag, for messages.
 pub(super) const TAG: usize = 64;
@@ -24,7 +24,7 @@ pub(super) const TAG: usize = 64;
 /// Processors fetch cache lines in pairs, so what has different writers lies this far apart.
 const APART: usize = 128;
 
-const SLOT: usize = (size_of::<Post>() + STAGE + LABEL + TAG).next_multiple_of(APART);
+const SLOT: usize = (size_of::<Post>() + STAGE + UNIT_NAME + TAG).next_multiple_of(APART);
 
 /// A board has two slots for collectives and two for sends, each pair used in turn; then a
 /// [`Pair`] for each member.
@@ -44,7 +44,7 @@ pub(super) struct Post {
     /// Written last, and so publishes the rest of the slot.
     pub step: AtomicU64,
     pub call: [AtomicU64; 4],
-    pub place: AtomicU64,
+    pub location: AtomicU64,
 }
 
 /// What one member has done towards one other with sends and receives.
@@ -61,7 +61,7 @@ pub(super) struct Pair {
 pub(super) struct Slot<'a> {
     pub post: &'a Post,
     pub stage: Target<'a>,
-    pub label: Target<'a>,
+    pub unit_name: Target<'a>,
     pub tag: Target<'a>,
 }
 
@@ -78,12 +78,12 @@ unsafe impl Atomics for Post {}
 // SAFETY: all fields are atomic integers.
 unsafe impl Atomics for Pair {}
 
-pub(super) struct Block {
+pub(super) struct GroupMemory {
     mapping: MmapRaw,
     board_size: usize,
 }
 
-impl Block {
+impl GroupMemory {
     fn board_size(members: usize) -> usize {
         SLOTS * SLOT + members * size_of::<Pair>()
     }
@@ -170,8 +170,8 @@ impl Block {
         Slot {
             post: self.at(start),
             stage: rest.part(0..STAGE),
-            label: rest.part(STAGE..STAGE + LABEL),
-            tag: rest.part(STAGE + LABEL..STAGE + LABEL + TAG),
+            unit_name: rest.part(STAGE..STAGE + UNIT_NAME),
+            tag: rest.part(STAGE + UNIT_NAME..STAGE + UNIT_NAME + TAG),
         }
     }
 

@@ -9,23 +9,23 @@ use serde::{Deserialize, Serialize};
 const RING: usize = 8;
 
 #[derive(Default)]
-pub(crate) struct Journal(Mutex<Pages>);
+pub(crate) struct FlightRecorder(Mutex<Records>);
 
 #[derive(Default)]
-struct Pages {
+struct Records {
     begun: u64,
-    open: VecDeque<(LineId, Line)>,
-    finished: VecDeque<Line>,
+    open: VecDeque<(RecordId, CallRecord)>,
+    finished: VecDeque<CallRecord>,
     /// Lines that have left the ring. Their strings are used again, so a call allocates nothing.
-    spare: Vec<Line>,
+    spare: Vec<CallRecord>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct LineId(u64);
+pub(crate) struct RecordId(u64);
 
 /// It reads `all_gather #812 of unit layers.3 on shard`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Line {
+pub(super) struct CallRecord {
     pub kind: std::borrow::Cow<'static, str>,
     /// Only collectives are numbered.
     pub number: Option<u64>,
@@ -37,57 +37,58 @@ pub(super) struct Line {
 
 /// What a rank answers when the roll is called. Both are oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Position {
+pub(super) struct RecentCalls {
     /// The first open call of each group.
-    pub open: Vec<Line>,
-    pub finished: Vec<Line>,
+    pub open: Vec<CallRecord>,
+    pub finished: Vec<CallRecord>,
 }
 
-impl Journal {
+impl FlightRecorder {
     pub fn begin(
         &self,
         kind: &'static str,
         number: Option<u64>,
         unit: &str,
         group: &str,
-    ) -> LineId {
-        let pages = &mut *self.0.lock();
-        let mut line = Line { kind: kind.into(), number, ..pages.spare.pop().unwrap_or_default() };
-        unit.clone_into(&mut line.unit);
-        group.clone_into(&mut line.group);
-        line.awaited.clear();
-        pages.begun += 1;
-        pages.open.push_back((LineId(pages.begun), line));
-        LineId(pages.begun)
+    ) -> RecordId {
+        let records = &mut *self.0.lock();
+        let mut record =
+            CallRecord { kind: kind.into(), number, ..records.spare.pop().unwrap_or_default() };
+        unit.clone_into(&mut record.unit);
+        group.clone_into(&mut record.group);
+        record.awaited.clear();
+        records.begun += 1;
+        records.open.push_back((RecordId(records.begun), record));
+        RecordId(records.begun)
     }
 
-    pub fn awaits(&self, id: LineId, ranks: &[usize]) {
-        if let Some((_, line)) = self.0.lock().open.iter_mut().find(|(open, _)| *open == id) {
-            ranks.clone_into(&mut line.awaited);
+    pub fn awaits(&self, id: RecordId, ranks: &[usize]) {
+        if let Some((_, record)) = self.0.lock().open.iter_mut().find(|(open, _)| *open == id) {
+            ranks.clone_into(&mut record.awaited);
         }
     }
 
-    pub fn finish(&self, id: LineId) {
-        let Pages { open, finished, spare, .. } = &mut *self.0.lock();
+    pub fn finish(&self, id: RecordId) {
+        let Records { open, finished, spare, .. } = &mut *self.0.lock();
         let at = open.iter().position(|(open, _)| *open == id);
-        finished.extend(at.and_then(|at| open.remove(at)).map(|(_, line)| line));
+        finished.extend(at.and_then(|at| open.remove(at)).map(|(_, record)| record));
         if finished.len() > RING {
             spare.extend(finished.pop_front());
         }
     }
 
-    pub(super) fn position(&self) -> Position {
-        let (pages, mut open) = (self.0.lock(), Vec::<Line>::new());
-        for (_, line) in &pages.open {
-            if open.iter().all(|earlier| earlier.group != line.group) {
-                open.push(line.clone());
+    pub(super) fn recent_calls(&self) -> RecentCalls {
+        let (records, mut open) = (self.0.lock(), Vec::<CallRecord>::new());
+        for (_, record) in &records.open {
+            if open.iter().all(|earlier| earlier.group != record.group) {
+                open.push(record.clone());
             }
         }
-        Position { open, finished: pages.finished.iter().cloned().collect() }
+        RecentCalls { open, finished: records.finished.iter().cloned().collect() }
     }
 }
 
-impl fmt::Display for Line {
+impl fmt::Display for CallRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.kind)?;
         self.number.iter().try_for_each(|number| write!(f, " #{number}"))?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::inbox::Heard;
-use super::{Link, REPLY};
+use super::{CoordinatorClient, REPLY};
 use crate::error::{Error, Ranks, error};
 use crate::world::wire::ToCoordinator;
 
@@ -12,9 +12,9 @@ const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
 /// How long a coordinator that runs may take to call the roll, perhaps after another's roll call.
 const VERDICT: Duration = Duration::from_secs(4);
 /// How long a rank may take over a report.
-pub(in crate::world) const INQUIRY: Duration = Duration::from_secs(3);
+pub(in crate::world) const STALL_REPORT_TIME: Duration = Duration::from_secs(3);
 
-impl Link {
+impl CoordinatorClient {
     /// Fails the job because `call` has passed its deadline. The coordinator works out who is at fault, and
     /// once it has gone the `awaited` ranks are.
     pub fn give_up(&self, call: &str, awaited: &[usize], waited: Duration) -> Error {
@@ -75,13 +75,14 @@ impl Link {
     }
 
     /// Where all ranks are.
-    pub(in crate::world) fn inquire(&self) -> String {
+    pub(in crate::world) fn request_stall_report(&self) -> String {
         if let Err(cause) = self.check() {
             return format!("the job has failed: {cause}");
         }
         self.inbox.update(|heard| heard.report = None);
-        self.tell(&ToCoordinator::Inquire);
-        self.inbox.wait(REPLY + crate::world::roster::ROLL_CALL, |heard| heard.report.is_some());
+        self.tell(&ToCoordinator::AskForStallReport);
+        self.inbox
+            .wait(REPLY + crate::world::membership::POLL_TIME, |heard| heard.report.is_some());
         let report = self.inbox.lock().report.take();
         report.unwrap_or_else(|| self.no_coordinator())
     }

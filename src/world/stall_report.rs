@@ -3,15 +3,15 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 
+use super::flight_recorder::RecentCalls;
 use super::host::Whereabouts;
-use super::journal::Position;
 use crate::error::{Ranks, ranks_by_value};
 
 /// Beyond so many clauses, only those about the ranks at fault are kept, up to as many again.
 const MAX_CLAUSES: usize = 12;
 
-pub(super) struct Census {
-    standings: Vec<Standing>,
+pub(super) struct StallReport {
+    statuses: Vec<RankStatus>,
     /// Those in which some rank that has answered waits for another.
     waits: Vec<Wait>,
 }
@@ -22,7 +22,7 @@ pub(crate) struct Wait {
     pub awaited: Vec<usize>,
 }
 
-pub(super) enum Standing {
+pub(super) enum RankStatus {
     Absent,
     Left,
     Silent(Whereabouts),
@@ -30,7 +30,7 @@ pub(super) enum Standing {
 }
 
 pub(super) struct Activity {
-    pub position: Position,
+    pub recent_calls: RecentCalls,
     /// The purpose of the meeting that it has come to.
     pub meeting: Option<String>,
 }
@@ -45,22 +45,23 @@ struct Clause<'a> {
     rest: String,
 }
 
-impl Census {
-    pub fn new(standings: Vec<Standing>, waits: impl IntoIterator<Item = Wait>) -> Self {
-        let has_answered = |&rank: &usize| matches!(standings[rank], Standing::Present(..));
+impl StallReport {
+    pub fn new(statuses: Vec<RankStatus>, waits: impl IntoIterator<Item = Wait>) -> Self {
+        let has_answered = |&rank: &usize| matches!(statuses[rank], RankStatus::Present(..));
         let waits = waits.into_iter().filter_map(|mut wait| {
             wait.waiting.retain(has_answered);
             (!wait.waiting.is_empty() && !wait.awaited.is_empty()).then_some(wait)
         });
-        Self { waits: waits.collect(), standings }
+        Self { waits: waits.collect(), statuses }
     }
 
     /// The ranks that do not answer or have not joined; or else those that keep others waiting, and wait for nobody
     /// themselves. There are none if ranks wait in a circle.
     pub fn culprits(&self) -> Vec<usize> {
-        let is_silent =
-            |&rank: &usize| matches!(self.standings[rank], Standing::Silent(_) | Standing::Absent);
-        let silent = Vec::from_iter((0..self.standings.len()).filter(is_silent));
+        let is_silent = |&rank: &usize| {
+            matches!(self.statuses[rank], RankStatus::Silent(_) | RankStatus::Absent)
+        };
+        let silent = Vec::from_iter((0..self.statuses.len()).filter(is_silent));
         if !silent.is_empty() {
             return silent;
         }
@@ -76,10 +77,11 @@ impl Census {
 
     /// The summary, then the last calls of some ranks that others wait for.
     pub fn in_full(&self) -> String {
-        let history = |rank: usize| match self.standings.get(rank)? {
-            Standing::Present(_, activity) if !activity.position.finished.is_empty() => {
-                let lines = activity.position.finished.iter().map(|line| format!("\n    {line}"));
-                Some(format!("\n  the last calls of rank {rank}:{}", String::from_iter(lines)))
+        let history = |rank: usize| match self.statuses.get(rank)? {
+            RankStatus::Present(_, activity) if !activity.recent_calls.finished.is_empty() => {
+                let records =
+                    activity.recent_calls.finished.iter().map(|record| format!("\n    {record}"));
+                Some(format!("\n  the last calls of rank {rank}:{}", String::from_iter(records)))
             }
             _ => None,
         };
@@ -88,7 +90,7 @@ impl Census {
     }
 }
 
-impl Standing {
+impl RankStatus {
     fn clause(&self) -> Clause<'_> {
         let (place, verbs, rest) = match self {
             Self::Absent => (None, ["has", "have"], "not joined".into()),
@@ -97,16 +99,18 @@ impl Standing {
             Self::Present(_, Activity { meeting: Some(purpose), .. }) => {
                 (None, ["waits", "wait"], format!("to {purpose}"))
             }
-            Self::Present(place, Activity { position: Position { open, finished }, .. }) => {
+            Self::Present(place, Activity { recent_calls: RecentCalls { open, finished }, .. }) => {
                 match (&open[..], finished.last()) {
                     ([], None) => (Some(place), ["has", "have"], "made no call yet".into()),
                     ([], Some(last)) => {
                         let number = last.number.map_or(String::new(), |it| format!("#{it} "));
-                        let call = super::journal::Line { number: None, ..last.clone() };
+                        let call =
+                            super::flight_recorder::CallRecord { number: None, ..last.clone() };
                         (Some(place), ["last finished"; 2], format!("{number}({call})"))
                     }
                     (open, _) => {
-                        let calls = Vec::from_iter(open.iter().map(|line| format!("in {line}")));
+                        let calls =
+                            Vec::from_iter(open.iter().map(|record| format!("in {record}")));
                         (None, ["waits", "wait"], calls.join(" and "))
                     }
                 }
@@ -116,20 +120,20 @@ impl Standing {
     }
 }
 
-impl fmt::Display for Census {
+impl fmt::Display for StallReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut camps = ranks_by_value(self.standings.iter().map(Standing::clause).enumerate());
-        let (all, culprits, mut kept) = (camps.len(), self.culprits(), 0);
-        camps.retain(|(_, ranks)| {
+        let mut groups = ranks_by_value(self.statuses.iter().map(RankStatus::clause).enumerate());
+        let (all, culprits, mut kept) = (groups.len(), self.culprits(), 0);
+        groups.retain(|(_, ranks)| {
             let at_fault = ranks.iter().any(|rank| culprits.binary_search(rank).is_ok());
             let keep = kept < MAX_CLAUSES * if at_fault { 2 } else { 1 };
             kept += usize::from(keep);
             keep
         });
-        for (index, (Clause { host, verbs, rest }, ranks)) in camps.iter().enumerate() {
+        for (index, (Clause { host, verbs, rest }, ranks)) in groups.iter().enumerate() {
             write!(f, "{}{}", if index == 0 { "" } else { "; " }, Ranks(ranks))?;
-            match (host, &self.standings[ranks[0]], ranks.len()) {
-                (Some(_), Standing::Silent(place) | Standing::Present(place, _), 1) => {
+            match (host, &self.statuses[ranks[0]], ranks.len()) {
+                (Some(_), RankStatus::Silent(place) | RankStatus::Present(place, _), 1) => {
                     write!(f, " ({place})")?
                 }
                 (Some(host), ..) => write!(f, " (host {host})")?,
@@ -143,7 +147,7 @@ impl fmt::Display for Census {
 
 #[cfg(test)]
 mod tests {
-    use super::super::journal::Line;
+    use super::super::flight_recorder::CallRecord;
     use super::*;
 
     fn on(host: &str) -> Whereabouts {
@@ -151,27 +155,30 @@ mod tests {
     }
 
     /// It waits in the call of this number if it waits for anyone, and has finished it otherwise.
-    fn at(number: u64, awaited: &[usize]) -> (Standing, &[usize]) {
+    fn at(number: u64, awaited: &[usize]) -> (RankStatus, &[usize]) {
         let (kind, unit, group) = ("all_gather".into(), "layers.3".into(), "shard".into());
-        let lines = vec![Line { kind, number: Some(number), unit, group, awaited: Vec::new() }];
-        let (open, finished) = if awaited.is_empty() { (vec![], lines) } else { (lines, vec![]) };
-        let position = Position { open, finished };
-        (Standing::Present(on("b"), Activity { position, meeting: None }), awaited)
+        let records =
+            vec![CallRecord { kind, number: Some(number), unit, group, awaited: Vec::new() }];
+        let (open, finished) =
+            if awaited.is_empty() { (vec![], records) } else { (records, vec![]) };
+        let recent_calls = RecentCalls { open, finished };
+        (RankStatus::Present(on("b"), Activity { recent_calls, meeting: None }), awaited)
     }
 
-    fn census(ranks: Vec<(Standing, &[usize])>) -> Census {
-        let (standings, awaited): (_, Vec<_>) = ranks.into_iter().unzip();
+    fn stall_report(ranks: Vec<(RankStatus, &[usize])>) -> StallReport {
+        let (statuses, awaited): (_, Vec<_>) = ranks.into_iter().unzip();
         let wait =
             |(rank, awaited): (_, &[_])| Wait { waiting: vec![rank], awaited: awaited.into() };
-        Census::new(standings, awaited.into_iter().enumerate().map(wait))
+        StallReport::new(statuses, awaited.into_iter().enumerate().map(wait))
     }
 
     #[test]
     fn the_end_of_a_chain_of_waits_is_at_fault() {
-        let census = census(vec![at(812, &[1]), at(812, &[2]), at(812, &[3]), at(811, &[])]);
-        assert_eq!(census.culprits(), [3]);
+        let stall_report =
+            stall_report(vec![at(812, &[1]), at(812, &[2]), at(812, &[3]), at(811, &[])]);
+        assert_eq!(stall_report.culprits(), [3]);
         assert_eq!(
-            census.to_string(),
+            stall_report.to_string(),
             "ranks 0-2 wait in all_gather #812 of unit layers.3 on shard; \
              rank 3 (host b, pid 4121) last finished #811 (all_gather of unit layers.3 on shard)"
         );
@@ -180,8 +187,8 @@ mod tests {
     #[test]
     fn a_silent_host_is_named_once_however_many_ranks_differ() {
         let mut ranks = Vec::from_iter((0..100).map(|number| at(number, &[0])));
-        ranks.extend((0..4).map(|_| (Standing::Silent(on("c")), &[][..])));
-        let report = census(ranks).to_string();
+        ranks.extend((0..4).map(|_| (RankStatus::Silent(on("c")), &[][..])));
+        let report = stall_report(ranks).to_string();
         assert!(
             report.ends_with("ranks 100-103 (host c) do not answer; and 88 more such"),
             "{report}"

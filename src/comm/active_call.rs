@@ -8,11 +8,11 @@ use super::call::{Call, Signature};
 use super::faults::{self, Direction};
 use super::members::Members;
 use crate::error::{Error, Ranks, Result, error};
-use crate::world::LineId;
+use crate::world::RecordId;
 
 /// How long a blocked caller keeps offering its core to others before it pays for a sleep.
 pub(super) const YIELDING: Duration = Duration::from_micros(500);
-/// How often a sleeper asks whether to [keep waiting](Turn::keep_waiting). Progress wakes it sooner.
+/// How often a sleeper asks whether to [keep waiting](ActiveCall::keep_waiting). Progress wakes it sooner.
 pub(super) const NAP: Duration = Duration::from_millis(50);
 
 /// Whether the thread that runs a call has its core to itself.
@@ -24,7 +24,7 @@ pub(super) enum Caller {
     Background,
 }
 
-pub(super) struct Turn<'a> {
+pub(super) struct ActiveCall<'a> {
     pub members: &'a Members,
     pub signature: Signature,
     pub unit: &'a str,
@@ -33,10 +33,10 @@ pub(super) struct Turn<'a> {
     /// Of the group's last collective, which is this call unless that is a transfer.
     number: u64,
     /// Its entry in the journal, while it has one.
-    line: Option<LineId>,
+    record: Option<RecordId>,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> ActiveCall<'a> {
     pub fn new(
         members: &'a Members,
         signature: Signature,
@@ -44,15 +44,15 @@ impl<'a> Turn<'a> {
         number: u64,
         caller: Caller,
     ) -> Self {
-        Self { members, signature, unit, model, caller, number, line: None }
+        Self { members, signature, unit, model, caller, number, record: None }
     }
 
     /// Has `run` make the call, which the journal shows as open meanwhile. A call that fails stays open.
     pub fn recorded(&mut self, run: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
-        let (kind, Members { journal, name, .. }) = (self.signature.kind, self.members);
-        let line = journal.begin(kind.name(), self.collective_number(), self.unit, name);
-        self.line = Some(line);
-        run(self).map(|()| journal.finish(line))
+        let (kind, Members { recorder, name, .. }) = (self.signature.kind, self.members);
+        let record = recorder.begin(kind.name(), self.collective_number(), self.unit, name);
+        self.record = Some(record);
+        run(self).map(|()| recorder.finish(record))
     }
 
     /// Only collectives are numbered.
@@ -70,22 +70,22 @@ impl<'a> Turn<'a> {
 
     /// Notes which members hold the call up, and fails if the job has, or if they have for too long.
     pub fn keep_waiting(&self, awaited: &[usize], since: Instant) -> Result<()> {
-        let Members { link, timeout, .. } = self.members;
-        link.check()?;
+        let Members { client, timeout, .. } = self.members;
+        client.check()?;
         let awaited = self.world_ranks(awaited);
-        if let Some(line) = self.line {
-            self.members.journal.awaits(line, &awaited);
+        if let Some(record) = self.record {
+            self.members.recorder.awaits(record, &awaited);
         }
         if awaited.is_empty() || since.elapsed() < *timeout {
             return Ok(());
         }
-        Err(link.give_up(&self.to_string(), &awaited, *timeout))
+        Err(client.give_up(&self.to_string(), &awaited, *timeout))
     }
 
     /// Fails if one of these members has left the job.
     pub fn expect_present(&self, awaited: &[usize]) -> Result<()> {
         let gone =
-            self.world_ranks(awaited).into_iter().find(|&peer| self.members.link.has_left(peer));
+            self.world_ranks(awaited).into_iter().find(|&peer| self.members.client.has_left(peer));
         gone.map_or(Ok(()), |gone| Err(faults::left_behind([self.rank(), gone], self)))
     }
 
@@ -103,7 +103,7 @@ impl<'a> Turn<'a> {
                 .blaming(late)
             }
         };
-        self.members.link.fail_unless_explained(symptom)
+        self.members.client.fail_unless_explained(symptom)
     }
 
     /// `calls` describes that of each member.
@@ -135,7 +135,7 @@ impl<'a> Turn<'a> {
     }
 }
 
-impl fmt::Display for Turn<'_> {
+impl fmt::Display for ActiveCall<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&faults::describe(
             &self.signature.describe(self.unit),

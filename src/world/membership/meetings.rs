@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::error::{Error, Result, error, who_did_what};
-use crate::world::census::Wait;
 use crate::world::rank_list::unreadable;
-use crate::world::wire::{Agenda, Audience, Meeting, Notes};
+use crate::world::stall_report::Wait;
+use crate::world::wire::{Meeting, MeetingKey, Notes, Recipients};
 
 type MeetingId = u64;
 
 pub(super) struct Meetings {
     open: BTreeMap<MeetingId, Open>,
-    ids: HashMap<Agenda, MeetingId>,
+    ids: HashMap<MeetingKey, MeetingId>,
     last_id: MeetingId,
     ranks: Vec<Rank>,
 }
 
 struct Open {
-    agenda: Agenda,
+    key: MeetingKey,
     members: Vec<usize>,
     /// Each member's note, once it has come.
     notes: HashMap<usize, Option<Vec<u8>>>,
@@ -37,7 +37,7 @@ struct Rank {
 /// A meeting that all members have come to.
 pub(super) struct Complete {
     pub members: Vec<usize>,
-    pub audience: Audience,
+    pub recipients: Recipients,
     pub notes: Notes,
 }
 
@@ -49,10 +49,10 @@ impl Meetings {
 
     /// Only the first and the last member of a meeting cause work that grows with its size.
     pub fn arrive(&mut self, rank: usize, meeting: Meeting) -> Result<Option<Complete>> {
-        let Meeting { agenda, note } = meeting;
-        let id = match self.ids.get(&agenda) {
+        let Meeting { key, note } = meeting;
+        let id = match self.ids.get(&key) {
             Some(&id) => id,
-            None => self.begin(rank, agenda)?,
+            None => self.begin(rank, key)?,
         };
         let Rank { attends, missed_in, .. } = &mut self.ranks[rank];
         let (Some(at), None) = (missed_in.iter().position(|&it| it == id), *attends) else {
@@ -69,10 +69,10 @@ impl Meetings {
         Ok((open.missing == 0).then(|| self.end(id)))
     }
 
-    fn begin(&mut self, rank: usize, agenda: Agenda) -> Result<MeetingId> {
-        let members = agenda.members.expand_from(rank, self.ranks.len())?;
+    fn begin(&mut self, rank: usize, key: MeetingKey) -> Result<MeetingId> {
+        let members = key.members.expand_from(rank, self.ranks.len())?;
         if let Some(&gone) = members.iter().find(|&&member| self.ranks[member].has_left) {
-            return Err(stood_up(rank, gone, &agenda));
+            return Err(left_before_meeting(rank, gone, &key));
         }
         self.last_id += 1;
         let id = self.last_id;
@@ -84,18 +84,18 @@ impl Meetings {
             }
         }
         let notes = members.iter().map(|&member| (member, None)).collect();
-        self.ids.insert(agenda.clone(), id);
+        self.ids.insert(key.clone(), id);
         let (missing, holds_up) = (members.len(), HashSet::new());
-        self.open.insert(id, Open { agenda, members, notes, missing, holds_up });
+        self.open.insert(id, Open { key, members, notes, missing, holds_up });
         Ok(id)
     }
 
     fn end(&mut self, id: MeetingId) -> Complete {
-        let Open { agenda, members, mut notes, .. } = self.open.remove(&id).expect("it is open");
-        self.ids.remove(&agenda);
+        let Open { key, members, mut notes, .. } = self.open.remove(&id).expect("it is open");
+        self.ids.remove(&key);
         members.iter().for_each(|&member| self.ranks[member].attends = None);
         let notes = Notes::of(members.iter().filter_map(|member| notes.remove(member)?));
-        Complete { members, audience: agenda.audience, notes }
+        Complete { members, recipients: key.recipients, notes }
     }
 
     /// Fails if `rank` now waits, in meeting `id`, for a rank that waits for it in another.
@@ -106,7 +106,7 @@ impl Meetings {
         }
         let wishes = self.open[&id].members.iter().filter_map(|&peer| {
             let theirs = self.attended_by(peer).filter(|it| it.notes.contains_key(&rank))?;
-            Some((peer, format!("tried to {}", theirs.agenda.purpose)))
+            Some((peer, format!("tried to {}", theirs.key.purpose)))
         });
         Err(error!(Mismatch, "ranks differ: {}", who_did_what(wishes)))
     }
@@ -117,12 +117,12 @@ impl Meetings {
         let Some(id) = self.ranks[rank].missed_in.first() else { return Ok(()) };
         let open = &self.open[id];
         let waiting = open.members.iter().filter(|member| open.notes[member].is_some()).min();
-        waiting.map_or(Ok(()), |&waiting| Err(stood_up(waiting, rank, &open.agenda)))
+        waiting.map_or(Ok(()), |&waiting| Err(left_before_meeting(waiting, rank, &open.key)))
     }
 
     /// The purpose of the meeting that `rank` has come to.
     pub fn purpose(&self, rank: usize) -> Option<&str> {
-        Some(&self.attended_by(rank)?.agenda.purpose)
+        Some(&self.attended_by(rank)?.key.purpose)
     }
 
     pub fn waits(&self) -> impl Iterator<Item = Wait> {
@@ -137,7 +137,7 @@ impl Meetings {
     }
 }
 
-fn stood_up(rank: usize, gone: usize, Agenda { purpose, .. }: &Agenda) -> Error {
+fn left_before_meeting(rank: usize, gone: usize, MeetingKey { purpose, .. }: &MeetingKey) -> Error {
     error!(RankFailed, "rank {gone} left the job while rank {rank} waited for it to {purpose}")
         .blaming(gone)
 }

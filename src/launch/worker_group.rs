@@ -42,14 +42,14 @@ const ON_ONE_GPU: [(&str, &str); 10] = [
 ];
 
 /// The ranks that an attempt has started.
-pub(super) struct Crew {
+pub(super) struct WorkerGroup {
     pub ranks: Vec<RankProcess>,
     /// Where they report. It is new, so that they read nothing of the attempt before.
     pub store: Server,
     pub relay: RelayHandle,
 }
 
-impl Crew {
+impl WorkerGroup {
     pub fn start(attempt: &Attempt, job: &Job, events: &Sender<Event>) -> Result<Self> {
         let token = attempt.token.in_effect();
         let host = if attempt.port.is_some() { &job.host } else { net::on_loopback(&job.host) };

@@ -12,12 +12,12 @@ use crate::error::{Result, error};
 
 /// A rank's claim on a GPU.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(in crate::comm) struct Seat {
+pub(in crate::comm) struct GpuClaim {
     uuid: [u8; 16],
     shared: bool,
 }
 
-impl Seat {
+impl GpuClaim {
     pub fn at(properties: &GpuProperties) -> Self {
         Self { uuid: properties.uuid, shared: sharing() }
     }
@@ -29,10 +29,10 @@ impl Seat {
         Api::get().and(Nvrtc::get()).and(Cublas::get()).map(|_| Self::at(&properties))
     }
 
-    pub fn check(seats: impl IntoIterator<Item = (usize, Self)>) -> Result<()> {
+    pub fn check(claims: impl IntoIterator<Item = (usize, Self)>) -> Result<()> {
         let mut holders = HashMap::new();
-        for (rank, seat) in seats.into_iter().filter(|(_, seat)| !seat.shared) {
-            if let Some(first) = holders.insert(seat.uuid, rank) {
+        for (rank, claim) in claims.into_iter().filter(|(_, claim)| !claim.shared) {
+            if let Some(first) = holders.insert(claim.uuid, rank) {
                 return Err(error!(
                     Unavailable,
                     "this host has more ranks than GPUs: rank {first} and rank {rank} have the same one; start \

@@ -22,29 +22,29 @@ const GREETING: [u8; 16] = *b"devicemesh net 3";
 const REPLY: usize = 64;
 const REFUSAL: Proof = [0; 32];
 
-/// With so many callers waiting, those that have had [`HURRIED`] make room, and others wait outside.
-const MAX_CALLERS: usize = 256;
-const HURRIED: Duration = Duration::from_secs(1);
-const PATIENT: Duration = Duration::from_secs(60);
+/// With so many callers waiting, those that have had [`CROWDED_LIMIT`] make room, and others wait outside.
+const MAX_CANDIDATES: usize = 256;
+const CROWDED_LIMIT: Duration = Duration::from_secs(1);
+const USUAL_LIMIT: Duration = Duration::from_secs(60);
 const NAP: Duration = Duration::from_millis(50);
 
 /// What a caller has come for.
-pub type Label = [u64; 2];
+pub type ConnectionId = [u64; 2];
 
 /// Dropping it frees the port. Those who were let in stay.
-pub struct Door {
+pub struct Listener {
     address: SocketAddr,
     stop: UnixStream,
     ran_out_of_files: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Door {
+impl Listener {
     /// `admit` gets each blocking stream, and must not wait. With no token, all who speak are let in.
     pub fn open(
         listener: TcpListener,
         token: Option<Token>,
-        mut admit: impl FnMut(TcpStream, Label) + Send + 'static,
+        mut admit: impl FnMut(TcpStream, ConnectionId) + Send + 'static,
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         // The standard library's backlog of 128 would make a large job's ranks dial again after a second.
@@ -52,11 +52,12 @@ impl Door {
         let (address, (stop, stopped)) = (listener.local_addr()?, UnixStream::pair()?);
         let ran_out_of_files = Arc::<AtomicBool>::default();
         let ran_out = Arc::clone(&ran_out_of_files);
-        let thread = thread::Builder::new().name("devicemesh-door".into()).spawn(move || {
-            if let Err(cause) = attend(&listener, &stopped, token, &ran_out, &mut admit) {
-                tracing::error!(%cause, %address, "cannot take connections");
-            }
-        })?;
+        let thread =
+            thread::Builder::new().name("devicemesh-listener".into()).spawn(move || {
+                if let Err(cause) = accept_loop(&listener, &stopped, token, &ran_out, &mut admit) {
+                    tracing::error!(%cause, %address, "cannot take connections");
+                }
+            })?;
         Ok(Self { address, stop, ran_out_of_files, thread: Some(thread) })
     }
 
@@ -70,43 +71,48 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for Listener {
     fn drop(&mut self) {
         let _ = self.stop.shutdown(Shutdown::Both);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn attend(
+fn accept_loop(
     listener: &TcpListener,
     stopped: &UnixStream,
     token: Option<Token>,
     ran_out_of_files: &AtomicBool,
-    admit: &mut dyn FnMut(TcpStream, Label),
+    admit: &mut dyn FnMut(TcpStream, ConnectionId),
 ) -> io::Result<()> {
-    let (mut callers, mut refused) = (Vec::<Caller>::new(), false);
+    let (mut candidates, mut refused) = (Vec::<Candidate>::new(), false);
     loop {
-        let crowded = std::mem::take(&mut refused) || callers.len() >= MAX_CALLERS;
-        callers.retain(|caller| caller.since.elapsed() < if crowded { HURRIED } else { PATIENT });
-        let knocks = if crowded { PollFlags::empty() } else { PollFlags::IN };
-        let mut fds = vec![PollFd::new(stopped, PollFlags::IN), PollFd::new(listener, knocks)];
-        fds.extend(callers.iter().map(|caller| PollFd::new(&caller.stream, PollFlags::IN)));
-        let limit = Timespec::try_from(if crowded { NAP } else { PATIENT }).ok();
+        let crowded = std::mem::take(&mut refused) || candidates.len() >= MAX_CANDIDATES;
+        candidates.retain(|candidate| {
+            candidate.since.elapsed() < if crowded { CROWDED_LIMIT } else { USUAL_LIMIT }
+        });
+        let accepting = if crowded { PollFlags::empty() } else { PollFlags::IN };
+        let mut fds = vec![PollFd::new(stopped, PollFlags::IN), PollFd::new(listener, accepting)];
+        fds.extend(
+            candidates.iter().map(|candidate| PollFd::new(&candidate.stream, PollFlags::IN)),
+        );
+        let limit = Timespec::try_from(if crowded { NAP } else { USUAL_LIMIT }).ok();
         retry_on_intr(|| poll(&mut fds, limit.as_ref()))?;
         let ready = Vec::from_iter(fds.iter().map(|fd| !fd.revents().is_empty()));
         if ready[0] {
             return Ok(());
         }
 
-        for (mut caller, &spoke) in std::mem::take(&mut callers).into_iter().zip(&ready[2..]) {
-            match if spoke { caller.hear(token) } else { Ok(None) } {
-                Ok(None) => callers.push(caller),
-                Ok(Some(label)) => admit(caller.stream, label),
+        for (mut candidate, &spoke) in std::mem::take(&mut candidates).into_iter().zip(&ready[2..])
+        {
+            match if spoke { candidate.hear(token) } else { Ok(None) } {
+                Ok(None) => candidates.push(candidate),
+                Ok(Some(id)) => admit(candidate.stream, id),
                 Err(cause) => tracing::debug!(%cause, "turned a connection away"),
             }
         }
         match ready[1].then(|| listener.accept()) {
-            Some(Ok((stream, _))) => callers.extend(Caller::greet(stream, token.is_some())),
+            Some(Ok((stream, _))) => candidates.extend(Candidate::greet(stream, token.is_some())),
             Some(Err(cause)) => {
                 refused = cause.kind() != ErrorKind::WouldBlock;
                 let errno = Errno::from_io_error(&cause);
@@ -118,14 +124,14 @@ fn attend(
     }
 }
 
-struct Caller {
+struct Candidate {
     stream: TcpStream,
     since: Instant,
     challenge: [u8; 16],
     reply: Vec<u8>,
 }
 
-impl Caller {
+impl Candidate {
     fn greet(mut stream: TcpStream, challenges: bool) -> io::Result<Self> {
         let challenge = nonce()?;
         stream.set_nodelay(true)?;
@@ -137,9 +143,9 @@ impl Caller {
     }
 
     /// `None` until the whole reply is there.
-    fn hear(&mut self, token: Option<Token>) -> io::Result<Option<Label>> {
+    fn hear(&mut self, token: Option<Token>) -> io::Result<Option<ConnectionId>> {
         let Some(token) = token else {
-            return self.stream.set_nonblocking(false).map(|()| Some(Label::default()));
+            return self.stream.set_nonblocking(false).map(|()| Some(ConnectionId::default()));
         };
         match (&self.stream).take((REPLY - self.reply.len()) as u64).read_to_end(&mut self.reply) {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => return Ok(None),
@@ -151,16 +157,16 @@ impl Caller {
             self.stream.write_all(&REFUSAL)?;
             return Err(ErrorKind::PermissionDenied.into());
         }
-        self.stream.write_all(&token.prove(&[b"door", &self.challenge, claim]))?;
+        self.stream.write_all(&token.prove(&[b"listener", &self.challenge, claim]))?;
         Ok(Some(bytemuck::pod_read_unaligned(&claim[16..])))
     }
 }
 
 /// Passes a door. While that is silent, `keep_waiting` is asked 20 times a second.
-pub fn knock(
+pub fn handshake(
     stream: &TcpStream,
     token: Token,
-    label: Label,
+    id: ConnectionId,
     keep_waiting: &dyn Fn() -> bool,
 ) -> io::Result<()> {
     let receive = || {
@@ -181,10 +187,10 @@ pub fn knock(
     let Some(challenge) = greeting.strip_prefix(&GREETING) else {
         return Err(io::Error::other("it is not this version of devicemesh"));
     };
-    let claim = [nonce()?, bytemuck::cast(label)].concat();
+    let claim = [nonce()?, bytemuck::cast(id)].concat();
     let reply = [&claim[..], &token.prove(&[b"caller", challenge, &claim])].concat();
     Write::write_all(&mut { stream }, &reply)?;
-    if !token.accepts(&[b"door", challenge, &claim], &receive()?) {
+    if !token.accepts(&[b"listener", challenge, &claim], &receive()?) {
         let words = "it belongs to another job, or has another DEVICEMESH_TOKEN";
         return Err(io::Error::new(ErrorKind::PermissionDenied, words));
     }
@@ -197,36 +203,40 @@ mod tests {
 
     use super::*;
 
-    fn door() -> (Door, Receiver<Label>) {
-        let (admitted, labels) = mpsc::channel();
-        let admit = move |_, label| admitted.send(label).unwrap();
+    fn listener() -> (Listener, Receiver<ConnectionId>) {
+        let (admitted, ids) = mpsc::channel();
+        let admit = move |_, id| admitted.send(id).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        (Door::open(listener, Some(Token::of("ours")), admit).unwrap(), labels)
+        (Listener::open(listener, Some(Token::of("ours")), admit).unwrap(), ids)
     }
 
-    fn call(door: &Door, token: &str, label: Label) -> io::Result<()> {
-        knock(&TcpStream::connect(door.address())?, Token::of(token), label, &|| true)
+    fn connect(listener: &Listener, token: &str, id: ConnectionId) -> io::Result<()> {
+        handshake(&TcpStream::connect(listener.address())?, Token::of(token), id, &|| true)
     }
 
     #[test]
     fn only_the_token_opens_it_and_a_crowd_of_strays_keeps_nobody_out() {
-        let (door, labels) = door();
+        let (listener, ids) = listener();
         let stray = |index: usize| {
-            let mut stream = TcpStream::connect(door.address()).unwrap();
+            let mut stream = TcpStream::connect(listener.address()).unwrap();
             stream.write_all(&vec![7; index % 70]).unwrap();
             stream
         };
-        let _strays = Vec::from_iter((0..MAX_CALLERS + 50).map(stray));
-        assert_eq!(call(&door, "theirs", [1, 2]).unwrap_err().kind(), ErrorKind::PermissionDenied);
-        call(&door, "ours", [3, 4]).unwrap();
-        drop(door);
-        assert_eq!(Vec::from_iter(labels), [[3, 4]]);
+        let _strays = Vec::from_iter((0..MAX_CANDIDATES + 50).map(stray));
+        assert_eq!(
+            connect(&listener, "theirs", [1, 2]).unwrap_err().kind(),
+            ErrorKind::PermissionDenied
+        );
+        connect(&listener, "ours", [3, 4]).unwrap();
+        drop(listener);
+        assert_eq!(Vec::from_iter(ids), [[3, 4]]);
     }
 
     #[test]
     fn a_recorded_reply_does_not_open_it_again() {
-        let (door, labels) = door();
-        let [mut first, mut second] = [(); 2].map(|()| TcpStream::connect(door.address()).unwrap());
+        let (listener, ids) = listener();
+        let [mut first, mut second] =
+            [(); 2].map(|()| TcpStream::connect(listener.address()).unwrap());
         let (mut greeting, claim) = ([0; 32], [5; 32]);
         first.read_exact(&mut greeting).unwrap();
         let reply = [claim, Token::of("ours").prove(&[b"caller", &greeting[16..], &claim])];
@@ -234,7 +244,7 @@ mod tests {
             stream.write_all(reply.as_flattened()).unwrap();
             stream.read_to_end(&mut Vec::new()).unwrap();
         }
-        drop(door);
-        assert_eq!(labels.iter().count(), 1);
+        drop(listener);
+        assert_eq!(ids.iter().count(), 1);
     }
 }

@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::cause::{self, Failure};
-use super::cluster::{Cluster, FromHead, ToHead};
-use super::crew::Crew;
+use super::cause::{self, FirstSign};
+use super::cluster::{Cluster, FromRendezvous, ToRendezvous};
 use super::end::End;
 use super::event::Event;
 use super::stop::Stop;
+use super::worker_group::WorkerGroup;
 use crate::world::store::SAVES_ON_SIGTERM;
 use crate::{Error, ErrorKind, world};
 
 /// How long ranks have to end by themselves, after a failure or a signal.
 const GRACE: Duration = Duration::from_secs(5);
 /// How long a job that was told to stop waits for a slow reader of its output.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const SLOW_READER: Duration = Duration::from_secs(1);
 
 /// With a cause and no stop, another attempt may do better.
 pub(super) struct Outcome {
@@ -26,8 +26,8 @@ pub(super) struct Outcome {
     pub cause: Option<Error>,
 }
 
-pub(super) struct Shift<'a> {
-    crew: Crew,
+pub(super) struct Monitor<'a> {
+    workers: WorkerGroup,
     cluster: Option<&'a Cluster>,
     running: usize,
     /// How each rank ended, unless it was our doing.
@@ -35,7 +35,7 @@ pub(super) struct Shift<'a> {
     phase: Phase,
     /// Whether the ranks were given time to save.
     saving: bool,
-    failure: Option<Failure>,
+    failure: Option<FirstSign>,
     stop: Option<Stop>,
     /// Whether this very launcher has had a Ctrl-C.
     interrupted: bool,
@@ -49,11 +49,11 @@ enum Phase {
     Killed,
 }
 
-impl<'a> Shift<'a> {
-    pub fn new(crew: Crew, cluster: Option<&'a Cluster>) -> Self {
+impl<'a> Monitor<'a> {
+    pub fn new(workers: WorkerGroup, cluster: Option<&'a Cluster>) -> Self {
         Self {
-            running: crew.ranks.len(),
-            crew,
+            running: workers.ranks.len(),
+            workers,
             cluster,
             ends: HashMap::new(),
             phase: Phase::Running,
@@ -78,32 +78,34 @@ impl<'a> Shift<'a> {
             }
         }
         // Takes with it whatever the ranks left running.
-        self.crew.ranks.clear();
+        self.workers.ranks.clear();
 
-        self.crew.relay.wind_down();
+        self.workers.relay.wind_down();
         while !self.output_done {
-            let patience = if self.stop.is_some() { LAST_WORDS } else { Duration::MAX };
+            let patience = if self.stop.is_some() { SLOW_READER } else { Duration::MAX };
             let Ok(event) = events.recv_timeout(patience) else { break };
             self.handle(event);
         }
         // Ranks that all exit with 0 have dealt with whatever they reported.
         let recovered = self.ends.values().filter(|&&end| end == End::SUCCESS).count() == size;
         let failure = self.failure.take().filter(|_| !recovered);
-        let cause = failure.map(|failure| failure.explain(&self.crew.store, &self.ends));
+        let cause = failure.map(|failure| failure.explain(&self.workers.store, &self.ends));
         Outcome { cause: cause.or_else(|| self.failed_save()), stop: self.stop }
     }
 
     fn handle(&mut self, event: Event) {
-        match event.sorted() {
+        match event.normalized() {
             Event::Ended { rank, end } => self.rank_ended(rank, end),
             // We ask the store, because the event may be a straggler from the last attempt.
             Event::Reported => {
-                if let Some(failure) = Failure::reported(&self.crew.store) {
+                if let Some(failure) = FirstSign::reported(&self.workers.store) {
                     self.fail(failure);
                 }
             }
-            Event::Head(FromHead::Alarm(cause)) => self.fail(Failure::Reported(cause)),
-            Event::Head(_) => {}
+            Event::Rendezvous(FromRendezvous::FirstFailure(cause)) => {
+                self.fail(FirstSign::Reported(cause))
+            }
+            Event::Rendezvous(_) => {}
             Event::Stop(stop) => self.stop(stop),
             Event::OutputDone => self.output_done = true,
         }
@@ -117,7 +119,7 @@ impl<'a> Shift<'a> {
         self.ends.insert(rank, end);
         if end != End::SUCCESS {
             let host = self.cluster.map(|_| world::host_name());
-            self.fail(Failure::reported(&self.crew.store).unwrap_or(Failure::Ended {
+            self.fail(FirstSign::reported(&self.workers.store).unwrap_or(FirstSign::Ended {
                 rank,
                 end,
                 host,
@@ -126,10 +128,12 @@ impl<'a> Shift<'a> {
     }
 
     /// Only the first counts, and none that follows a stop.
-    fn fail(&mut self, failure: Failure) {
+    fn fail(&mut self, failure: FirstSign) {
         if self.phase == Phase::Running {
             if let Some(cluster) = self.cluster {
-                cluster.tell(ToHead::Alarm(failure.clone().explain(&self.crew.store, &self.ends)));
+                cluster.tell(ToRendezvous::FirstFailure(
+                    failure.clone().explain(&self.workers.store, &self.ends),
+                ));
             }
             self.failure = Some(failure);
             self.begin_grace(GRACE);
@@ -154,7 +158,7 @@ impl<'a> Shift<'a> {
                 // A suspended rank acts on no signal until it is continued.
                 self.signal_all(Signal::CONT);
                 let saves =
-                    signal == Signal::TERM && self.crew.store.get(SAVES_ON_SIGTERM).is_some();
+                    signal == Signal::TERM && self.workers.store.get(SAVES_ON_SIGTERM).is_some();
                 self.saving |= saves;
                 self.begin_grace(
                     world::timeout().ok().filter(|_| saves).unwrap_or(GRACE).max(GRACE),
@@ -172,7 +176,7 @@ impl<'a> Shift<'a> {
         let stop = self.stop.as_ref().filter(|_| self.saving)?.error();
         let ended_badly =
             self.ends.iter().filter(|(_, end)| **end != End::SUCCESS).min_by_key(|it| it.0);
-        let (kind, sequel) = match (cause::report(&self.crew.store), ended_badly) {
+        let (kind, sequel) = match (cause::report(&self.workers.store), ended_badly) {
             (Some(report), _) => (report.kind(), report.to_string()),
             (None, Some((rank, end))) => (ErrorKind::RankFailed, format!("rank {rank} {end}")),
             _ if self.phase == Phase::Killed => (stop.kind(), "its ranks had to be killed".into()),
@@ -193,6 +197,6 @@ impl<'a> Shift<'a> {
     }
 
     fn signal_all(&self, signal: Signal) {
-        self.crew.ranks.iter().for_each(|rank| rank.signal(signal));
+        self.workers.ranks.iter().for_each(|rank| rank.signal(signal));
     }
 }

@@ -12,31 +12,31 @@ use std::thread;
 use rustix::net::{Shutdown, shutdown, sockopt};
 use rustix::process::geteuid;
 
-use super::link::Link;
+use super::client::CoordinatorClient;
 
 /// A name goes on with the user, the job and the process.
 const PREFIX: &str = "devicemesh";
 
-pub(super) struct Hotline(Arc<UnixListener>);
+pub(super) struct DebugSocket(Arc<UnixListener>);
 
-impl Hotline {
-    pub fn open(job: u64, link: Arc<Link>) -> io::Result<Self> {
+impl DebugSocket {
+    pub fn open(job: u64, client: Arc<CoordinatorClient>) -> io::Result<Self> {
         let name = format!("{PREFIX}/{}/{job:016x}/{}", geteuid().as_raw(), std::process::id());
         let listener = Arc::new(UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?);
-        let hotline = Self(Arc::clone(&listener));
-        thread::Builder::new().name("devicemesh-hotline".into()).spawn(move || {
+        let debug_socket = Self(Arc::clone(&listener));
+        thread::Builder::new().name("devicemesh-debug".into()).spawn(move || {
             for mut caller in listener.incoming().map_while(Result::ok) {
                 let user = sockopt::socket_peercred(&caller).map(|caller| caller.uid);
                 if user.is_ok_and(|user| user == geteuid() || user.is_root()) {
-                    let _ = caller.write_all(link.inquire().as_bytes());
+                    let _ = caller.write_all(client.request_stall_report().as_bytes());
                 }
             }
         })?;
-        Ok(hotline)
+        Ok(debug_socket)
     }
 }
 
-impl Drop for Hotline {
+impl Drop for DebugSocket {
     fn drop(&mut self) {
         // Wakes the thread that is blocked in `accept`.
         let _ = shutdown(&self.0, Shutdown::Both);
@@ -66,6 +66,6 @@ pub(crate) fn call(name: &str) -> io::Result<String> {
 
     let rank =
         std::os::unix::net::UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    rank.set_read_timeout(Some(super::link::INQUIRY))?;
+    rank.set_read_timeout(Some(super::client::STALL_REPORT_TIME))?;
     io::read_to_string(rank.take(1 << 20))
 }

@@ -4,17 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::time::{Duration, Instant};
 
-use super::{Roster, Seat};
+use super::{Membership, RankState};
 use crate::error::{Error, Ranks, error};
-use crate::world::census::{Activity, Census, Standing, Wait};
 use crate::world::service::ServiceId;
-use crate::world::wire::{Answer, FromCoordinator};
+use crate::world::stall_report::{Activity, RankStatus, StallReport, Wait};
+use crate::world::wire::{FromCoordinator, Status};
 
 /// How long ranks have to answer.
-pub(in crate::world) const ROLL_CALL: Duration = Duration::from_secs(1);
+pub(in crate::world) const POLL_TIME: Duration = Duration::from_secs(1);
 
 /// Why the roll is called.
-pub(super) enum Inquiry {
+pub(super) enum PollReason {
     /// `rank` wants to know where all ranks are.
     Report { rank: usize },
     /// `rank` has waited this long in this call, or else in its meeting.
@@ -25,8 +25,8 @@ pub(super) enum Inquiry {
 
 /// One roll call runs at a time, for all inquiries that came before it began.
 #[derive(Default)]
-pub(super) struct RollCall {
-    queued: Vec<Inquiry>,
+pub(super) struct StatusPoll {
+    queued: Vec<PollReason>,
     /// Many ranks give up at once, and the first deadline or the first fault serves them all.
     has_deadline: bool,
     has_fault: bool,
@@ -34,25 +34,25 @@ pub(super) struct RollCall {
 }
 
 struct Running {
-    inquiries: Vec<Inquiry>,
+    reasons: Vec<PollReason>,
     end: Instant,
     silent: HashSet<usize>,
-    answers: HashMap<usize, Answer>,
+    answers: HashMap<usize, Status>,
 }
 
-impl RollCall {
-    pub fn request(&mut self, inquiry: Inquiry) {
-        let is_repeat = match inquiry {
-            Inquiry::Report { .. } => false,
-            Inquiry::Deadline { .. } => mem::replace(&mut self.has_deadline, true),
-            Inquiry::Fault { .. } => mem::replace(&mut self.has_fault, true),
+impl StatusPoll {
+    pub fn request(&mut self, reason: PollReason) {
+        let is_repeat = match reason {
+            PollReason::Report { .. } => false,
+            PollReason::Deadline { .. } => mem::replace(&mut self.has_deadline, true),
+            PollReason::Fault { .. } => mem::replace(&mut self.has_fault, true),
         };
         if !is_repeat {
-            self.queued.push(inquiry);
+            self.queued.push(reason);
         }
     }
 
-    pub fn answer(&mut self, rank: usize, answer: Answer) {
+    pub fn answer(&mut self, rank: usize, answer: Status) {
         if let Some(running) = &mut self.running {
             running.silent.remove(&rank);
             running.answers.insert(rank, answer);
@@ -67,46 +67,46 @@ impl RollCall {
     }
 }
 
-impl Roster {
+impl Membership {
     /// Ends the roll call that is over, and starts the next. Returns the end of the one that then runs.
-    pub(super) fn advance_roll_call(&mut self, now: Instant) -> Option<Instant> {
+    pub(super) fn advance_status_poll(&mut self, now: Instant) -> Option<Instant> {
         let is_over = |running: &mut Running| running.silent.is_empty() || now >= running.end;
-        if let Some(running) = self.roll_call.running.take_if(is_over) {
+        if let Some(running) = self.status_poll.running.take_if(is_over) {
             self.conclude(running);
         }
-        if self.roll_call.running.is_none() && !self.roll_call.queued.is_empty() {
-            let inquiries = mem::take(&mut self.roll_call.queued);
-            let question = inquiries.iter().find_map(|inquiry| match inquiry {
-                Inquiry::Fault { service, question } => Some((*service, question.clone())),
+        if self.status_poll.running.is_none() && !self.status_poll.queued.is_empty() {
+            let reasons = mem::take(&mut self.status_poll.queued);
+            let question = reasons.iter().find_map(|reason| match reason {
+                PollReason::Fault { service, question } => Some((*service, question.clone())),
                 _ => None,
             });
             let present =
-                Vec::from_iter((0..self.seats.len()).filter(|&it| self.host(it).is_some()));
-            self.mailbox.post(present.iter().copied(), &FromCoordinator::RollCall { question });
-            let (end, silent) = (now + ROLL_CALL, present.into_iter().collect());
-            self.roll_call.running =
-                Some(Running { inquiries, end, silent, answers: HashMap::new() });
+                Vec::from_iter((0..self.ranks.len()).filter(|&it| self.host(it).is_some()));
+            self.mailbox.post(present.iter().copied(), &FromCoordinator::StatusPoll { question });
+            let (end, silent) = (now + POLL_TIME, present.into_iter().collect());
+            self.status_poll.running =
+                Some(Running { reasons, end, silent, answers: HashMap::new() });
         }
-        Some(self.roll_call.running.as_ref()?.end)
+        Some(self.status_poll.running.as_ref()?.end)
     }
 
-    fn conclude(&mut self, Running { inquiries, answers, .. }: Running) {
-        let census = self.census(&answers);
-        for inquiry in inquiries {
-            match inquiry {
-                Inquiry::Report { rank } => {
-                    self.mailbox.post([rank], &FromCoordinator::Report(census.in_full()));
+    fn conclude(&mut self, Running { reasons, answers, .. }: Running) {
+        let stall_report = self.stall_report(&answers);
+        for reason in reasons {
+            match reason {
+                PollReason::Report { rank } => {
+                    self.mailbox.post([rank], &FromCoordinator::Report(stall_report.in_full()));
                 }
                 // The roll call has brought a fault to light, and that is the better explanation.
-                deadline @ Inquiry::Deadline { .. }
-                    if self.roll_call.has_fault && !self.has_failed() =>
+                deadline @ PollReason::Deadline { .. }
+                    if self.status_poll.has_fault && !self.has_failed() =>
                 {
-                    self.roll_call.queued.push(deadline);
+                    self.status_poll.queued.push(deadline);
                 }
-                Inquiry::Deadline { rank, call, waited } => {
-                    self.fail(self.blame(rank, call, waited, &census));
+                PollReason::Deadline { rank, call, waited } => {
+                    self.fail(self.blame(rank, call, waited, &stall_report));
                 }
-                Inquiry::Fault { service, .. } => {
+                PollReason::Fault { service, .. } => {
                     let answers = answers
                         .iter()
                         .filter_map(|(&rank, answer)| Some((rank, answer.for_service.as_deref()?)));
@@ -116,31 +116,37 @@ impl Roster {
         }
     }
 
-    fn census(&self, answers: &HashMap<usize, Answer>) -> Census {
-        let standing = |(rank, seat): (usize, &Seat)| match (seat, answers.get(&rank)) {
-            (Seat::Empty, _) => Standing::Absent,
-            (Seat::Left, _) => Standing::Left,
-            (Seat::Taken(whereabouts), None) => Standing::Silent(whereabouts.clone()),
-            (Seat::Taken(whereabouts), Some(Answer { position, .. })) => {
+    fn stall_report(&self, answers: &HashMap<usize, Status>) -> StallReport {
+        let status = |(rank, state): (usize, &RankState)| match (state, answers.get(&rank)) {
+            (RankState::Absent, _) => RankStatus::Absent,
+            (RankState::Left, _) => RankStatus::Left,
+            (RankState::Present(whereabouts), None) => RankStatus::Silent(whereabouts.clone()),
+            (RankState::Present(whereabouts), Some(Status { recent_calls, .. })) => {
                 let meeting = self.meetings.purpose(rank).map(Into::into);
-                let activity = Activity { position: position.clone(), meeting };
-                Standing::Present(whereabouts.clone(), activity)
+                let activity = Activity { recent_calls: recent_calls.clone(), meeting };
+                RankStatus::Present(whereabouts.clone(), activity)
             }
         };
         let in_calls = answers.iter().flat_map(|(&rank, answer)| {
             let wait =
                 move |awaited: &Vec<usize>| Wait { waiting: vec![rank], awaited: awaited.clone() };
-            answer.position.open.iter().map(move |line| wait(&line.awaited))
+            answer.recent_calls.open.iter().map(move |record| wait(&record.awaited))
         });
         let in_services = self.services.iter().flat_map(|service| service.waits());
         let waits = in_calls.chain(self.meetings.waits()).chain(in_services);
-        Census::new(self.seats.iter().enumerate().map(standing).collect(), waits)
+        StallReport::new(self.ranks.iter().enumerate().map(status).collect(), waits)
     }
 
-    fn blame(&self, rank: usize, call: Option<String>, waited: Duration, census: &Census) -> Error {
-        let (mut culprits, mut hint) = (census.culprits(), String::new());
+    fn blame(
+        &self,
+        rank: usize,
+        call: Option<String>,
+        waited: Duration,
+        stall_report: &StallReport,
+    ) -> Error {
+        let (mut culprits, mut hint) = (stall_report.culprits(), String::new());
         if culprits.is_empty() {
-            culprits = census.awaited_by(rank);
+            culprits = stall_report.awaited_by(rank);
             for advice in self.services.iter().filter_map(|service| service.deadlock_advice()) {
                 hint += &format!("; {advice}");
             }
@@ -159,7 +165,7 @@ impl Roster {
             (None, Some(purpose)) => format!("waited {waited:?} for {who} to {purpose}"),
             (None, None) => format!("waited {waited:?} for {who}"),
         };
-        error!(Timeout, "rank {rank} {cause}: {census}{hint}")
+        error!(Timeout, "rank {rank} {cause}: {stall_report}{hint}")
             .blaming(culprits.first().copied().unwrap_or(rank))
     }
 }

@@ -3,21 +3,21 @@
 //! It touches no socket. A message from one rank costs the same in a job of any size, except the one
 //! that opens or completes a meeting or a comparison, which costs in step with its members.
 
-mod inquiry;
 mod mailbox;
 mod meetings;
+mod status_poll;
 
 use std::io;
 use std::time::{Duration, Instant};
 
-pub(super) use self::inquiry::ROLL_CALL;
-use self::inquiry::{Inquiry, RollCall};
 use self::mailbox::Mailbox;
 use self::meetings::{Complete, Meetings};
+pub(super) use self::status_poll::POLL_TIME;
+use self::status_poll::{PollReason, StatusPoll};
 use super::host::Whereabouts;
 use super::rank_list::RankList;
 use super::service::{Fault, Response, ServiceId, ServiceServer};
-use super::wire::{Audience, FromCoordinator, Hello, Notes, ToCoordinator};
+use super::wire::{FromCoordinator, Hello, Notes, Recipients, ToCoordinator};
 use crate::error::{Error, Ranks, Result, error};
 use crate::net;
 
@@ -25,8 +25,8 @@ use crate::net;
 /// One message to all ranks for each goodbye would take minutes in a large job.
 const PAUSE_PER_RANK: Duration = Duration::from_micros(100);
 
-pub(super) struct Roster {
-    seats: Vec<Seat>,
+pub(super) struct Membership {
+    ranks: Vec<RankState>,
     /// How many seats are empty, and how many are taken.
     absent: usize,
     present: usize,
@@ -34,30 +34,30 @@ pub(super) struct Roster {
     meetings: Meetings,
     /// In the order of their ids.
     services: Vec<Box<dyn ServiceServer>>,
-    roll_call: RollCall,
+    status_poll: StatusPoll,
     /// The ranks whose goodbyes have not been passed on, and the earliest time for that.
     departures: Vec<usize>,
     next_announcement: Instant,
     mailbox: Mailbox,
 }
 
-enum Seat {
-    Empty,
-    Taken(Whereabouts),
+enum RankState {
+    Absent,
+    Present(Whereabouts),
     /// A rank that has said goodbye still hears who else has, until it hangs up.
     Left,
 }
 
-impl Roster {
+impl Membership {
     pub fn new(size: usize, services: Vec<Box<dyn ServiceServer>>) -> Self {
         Self {
-            seats: (0..size).map(|_| Seat::Empty).collect(),
+            ranks: (0..size).map(|_| RankState::Absent).collect(),
             absent: size,
             present: 0,
             cause: None,
             meetings: Meetings::new(size),
             services,
-            roll_call: RollCall::default(),
+            status_poll: StatusPoll::default(),
             departures: Vec::new(),
             next_announcement: Instant::now(),
             mailbox: Mailbox::new(size),
@@ -69,7 +69,9 @@ impl Roster {
     }
 
     pub fn absent(&self) -> Vec<usize> {
-        (0..self.seats.len()).filter(|&rank| matches!(self.seats[rank], Seat::Empty)).collect()
+        (0..self.ranks.len())
+            .filter(|&rank| matches!(self.ranks[rank], RankState::Absent))
+            .collect()
     }
 
     pub fn all_arrived(&self) -> bool {
@@ -82,17 +84,17 @@ impl Roster {
 
     /// Seats a newcomer, or says why the job cannot go on.
     pub fn admit(&mut self, Hello { rank, size: theirs, whereabouts }: Hello) -> Result<()> {
-        let size = self.seats.len();
+        let size = self.ranks.len();
         if theirs != size {
             self.fail(error!(
                 Mismatch,
                 "WORLD_SIZE is {size} on rank 0, but {theirs} on rank {rank}"
             ));
-        } else if !matches!(self.seats.get(rank), Some(Seat::Empty)) {
+        } else if !matches!(self.ranks.get(rank), Some(RankState::Absent)) {
             self.fail(error!(Mismatch, "two processes claim to be rank {rank}; check RANK"));
         }
         self.cause.clone().map_or(Ok(()), Err)?;
-        self.seats[rank] = Seat::Taken(whereabouts);
+        self.ranks[rank] = RankState::Present(whereabouts);
         self.absent -= 1;
         self.present += 1;
         Ok(())
@@ -101,13 +103,15 @@ impl Roster {
     pub fn hear(&mut self, rank: usize, message: ToCoordinator) {
         match message {
             ToCoordinator::Fail(cause) => self.fail(cause),
-            ToCoordinator::Goodbye => self.see_off(rank),
-            ToCoordinator::Present(position) => self.roll_call.answer(rank, position),
+            ToCoordinator::Goodbye => self.handle_goodbye(rank),
+            ToCoordinator::Status(recent_calls) => self.status_poll.answer(rank, recent_calls),
             ToCoordinator::Service(id, message) => self.serve(id, rank, &message),
             ToCoordinator::Ping => self.mailbox.post([rank], &FromCoordinator::Pong),
-            ToCoordinator::Inquire => self.roll_call.request(Inquiry::Report { rank }),
+            ToCoordinator::AskForStallReport => {
+                self.status_poll.request(PollReason::Report { rank })
+            }
             ToCoordinator::Stuck(call, waited) => {
-                self.roll_call.request(Inquiry::Deadline { rank, call, waited });
+                self.status_poll.request(PollReason::Deadline { rank, call, waited });
             }
             // All ranks have been told the cause, which ends their waits.
             _ if self.has_failed() => {}
@@ -120,28 +124,28 @@ impl Roster {
 
     /// A connection has ended, which is a death unless a goodbye came first.
     pub fn lose(&mut self, rank: usize, end: &io::Error) {
-        if let (Seat::Taken(whereabouts), false) = (&self.seats[rank], self.has_failed()) {
+        if let (RankState::Present(whereabouts), false) = (&self.ranks[rank], self.has_failed()) {
             let cause = if net::is_unreachable(end) {
                 let host = &whereabouts.host;
                 let is_there = |&other: &usize| self.host(other) == Some(host);
-                let ranks = Vec::from_iter((0..self.seats.len()).filter(is_there));
+                let ranks = Vec::from_iter((0..self.ranks.len()).filter(is_there));
                 error!(RankFailed, "host {host}, with {}, is unreachable", Ranks(&ranks))
             } else {
                 error!(RankFailed, "rank {rank} ({whereabouts}) died")
             };
             self.fail(cause.blaming(rank));
         }
-        self.vacate(rank);
+        self.mark_left(rank);
     }
 
     /// Does what is due, and returns when it must be called again, if no message comes before.
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
         if !self.departures.is_empty() && now >= self.next_announcement {
             self.announce_departures();
-            self.next_announcement = now + PAUSE_PER_RANK * self.seats.len() as u32;
+            self.next_announcement = now + PAUSE_PER_RANK * self.ranks.len() as u32;
         }
         let announcement = (!self.departures.is_empty()).then_some(self.next_announcement);
-        self.advance_roll_call(now).into_iter().chain(announcement).min()
+        self.advance_status_poll(now).into_iter().chain(announcement).min()
     }
 
     /// The bytes to send, for each rank that is due any.
@@ -155,33 +159,33 @@ impl Roster {
         self.take_mail()
     }
 
-    fn see_off(&mut self, rank: usize) {
+    fn handle_goodbye(&mut self, rank: usize) {
         self.meetings.leave(rank).unwrap_or_else(|cause| self.fail(cause));
         for id in 0..self.services.len() {
             let response = self.services[id].rank_left(rank);
             self.carry_out(ServiceId(id), response);
         }
-        self.vacate(rank);
+        self.mark_left(rank);
         self.departures.push(rank);
         self.mailbox.post([rank], &FromCoordinator::Left(RankList::of([rank])));
     }
 
-    fn vacate(&mut self, rank: usize) {
+    fn mark_left(&mut self, rank: usize) {
         self.present -= usize::from(self.host(rank).is_some());
-        self.seats[rank] = Seat::Left;
-        self.roll_call.excuse(rank);
+        self.ranks[rank] = RankState::Left;
+        self.status_poll.excuse(rank);
     }
 
     fn announce_departures(&mut self) {
         self.departures.sort_unstable();
         let left = RankList::of(self.departures.drain(..));
-        self.mailbox.post(0..self.seats.len(), &FromCoordinator::Left(left));
+        self.mailbox.post(0..self.ranks.len(), &FromCoordinator::Left(left));
     }
 
-    fn share_notes(&mut self, Complete { members, audience, notes }: Complete) {
-        let readers = match audience {
-            Audience::All => members.len(),
-            Audience::First => 1,
+    fn share_notes(&mut self, Complete { members, recipients, notes }: Complete) {
+        let readers = match recipients {
+            Recipients::All => members.len(),
+            Recipients::First => 1,
         };
         let (readers, others) = members.split_at(readers);
         self.mailbox.post(readers.iter().copied(), &FromCoordinator::Met(notes));
@@ -203,7 +207,7 @@ impl Roster {
             None => {}
             Some(Fault::Known(cause)) => self.fail(cause),
             Some(Fault::NeedsAnswers { question }) => {
-                self.roll_call.request(Inquiry::Fault { service, question });
+                self.status_poll.request(PollReason::Fault { service, question });
             }
         }
         for (rank, message) in messages {
@@ -213,15 +217,15 @@ impl Roster {
 
     fn fail(&mut self, cause: Error) {
         if self.cause.is_none() {
-            self.mailbox.post(0..self.seats.len(), &FromCoordinator::Failed(cause.clone()));
+            self.mailbox.post(0..self.ranks.len(), &FromCoordinator::Failed(cause.clone()));
             self.cause = Some(cause);
         }
     }
 
     /// The host of a rank that is present.
     fn host(&self, rank: usize) -> Option<&String> {
-        match self.seats.get(rank)? {
-            Seat::Taken(whereabouts) => Some(&whereabouts.host),
+        match self.ranks.get(rank)? {
+            RankState::Present(whereabouts) => Some(&whereabouts.host),
             _ => None,
         }
     }

@@ -15,8 +15,8 @@ use serde::Serialize;
 use self::connection::Connection;
 pub(super) use self::dispatcher::Dispatcher;
 use self::inbox::{Heard, Inbox};
-pub(super) use self::stall::INQUIRY;
-use super::env::Placement;
+pub(super) use self::stall::STALL_REPORT_TIME;
+use super::env::RankInfo;
 use super::first_cause::FirstCause;
 use super::host::Whereabouts;
 use super::service::ServiceId;
@@ -29,7 +29,7 @@ const REPLY: Duration = Duration::from_secs(1);
 /// Through it a rank fails the job, or learns that another rank has failed or left.
 ///
 /// Background work holds this and never a [`World`](super::World), so it cannot put off a goodbye.
-pub(crate) struct Link {
+pub(crate) struct CoordinatorClient {
     rank: usize,
     job_size: usize,
     /// Empty in a world of one.
@@ -41,12 +41,12 @@ pub(crate) struct Link {
     /// Where this rank is, for messages. Empty in a job on one host.
     whereabouts: OnceCell<Whereabouts>,
     /// Held during a meeting, because the coordinator allows a rank one at a time.
-    floor: Mutex<()>,
+    meeting_lock: Mutex<()>,
 }
 
-impl Link {
+impl CoordinatorClient {
     /// A [`Dispatcher`] connects it.
-    pub(super) fn new(place: Placement, first_cause: FirstCause) -> Self {
+    pub(super) fn new(place: RankInfo, first_cause: FirstCause) -> Self {
         Self {
             rank: place.rank,
             job_size: place.size,
@@ -55,7 +55,7 @@ impl Link {
             first_cause,
             first_rank: OnceCell::new(),
             whereabouts: OnceCell::new(),
-            floor: Mutex::new(()),
+            meeting_lock: Mutex::new(()),
         }
     }
 
@@ -80,11 +80,11 @@ impl Link {
     }
 
     /// As [`fail`](Self::fail), for this rank's own fault. `deed` completes "rank 3 ...".
-    pub fn fail_by_itself(&self, deed: impl fmt::Display) -> Error {
+    pub fn fail_as_own_fault(&self, deed: impl fmt::Display) -> Error {
         self.fail(self.own_fault(deed))
     }
 
-    /// The error of [`fail_by_itself`](Self::fail_by_itself), without failing the job.
+    /// The error of [`fail_as_own_fault`](Self::fail_as_own_fault), without failing the job.
     pub fn own_fault(&self, deed: impl fmt::Display) -> Error {
         let place = self.whereabouts.get().map_or(String::new(), |place| format!(" ({place})"));
         error!(RankFailed, "rank {}{place} {deed}", self.rank).blaming(self.rank)
@@ -116,8 +116,8 @@ impl Link {
     /// Returns once all members of a meeting of several ranks have come.
     pub(super) fn meet(&self, meeting: Meeting, timeout: Duration) -> Result<Notes> {
         self.check()?;
-        let _floor = self.floor.lock();
-        let (rank, purpose) = (self.rank, meeting.agenda.purpose.clone());
+        let _one_at_a_time = self.meeting_lock.lock();
+        let (rank, purpose) = (self.rank, meeting.key.purpose.clone());
         let over = |heard: &Heard| {
             heard.notes.is_some() || heard.coordinator_closed || self.check().is_err()
         };
@@ -149,7 +149,7 @@ impl Link {
 
     /// Waits until all of `ranks` have said goodbye, and returns whether they did.
     #[allow(dead_code, reason = "only optional transports must end together")]
-    pub fn outlast(&self, ranks: &[usize], timeout: Duration) -> bool {
+    pub fn await_goodbyes(&self, ranks: &[usize], timeout: Duration) -> bool {
         let gone = |heard: &Heard| {
             ranks.iter().all(|rank| *rank == self.rank || heard.left.contains(rank))
         };

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use super::api::Api;
 use super::communicators::{Comm, Communicators, Task};
+use super::gpu_claim::GpuClaim;
 use super::launch_order;
-use super::placement::Seat;
 use super::watchdog::Watchdog;
 use crate::comm::Origin;
 use crate::comm::fingerprints::Fingerprints;
@@ -23,7 +23,7 @@ use crate::world::{InFlight, World};
 
 /// It lasts as long as the world, and so do its communicators: ranks drop a group at different times,
 /// but must end its communicator together.
-pub(super) struct Fabric {
+pub(super) struct NcclContext {
     pub comms: Arc<Communicators>,
     pub watchdog: Watchdog,
     pub fingerprints: Arc<Fingerprints>,
@@ -38,14 +38,14 @@ pub(super) struct Fabric {
     timeout: Duration,
 }
 
-impl Fabric {
+impl NcclContext {
     pub fn of(world: &World, gpu: &'static Gpu) -> Result<Arc<Self>> {
-        world.tenant(|| {
-            let (link, ordered) = (world.link(), launch_order::request());
+        world.resource(|| {
+            let (client, ordered) = (world.client(), launch_order::request());
             let comms = Arc::new(Communicators::new(
                 Api::get().map_err(suggest_cpu)?,
                 gpu,
-                Arc::clone(link),
+                Arc::clone(client),
                 world.local_size(),
             ));
             let shared_stream = (!ordered).then(|| gpu.high_priority_stream()).transpose()?;
@@ -100,24 +100,24 @@ impl Fabric {
         purpose: &str,
         task: Task<'_>,
     ) -> Result<Comm> {
-        let Communicators { api, gpu, link, .. } = &*self.comms;
-        let check_and_draw_id = |seats: Vec<Seat>| {
-            Seat::check(ranks.iter().copied().zip(seats)).map_err(suggest_cpu)?;
+        let Communicators { api, gpu, client, .. } = &*self.comms;
+        let check_and_draw_id = |claims: Vec<GpuClaim>| {
+            GpuClaim::check(ranks.iter().copied().zip(claims)).map_err(suggest_cpu)?;
             api.unique_id()
         };
-        let id = world.decide(ranks, purpose, &Seat::at(&gpu.properties), check_and_draw_id)?;
-        let id = id.map_err(|cause| link.fail(cause))?;
+        let id = world.decide(ranks, purpose, &GpuClaim::at(&gpu.properties), check_and_draw_id)?;
+        let id = id.map_err(|cause| client.fail(cause))?;
         self.peers.lock().extend(ranks);
         self.comms.join(&id, me, ranks.len(), task)
     }
 }
 
 /// This rank has said goodbye by now, so it has no call under way.
-impl Drop for Fabric {
+impl Drop for NcclContext {
     fn drop(&mut self) {
         let peers = Vec::from_iter(self.peers.lock().iter().copied());
         // Finalizing may wait for peers with no deadline, so it starts only once all are on their way.
-        let together = self.comms.link.outlast(&peers, self.timeout);
+        let together = self.comms.client.await_goodbyes(&peers, self.timeout);
         self.watchdog.stop();
         if !together || self.comms.close(self.timeout).is_err() {
             self.comms.abort();

@@ -11,30 +11,30 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::client::{CoordinatorClient, Dispatcher};
 use super::coordinator::Coordinator;
-use super::env::{Carrier, Placement};
+use super::debug_socket::DebugSocket;
+use super::env::{CpuBackend, RankInfo};
 use super::first_cause::FirstCause;
+use super::flight_recorder::FlightRecorder;
 use super::host::{self, HostMap, Hosts};
-use super::hotline::Hotline;
 use super::in_flight::InFlight;
-use super::journal::Journal;
-use super::link::{Dispatcher, Link};
+use super::membership::Membership;
 use super::rank_list::RankList;
-use super::roster::Roster;
 use super::service::{ServiceClient, ServiceId, ServiceServer, Services};
 use super::store::LauncherStore;
-use super::wire::{self, Agenda, Audience, Invitation, Meeting};
+use super::wire::{self, Invitation, Meeting, MeetingKey, Recipients};
 use crate::error::{Result, error};
 use crate::net::Token;
 
 /// Makes one rank's client of a service.
-pub(crate) type MakeService = fn(&Arc<Link>, ServiceId) -> Arc<dyn ServiceClient>;
+pub(crate) type MakeService = fn(&Arc<CoordinatorClient>, ServiceId) -> Arc<dyn ServiceClient>;
 
-pub(super) struct Membership {
-    pub place: Placement,
+pub(super) struct WorldState {
+    pub place: RankInfo,
     pub timeout: Duration,
-    pub link: Arc<Link>,
-    pub journal: Arc<Journal>,
+    pub client: Arc<CoordinatorClient>,
+    pub recorder: Arc<FlightRecorder>,
     pub in_flight: Arc<InFlight>,
     pub services: Services,
     /// `None` unless our own launcher started this rank.
@@ -44,12 +44,12 @@ pub(super) struct Membership {
     /// `None` in a world of one.
     pub network: Option<Network>,
     pub hosts: Hosts,
-    pub hotline: Option<Hotline>,
+    pub debug_socket: Option<DebugSocket>,
     pub models_built: AtomicU32,
     #[cfg(feature = "mpi")]
     pub mpi: Option<super::mpi::Session>,
     /// What transports keep for the life of the job. It is dropped just after the goodbye.
-    pub tenants: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    pub resources: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 /// What a rank needs to talk to others directly.
@@ -60,35 +60,36 @@ pub(crate) struct Network {
     /// The address by which this rank reaches rank 0's host.
     pub first_host: IpAddr,
     pub token: Token,
-    pub carrier: Carrier,
+    pub backend: CpuBackend,
 }
 
-impl Membership {
+impl WorldState {
     /// A rank that is not connected yet. It takes all ranks to be on one host, until it learns better.
     pub fn new(
-        place: Placement,
+        place: RankInfo,
         timeout: Duration,
         launcher: Option<LauncherStore>,
         services: &[MakeService],
     ) -> Self {
         let launcher = launcher.map(Arc::new);
-        let link = Arc::new(Link::new(place, FirstCause::new(place.rank, launcher.clone())));
+        let client =
+            Arc::new(CoordinatorClient::new(place, FirstCause::new(place.rank, launcher.clone())));
         Self {
             place,
             timeout,
-            journal: Arc::default(),
-            in_flight: Arc::new(InFlight::new(Arc::clone(&link))),
-            services: (0..).zip(services).map(|(id, make)| make(&link, ServiceId(id))).collect(),
-            link,
+            recorder: Arc::default(),
+            in_flight: Arc::new(InFlight::new(Arc::clone(&client))),
+            services: (0..).zip(services).map(|(id, make)| make(&client, ServiceId(id))).collect(),
+            client,
             launcher,
             coordinator: None,
             network: None,
             hosts: Hosts::new(place, vec![0; place.size]),
-            hotline: None,
+            debug_socket: None,
             models_built: AtomicU32::new(0),
             #[cfg(feature = "mpi")]
             mpi: None,
-            tenants: Mutex::default(),
+            resources: Mutex::default(),
         }
     }
 
@@ -98,8 +99,8 @@ impl Membership {
     }
 
     pub fn connect(&mut self, to: &Invitation, network: Network) -> Result<()> {
-        let (link, journal) = (Arc::clone(&self.link), Arc::clone(&self.journal));
-        let dispatcher = Dispatcher { link, journal, services: self.services.clone() };
+        let (client, recorder) = (Arc::clone(&self.client), Arc::clone(&self.recorder));
+        let dispatcher = Dispatcher { client, recorder, services: self.services.clone() };
         dispatcher.start(to, network.token, self.timeout)?;
         self.network = Some(network);
         Ok(())
@@ -108,21 +109,21 @@ impl Membership {
     /// Returns once all ranks have come.
     fn learn_hosts(&mut self) -> Result<()> {
         let all = Vec::from_iter(0..self.place.size);
-        let purpose = match self.network.map(|network| network.carrier) {
-            None | Some(Carrier::Nearest) => "join the job".into(),
+        let purpose = match self.network.map(|network| network.backend) {
+            None | Some(CpuBackend::Nearest) => "join the job".into(),
             Some(other) => format!("join the job with the transport {other:?}"),
         };
         let map = self.decide(&all, &purpose, &host::identity()?, HostMap::of, self.timeout)?;
         let of_rank = map.host_of_each_rank(self.place.size).ok_or_else(no_verdict)?;
         self.hosts = Hosts::new(self.place, of_rank);
         if self.hosts.of_rank.contains(&1) {
-            self.link.note_several_hosts();
+            self.client.note_several_hosts();
         }
         Ok(())
     }
 
     /// The last part of joining, which returns once all ranks have come.
-    pub fn introduce(&mut self) -> Result<()> {
+    pub fn finish_joining(&mut self) -> Result<()> {
         self.services.iter().try_for_each(|service| service.before_join())?;
         self.learn_hosts()?;
         let this_host = self.hosts.of_rank[self.place.rank];
@@ -141,7 +142,7 @@ impl Membership {
         &self,
         members: &[usize],
         purpose: String,
-        audience: Audience,
+        recipients: Recipients,
         note: &T,
         timeout: Duration,
     ) -> Result<Vec<T>>
@@ -150,10 +151,11 @@ impl Membership {
     {
         let note = wire::encode(note)?;
         if members == [self.place.rank] {
-            return self.link.check().and_then(|()| Ok(vec![wire::decode(&note)?]));
+            return self.client.check().and_then(|()| Ok(vec![wire::decode(&note)?]));
         }
-        let agenda = Agenda { members: RankList::of(members.iter().copied()), purpose, audience };
-        let notes = self.link.meet(Meeting { agenda, note }, timeout)?;
+        let key =
+            MeetingKey { members: RankList::of(members.iter().copied()), purpose, recipients };
+        let notes = self.client.meet(Meeting { key, note }, timeout)?;
         notes.iter().take(members.len()).map(wire::decode).collect()
     }
 
@@ -169,9 +171,9 @@ impl Membership {
         T: Serialize + DeserializeOwned,
         V: Serialize + DeserializeOwned,
     {
-        let notes = self.meet(members, purpose.into(), Audience::First, note, timeout)?;
+        let notes = self.meet(members, purpose.into(), Recipients::First, note, timeout)?;
         let mine = (members[0] == self.place.rank).then(|| verdict(notes));
-        let all = self.meet(members, purpose.into(), Audience::All, &mine, timeout)?;
+        let all = self.meet(members, purpose.into(), Recipients::All, &mine, timeout)?;
         all.into_iter().next().flatten().ok_or_else(no_verdict)
     }
 }
@@ -180,26 +182,26 @@ fn no_verdict() -> crate::Error {
     error!(Mismatch, "a meeting's first member sent no result; do all ranks run one program?")
 }
 
-impl Drop for Membership {
+impl Drop for WorldState {
     fn drop(&mut self) {
         if thread::panicking() {
-            self.link.fail_by_itself("panicked");
+            self.client.fail_as_own_fault("panicked");
         }
         self.services.iter().for_each(|service| service.before_goodbye());
         // A failure has been recorded and spread by whoever found it.
         let _ = self.settle();
-        self.link.say_goodbye();
-        self.tenants.lock().clear();
+        self.client.say_goodbye();
+        self.resources.lock().clear();
         #[cfg(feature = "mpi")]
         if let Some(mpi) = self.mpi.take()
-            && self.link.outlast(&Vec::from_iter(0..self.place.size), self.timeout)
+            && self.client.await_goodbyes(&Vec::from_iter(0..self.place.size), self.timeout)
         {
             mpi.end();
         }
-        self.link.hang_up();
+        self.client.hang_up();
         // The others lose their watch on each other when the coordinator stops.
         if let Some(coordinator) = self.coordinator.take().and_then(Arc::into_inner) {
-            coordinator.wait(Roster::all_left, Instant::now() + self.timeout);
+            coordinator.wait(Membership::all_left, Instant::now() + self.timeout);
         }
     }
 }

@@ -7,128 +7,138 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::wire::{Card, FromHead, Line, ToHead};
+use super::wire::{Connection, FromRendezvous, NodeSettings, ToRendezvous};
 use crate::error::{Error, Ranks, Result, ensure, error, numbered};
-use crate::launch::attempt::{Attempt, Drawn};
-use crate::net::{Door, Reach, Token};
+use crate::launch::attempt::{Attempt, DrawnToken};
+use crate::net::{Listener, Reach, Token};
 use crate::world::store::Server;
 use crate::world::{self, MAX_RANKS};
 
 /// Dropping it waits until it has passed on all that node 0 said before hanging up.
-pub(super) struct Head {
-    door: Option<Door>,
-    news: Sender<News>,
+pub(super) struct RendezvousServer {
+    listener: Option<Listener>,
+    inputs: Sender<Input>,
     thread: Option<JoinHandle<()>>,
 }
 
-enum News {
-    Caller(TcpStream),
+enum Input {
+    Accepted(TcpStream),
     /// With the number of the line.
-    Heard(usize, Result<ToHead, &'static str>),
+    Heard(usize, Result<ToRendezvous, &'static str>),
     /// Node 0 is leaving.
     Closing,
 }
 
-struct Council {
+struct Rendezvous {
     host: String,
     size: usize,
     max_restarts: usize,
     timeout: Duration,
-    token: Drawn,
-    lines: HashMap<usize, Line>,
+    token: DrawnToken,
+    connections: HashMap<usize, Connection>,
     nodes: BTreeMap<usize, Node>,
     /// Each attempt has a store of its own, so that it reads nothing of the one before.
     store: Option<Server>,
     restarts: usize,
-    first_alarm: Option<Error>,
+    first_failure: Option<Error>,
     /// Whether all nodes have been told how the job ends.
     over: bool,
 }
 
 struct Node {
-    line: usize,
-    card: Card,
+    connection: usize,
+    settings: NodeSettings,
     ranks: Range<usize>,
     result: Option<Result<()>>,
 }
 
-impl Head {
+impl RendezvousServer {
     pub fn start(
         listener: TcpListener,
         host: &str,
-        own: &Card,
+        own: &NodeSettings,
         token: Token,
         timeout: Duration,
     ) -> Result<Self> {
-        let council = Council {
+        let rendezvous = Rendezvous {
             host: host.into(),
             size: own.nodes,
             max_restarts: own.max_restarts,
             timeout,
-            token: Drawn::new()?,
-            lines: HashMap::new(),
+            token: DrawnToken::new()?,
+            connections: HashMap::new(),
             nodes: BTreeMap::new(),
             store: None,
             restarts: 0,
-            first_alarm: None,
+            first_failure: None,
             over: false,
         };
-        let (news, inbox) = mpsc::channel();
-        let (callers, lines) = (news.clone(), news.clone());
+        let (inputs, inbox) = mpsc::channel();
+        let (accepted, connections) = (inputs.clone(), inputs.clone());
         let refused = |cause| Error::system("listen for the other launchers", cause);
-        let admit = move |stream, _| _ = callers.send(News::Caller(stream));
-        let door = Door::open(listener, Some(token), admit).map_err(refused)?;
-        let thread = thread::Builder::new().name("head".into());
-        let thread = thread.spawn(move || council.sit(&inbox, &lines)).map_err(refused)?;
-        Ok(Self { door: Some(door), news, thread: Some(thread) })
+        let admit = move |stream, _| _ = accepted.send(Input::Accepted(stream));
+        let listener = Listener::open(listener, Some(token), admit).map_err(refused)?;
+        let thread = thread::Builder::new().name("rendezvous".into());
+        let thread = thread.spawn(move || rendezvous.run(&inbox, &connections)).map_err(refused)?;
+        Ok(Self { listener: Some(listener), inputs, thread: Some(thread) })
     }
 }
 
-impl Drop for Head {
+impl Drop for RendezvousServer {
     fn drop(&mut self) {
-        self.door = None;
-        let _ = self.news.send(News::Closing);
+        self.listener = None;
+        let _ = self.inputs.send(Input::Closing);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-impl Council {
-    fn sit(mut self, inbox: &Receiver<News>, news: &Sender<News>) {
+impl Rendezvous {
+    fn run(mut self, inbox: &Receiver<Input>, inputs: &Sender<Input>) {
         let (deadline, mut closing) = (Instant::now() + self.timeout, false);
         for number in 0.. {
             let gathering = self.store.is_none() && !self.over;
             let left = deadline.saturating_duration_since(Instant::now());
             match inbox.recv_timeout(if gathering { left } else { Duration::MAX }) {
-                Ok(News::Caller(stream)) => {
-                    let news = news.clone();
-                    let hear = move |heard| _ = news.send(News::Heard(number, heard));
-                    self.lines
-                        .extend(Line::open(stream, self.timeout, hear).map(|line| (number, line)));
+                Ok(Input::Accepted(stream)) => {
+                    let inputs = inputs.clone();
+                    let hear = move |heard| _ = inputs.send(Input::Heard(number, heard));
+                    self.connections.extend(
+                        Connection::open(stream, self.timeout, hear)
+                            .map(|connection| (number, connection)),
+                    );
                 }
-                Ok(News::Heard(line, heard)) => self.hear(line, heard),
-                Ok(News::Closing) => closing = true,
-                Err(_) => self.end(FromHead::Abort(self.no_show())),
+                Ok(Input::Heard(connection, heard)) => self.hear(connection, heard),
+                Ok(Input::Closing) => closing = true,
+                Err(_) => self.end(FromRendezvous::Abort(self.absence_error())),
             }
-            if closing && self.nodes.get(&0).is_none_or(|own| !self.lines.contains_key(&own.line)) {
+            if closing
+                && self
+                    .nodes
+                    .get(&0)
+                    .is_none_or(|own| !self.connections.contains_key(&own.connection))
+            {
                 return;
             }
         }
     }
 
-    fn hear(&mut self, line: usize, heard: Result<ToHead, &'static str>) {
+    fn hear(&mut self, connection: usize, heard: Result<ToRendezvous, &'static str>) {
         if heard.is_err() {
-            self.lines.remove(&line);
+            self.connections.remove(&connection);
         }
-        let Some((&number, node)) = self.nodes.iter_mut().find(|(_, node)| node.line == line)
+        let Some((&number, node)) =
+            self.nodes.iter_mut().find(|(_, node)| node.connection == connection)
         else {
-            if let Ok(ToHead::Join(card)) = heard
-                && let Err(refusal) = self.admit(line, card)
+            if let Ok(ToRendezvous::Join(settings)) = heard
+                && let Err(refusal) = self.admit(connection, settings)
             {
-                self.lines.remove(&line).inspect(|line| line.say(&FromHead::Abort(refusal)));
+                self.connections
+                    .remove(&connection)
+                    .inspect(|connection| connection.send(&FromRendezvous::Abort(refusal)));
             }
             return;
         };
-        let host = node.card.host.clone();
+        let host = node.settings.host.clone();
         match heard {
             // It may be started again, with better flags.
             Err(_) if self.store.is_none() => _ = self.nodes.remove(&number),
@@ -139,29 +149,29 @@ impl Council {
                     "the launcher on host {host}, with {}, {fate}",
                     Ranks(&ranks)
                 );
-                self.end(FromHead::Abort(cause.blaming(ranks[0])));
+                self.end(FromRendezvous::Abort(cause.blaming(ranks[0])));
             }
-            Ok(ToHead::Quit(cause)) => self.end(FromHead::Abort(Error::new(
+            Ok(ToRendezvous::Quit(cause)) => self.end(FromRendezvous::Abort(Error::new(
                 cause.kind(),
                 format_args!("on host {host}, {cause}"),
             ))),
-            Ok(ToHead::Signal(signal)) => self.end(FromHead::Signal(signal, host)),
-            Ok(ToHead::Alarm(cause)) if self.first_alarm.is_none() => {
-                self.tell_all(&FromHead::Alarm(cause.clone()));
-                self.first_alarm = Some(cause);
+            Ok(ToRendezvous::Signal(signal)) => self.end(FromRendezvous::Signal(signal, host)),
+            Ok(ToRendezvous::FirstFailure(cause)) if self.first_failure.is_none() => {
+                self.tell_all(&FromRendezvous::FirstFailure(cause.clone()));
+                self.first_failure = Some(cause);
             }
-            Ok(ToHead::Done(result)) => {
+            Ok(ToRendezvous::Done(result)) => {
                 node.result = Some(result);
                 self.judge();
             }
-            Ok(ToHead::Alarm(_) | ToHead::Join(_)) => {}
+            Ok(ToRendezvous::FirstFailure(_) | ToRendezvous::Join(_)) => {}
         }
     }
 
-    fn admit(&mut self, line: usize, card: Card) -> Result<()> {
+    fn admit(&mut self, connection: usize, settings: NodeSettings) -> Result<()> {
         for (flag, ours, theirs) in [
-            ("nnodes", self.size, card.nodes),
-            ("max-restarts", self.max_restarts, card.max_restarts),
+            ("nnodes", self.size, settings.nodes),
+            ("max-restarts", self.max_restarts, settings.max_restarts),
         ] {
             ensure!(
                 ours == theirs,
@@ -169,16 +179,17 @@ impl Council {
             );
         }
         let free = || (1..self.size).find(|number| !self.nodes.contains_key(number));
-        let number = card.node.or_else(free).filter(|&number| number < self.size && card.ranks > 0);
+        let number =
+            settings.node.or_else(free).filter(|&number| number < self.size && settings.ranks > 0);
         let number =
             number.ok_or_else(|| error!(Invalid, "the job has its {} hosts already", self.size))?;
-        if let Some(Node { card: Card { host, .. }, .. }) = self.nodes.get(&number) {
+        if let Some(Node { settings: NodeSettings { host, .. }, .. }) = self.nodes.get(&number) {
             return Err(error!(
                 Invalid,
                 "host {host} is node {number} already; give each its own --node-rank"
             ));
         }
-        self.nodes.insert(number, Node { line, card, ranks: 0..0, result: None });
+        self.nodes.insert(number, Node { connection, settings, ranks: 0..0, result: None });
         if self.nodes.len() == self.size {
             self.begin();
         }
@@ -187,7 +198,7 @@ impl Council {
 
     fn begin(&mut self) {
         if let Err(cause) = self.try_begin() {
-            self.end(FromHead::Abort(cause));
+            self.end(FromRendezvous::Abort(cause));
         }
     }
 
@@ -195,7 +206,7 @@ impl Council {
         let mut world_size = 0_usize;
         for node in self.nodes.values_mut() {
             (node.ranks, node.result) =
-                (world_size..world_size.saturating_add(node.card.ranks), None);
+                (world_size..world_size.saturating_add(node.settings.ranks), None);
             world_size = node.ranks.end;
         }
         ensure!(world_size <= MAX_RANKS, "a job has at most {MAX_RANKS} ranks, not {world_size}");
@@ -212,7 +223,7 @@ impl Council {
                 port: Some(port),
                 token: self.token.clone(),
             };
-            self.tell(node, &FromHead::Start(attempt));
+            self.tell(node, &FromRendezvous::Start(attempt));
         }
         Ok(())
     }
@@ -222,7 +233,7 @@ impl Council {
         if self.over || self.nodes.values().any(|node| node.result.is_none()) {
             return;
         }
-        let culprit = self.first_alarm.take().and_then(|alarm| alarm.rank());
+        let culprit = self.first_failure.take().and_then(|failure| failure.rank());
         let failures =
             self.nodes.values().filter_map(|node| Some((node, node.result.clone()?.err()?)));
         let best = failures.min_by_key(|(node, cause)| {
@@ -230,15 +241,15 @@ impl Council {
         });
         match best.map(|(_, cause)| cause) {
             Some(cause) if self.restarts < self.max_restarts => {
-                self.tell_all(&FromHead::Verdict(Err(cause)));
+                self.tell_all(&FromRendezvous::Verdict(Err(cause)));
                 self.restarts += 1;
                 self.begin();
             }
-            cause => self.end(FromHead::Verdict(cause.map_or(Ok(()), Err))),
+            cause => self.end(FromRendezvous::Verdict(cause.map_or(Ok(()), Err))),
         }
     }
 
-    fn no_show(&self) -> Error {
+    fn absence_error(&self) -> Error {
         let absent = Vec::from_iter((0..self.size).filter(|node| !self.nodes.contains_key(node)));
         let absent = numbered("node", &absent);
         error!(
@@ -250,16 +261,19 @@ impl Council {
         )
     }
 
-    fn end(&mut self, last_word: FromHead) {
+    fn end(&mut self, last_word: FromRendezvous) {
         self.tell_all(&last_word);
         self.over = true;
     }
 
-    fn tell_all(&self, message: &FromHead) {
+    fn tell_all(&self, message: &FromRendezvous) {
         self.nodes.values().for_each(|node| self.tell(node, message));
     }
 
-    fn tell(&self, node: &Node, message: &FromHead) {
-        self.lines.get(&node.line).filter(|_| !self.over).inspect(|line| line.say(message));
+    fn tell(&self, node: &Node, message: &FromRendezvous) {
+        self.connections
+            .get(&node.connection)
+            .filter(|_| !self.over)
+            .inspect(|connection| connection.send(message));
     }
 }

@@ -6,79 +6,79 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::Link;
+use super::CoordinatorClient;
 use super::connection::Connection;
 use crate::error::{Error, Result, error};
 use crate::net::{self, Token, frame};
+use crate::world::flight_recorder::FlightRecorder;
 use crate::world::host::Whereabouts;
-use crate::world::journal::Journal;
 use crate::world::service::{ServiceId, Services};
-use crate::world::wire::{Answer, FromCoordinator, Hello, Invitation, ToCoordinator};
+use crate::world::wire::{FromCoordinator, Hello, Invitation, Status, ToCoordinator};
 
 pub(in crate::world) struct Dispatcher {
-    pub link: Arc<Link>,
-    pub journal: Arc<Journal>,
+    pub client: Arc<CoordinatorClient>,
+    pub recorder: Arc<FlightRecorder>,
     pub services: Services,
 }
 
 impl Dispatcher {
     /// Connects to the coordinator, and starts the thread. That ends with the connection.
     pub fn start(self, to: &Invitation, token: Token, timeout: Duration) -> Result<()> {
-        let link = Arc::clone(&self.link);
+        let client = Arc::clone(&self.client);
         let hello =
-            Hello { rank: link.rank, size: link.job_size, whereabouts: Whereabouts::here() };
-        link.first_rank.get_or_init(|| to.first_rank.clone());
+            Hello { rank: client.rank, size: client.job_size, whereabouts: Whereabouts::here() };
+        client.first_rank.get_or_init(|| to.first_rank.clone());
         let start = || -> io::Result<()> {
             let (connection, incoming) = Connection::open(to.address, token, &hello, timeout)?;
-            link.connection.get_or_init(|| connection);
-            let thread = thread::Builder::new().name("devicemesh-link".into());
+            client.connection.get_or_init(|| connection);
+            let thread = thread::Builder::new().name("devicemesh-client".into());
             thread.spawn(move || self.run(incoming)).map(drop)
         };
-        let action = format!("reach {} at {}", link.first_rank(), to.address);
+        let action = format!("reach {} at {}", client.first_rank(), to.address);
         start().map_err(|cause| Error::system(action, cause).blaming(0))
     }
 
     fn run(&self, incoming: TcpStream) {
-        let (link, mut reader) = (&self.link, BufReader::new(incoming));
+        let (client, mut reader) = (&self.client, BufReader::new(incoming));
         let end = loop {
             match frame::receive(&mut reader) {
                 Ok(message) => self.dispatch(message),
                 Err(end) => break end,
             }
         };
-        if !link.has_left(0) && !link.has_left(link.rank) {
+        if !client.has_left(0) && !client.has_left(client.rank) {
             let fate = if net::is_unreachable(&end) { "is unreachable" } else { "died" };
-            link.record(error!(RankFailed, "{} {fate}", link.first_rank()).blaming(0));
+            client.record(error!(RankFailed, "{} {fate}", client.first_rank()).blaming(0));
         }
-        link.inbox.update(|heard| heard.coordinator_closed = true);
+        client.inbox.update(|heard| heard.coordinator_closed = true);
     }
 
     fn dispatch(&self, message: FromCoordinator) {
-        let (link, inbox) = (&self.link, &self.link.inbox);
+        let (client, inbox) = (&self.client, &self.client.inbox);
         match message {
             FromCoordinator::Met(notes) => inbox.update(|heard| heard.notes = Some(notes)),
             FromCoordinator::Left(ranks) => {
-                let ranks = ranks.expand(link.job_size).unwrap_or_default();
+                let ranks = ranks.expand(client.job_size).unwrap_or_default();
                 inbox.update(|heard| heard.left.extend(ranks));
             }
             FromCoordinator::Service(ServiceId(id), message) => {
                 if let Some(Err(cause)) = self.services.get(id).map(|it| it.receive(&message)) {
-                    link.fail(cause);
+                    client.fail(cause);
                 }
                 inbox.wake_waiters();
             }
-            FromCoordinator::RollCall { question } => self.answer_roll_call(question),
+            FromCoordinator::StatusPoll { question } => self.answer_status_poll(question),
             FromCoordinator::Report(report) => inbox.update(|heard| heard.report = Some(report)),
             FromCoordinator::Pong => inbox.update(|heard| heard.pongs += 1),
-            FromCoordinator::Failed(cause) => _ = link.record(cause),
+            FromCoordinator::Failed(cause) => _ = client.record(cause),
         }
     }
 
-    fn answer_roll_call(&self, question: Option<(ServiceId, Vec<u8>)>) {
+    fn answer_status_poll(&self, question: Option<(ServiceId, Vec<u8>)>) {
         self.services.iter().for_each(|service| service.send_pending());
         let for_service =
             question.and_then(|(ServiceId(id), question)| self.services.get(id)?.answer(&question));
-        let answer = Answer { position: self.journal.position(), for_service };
-        self.link.tell(&ToCoordinator::Present(answer));
+        let answer = Status { recent_calls: self.recorder.recent_calls(), for_service };
+        self.client.tell(&ToCoordinator::Status(answer));
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::net::{self, Label, Token, frame};
+use crate::net::{self, ConnectionId, Token, frame};
 use crate::world::wire::{Hello, ToCoordinator};
 
 /// The half that sends, which any thread may use.
@@ -21,8 +21,8 @@ impl Connection {
         timeout: Duration,
     ) -> io::Result<(Self, TcpStream)> {
         let (start, stream) = (Instant::now(), TcpStream::connect_timeout(&address, timeout)?);
-        net::knock(&stream, token, Label::default(), &|| start.elapsed() < timeout)?;
-        net::keep_watch(&stream, timeout)?;
+        net::handshake(&stream, token, ConnectionId::default(), &|| start.elapsed() < timeout)?;
+        net::enable_keepalive(&stream, timeout)?;
         stream.set_write_timeout(Some(timeout))?;
         frame::send(&stream, hello)?;
         let incoming = stream.try_clone()?;
