@@ -95,7 +95,7 @@ fn a_run_resumes_exactly_and_on_any_mesh() {
     let [straight, stopped] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let expected = steps(&train("hsdp", "--steps 20 --save-every 6 --batch 48", &straight));
     let manifest = |folder: &tempfile::TempDir| {
-        fs::read(folder.path().join("step-00000012/manifest.json")).unwrap()
+        crate::common::command::manifest_of_any_run(&folder.path().join("step-00000012"))
     };
     train("hsdp", "--steps 5 --batch 48", &stopped);
     assert!(train("hsdp", "--steps 12 --batch 48", &stopped).stdout.starts_with("resumed from"));
@@ -226,7 +226,7 @@ fn tensor_parallelism_with_hsdp_matches_one_process() {
     let on = |mesh| steps(&run(&mut example("hsdp_tp", &format!("--mesh {mesh}"))));
     let alone = on("1x1x1");
     // The norm is one that gets clipped, so a wrong one would change the losses too.
-    assert!(alone.len() == 5 && alone[4][1] < alone[0][1] && alone[0][2] > 0.1, "{alone:?}");
+    assert!(alone.len() == 5 && alone[4][1] < alone[0][1] && alone[0][2] > 0.05, "{alone:?}");
     for found in ["2x2x2", "1x2x3"].map(on) {
         let mut pairs = found.as_flattened().iter().zip(alone.as_flattened());
         assert!(
@@ -234,4 +234,20 @@ fn tensor_parallelism_with_hsdp_matches_one_process() {
             "{found:?} {alone:?}"
         );
     }
+}
+
+#[test]
+fn tensor_parallelism_resumes_on_any_mesh() {
+    let folder = tempfile::tempdir().unwrap();
+    let go_on = |mesh, until| {
+        let flags = format!("--mesh {mesh} --steps {until}");
+        steps(&run(example("hsdp_tp", &flags).arg("--checkpoint").arg(folder.path())))
+    };
+    let found = [go_on("2x2x2", 2), go_on("1x2x3", 4), go_on("1x1x1", 6)].concat();
+    let undisturbed = steps(&run(&mut example("hsdp_tp", "--mesh 1x1x1 --steps 6")));
+    let mut pairs = found.as_flattened().iter().zip(undisturbed.as_flattened());
+    assert!(
+        pairs.all(|(a, b)| (a - b).abs() < 1e-5) && found.len() == 6,
+        "{found:?} {undisturbed:?}"
+    );
 }

@@ -20,6 +20,14 @@ def train(folder: str | Path, flags: str, name: str = "hsdp") -> list[str]:
     return [*example(name, flags), "--checkpoint", str(folder)]
 
 
+def contents_of_any_run(checkpoint: Path) -> dict[str, bytes]:
+    """Its files, without the run's identity, in which any two runs differ."""
+    files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    manifest = json.loads(files["manifest.json"])["checkpoint"]
+    del manifest["run"]["id"]
+    return files | {"manifest.json": json.dumps(manifest).encode()}
+
+
 def complete_steps(series: Path) -> list[int]:
     """Checks every checkpoint by `docs/checkpoint-format.md` alone."""
     steps = []
@@ -28,7 +36,7 @@ def complete_steps(series: Path) -> list[int]:
         manifest = json.loads(text)["checkpoint"]
         assert zlib.crc32(text[text.index("{", 1) : text.rindex("}")].encode()) == json.loads(text)["crc32"]
         assert zlib.crc32((folder / "model.safetensors.index.json").read_bytes()) == manifest["index_crc32"]
-        for files in manifest["weights"], *manifest["optimizer"]["slots"].values():
+        for files in manifest["weights"], *manifest["optimizers"][0]["slots"].values():
             for name, checksums in files.items():
                 data = (folder / name).read_bytes()
                 start = 8 + int.from_bytes(data[:8], "little")
@@ -49,10 +57,8 @@ def resuming(sample: bool) -> None:
         ):
             output(*train(same, f"--steps {at * quarter}"))
             found = losses(*train(moved, f"--steps {at * quarter} --mesh {mesh}", name))[-1]
-        files = [
-            {f.name: f.read_bytes() for f in max(Path(run).iterdir()).iterdir()} for run in (straight, same)
-        ]
-        require(files[0] == files[1], "a run that stopped three times ends with the same bytes")
+        files = [contents_of_any_run(max(Path(run).iterdir())) for run in (straight, same)]
+        require(files[0] == files[1], "a run that stopped three times ends with the same bytes, but for its id")
         require(
             abs(found - expected) < 1e-3, f"over four meshes it ends at {found}, and on one at {expected}"
         )
@@ -142,7 +148,7 @@ def damage(_sample: bool) -> None:
         (weights, change(lambda b: b[:999]), "is truncated"),
         (weights, Path.unlink, "is missing"),
         (weights, change(lambda b: (1 << 60).to_bytes(8, "little") + b[8:]), "claims a header"),
-        ("manifest.json", change(lambda b: b.replace(b": 1,", b": 2,", 1)), "format version 2"),
+        ("manifest.json", change(lambda b: b.replace(b": 2,", b": 3,", 1)), "format version 3"),
         ("manifest.json", lambda path: os.truncate(path, 1 << 40), "the limit is"),
         (index, change(lambda b: b.replace(b'"model-', b'"../model-')), "outside its folder"),
     ]

@@ -67,7 +67,7 @@ pub(super) fn forward(
         return Ok(output.detach());
     }
 
-    let is_sharded = plan.units.iter().any(|unit| model.held(unit.index()).group.is_some());
+    let is_sharded = model.engine().is_sharded();
     let recomputes = match trainer.activations {
         Activations::Auto => is_sharded && !plan.is_whole && scope.copied_a_matrix(),
         Activations::Keep => false,
@@ -75,7 +75,7 @@ pub(super) fn forward(
     };
     let (storage, shape) = (storage_of(&output)?, output.shape().clone());
     let tapped = Vec::from_iter((0..inputs.len()).filter(|&at| inputs[at].is_variable()));
-    let updates = model.common()?.updates;
+    let updates = model.engine().version_of(&plan.units)?;
     let run = Arc::new(Run {
         trainer: trainer.clone(),
         plan: Arc::clone(plan),
@@ -143,7 +143,7 @@ impl Run {
                 plan.name
             )
         };
-        if trainer.model().common()?.updates != self.updates {
+        if trainer.model().engine().version_of(&plan.units)? != self.updates {
             bail!(
                 "a step has changed the weights since block {:?} ran; call backward before the step",
                 plan.name

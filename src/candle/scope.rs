@@ -181,7 +181,7 @@ impl Handle {
         let awaited = notes.awaited.entry(self.param).or_default();
         *awaited = awaited.saturating_sub(1);
         notes.written.insert(self.param);
-        let leaves_early = scope.plan.is_whole && model.takes_any_order();
+        let leaves_early = scope.plan.is_whole && model.engine().takes_any_order();
         if leaves_early && *awaited == 0 && notes.ready.insert(self.param) {
             model.gradient_ready(self.param)?;
         }

@@ -54,7 +54,7 @@ impl Trainer {
     /// `model` is a strategy that was built from a [`Blueprint`](super::Blueprint)'s units.
     pub fn new(model: &(impl DataParallel + Clone + 'static)) -> Result<Self> {
         let device = bridge::device_of(model.mesh().device())?;
-        if model.param_dtype() == crate::DType::BF16 && device.is_cpu() {
+        if model.engine().param_dtype() == crate::DType::BF16 && device.is_cpu() {
             bail!("candle cannot multiply bf16 matrices on the cpu; use f32 there");
         }
         let anchor = Var::zeros((), DType::F32, &device)?;
@@ -82,7 +82,7 @@ impl Trainer {
 
     /// The type of the weights that blocks get.
     pub fn dtype(&self) -> DType {
-        bridge::type_of(self.model().param_dtype())
+        bridge::type_of(self.model().engine().param_dtype())
     }
 
     /// Runs a block that is a [`Module`].
@@ -127,7 +127,7 @@ impl Trainer {
             }
             Ok(self.model().finish_backward()?)
         });
-        result.inspect_err(|_| self.model().spoil_gradients())
+        result.inspect_err(|_| self.model().engine().spoil_gradients())
     }
 
     /// Compares the gradient of `loss` with finite differences, and names each parameter where they

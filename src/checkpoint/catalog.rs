@@ -8,9 +8,9 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::blocks::Block;
 use super::files::{self, MAX_JSON, attempt, bad};
 use super::manifest::{Checksums, Files};
+use super::memory::Section;
 use crate::device::DType;
 use crate::error::{Error, Result, error};
 
@@ -157,21 +157,21 @@ impl Catalog {
         Ok(crc.finalize())
     }
 
-    /// Lists all that keeps these tensors, which are from `source`, from loading into `blocks`.
+    /// Lists all that keeps these tensors, which are from `source`, from loading into `sections`.
     pub fn fit<'a>(
         &self,
         source: &Path,
-        blocks: impl IntoIterator<Item = &'a Block>,
+        sections: impl IntoIterator<Item = &'a Section>,
         tolerated: Tolerated,
     ) -> Result<()> {
         let (mut missing, mut misshapen, mut mistyped) = (Vec::new(), Vec::new(), Vec::new());
         let mut extra = BTreeSet::from_iter(self.0.keys());
-        for tensor in blocks.into_iter().flat_map(|block| &block.tensors) {
-            let (name, shape) = (&tensor.name, &tensor.shape);
+        for tensor in sections.into_iter().flat_map(|section| &section.tensors) {
+            let (name, shape) = (&tensor.name, tensor.part.global_shape());
             extra.remove(name);
             match self.0.get(name) {
                 None if !tolerated.missing => missing.push(format!("{name:?}")),
-                Some(stored) if stored.shape != *shape => {
+                Some(stored) if stored.shape != shape => {
                     misshapen.push(format!("{name:?} is {:?} and not {shape:?}", stored.shape))
                 }
                 Some(Stored { dtype: Err(dtype), .. }) => {

@@ -8,11 +8,11 @@ use std::path::{self, Path, PathBuf};
 use super::files::attempt;
 use super::save::{Form, file_names, save, stage};
 use super::staging::{self, PARTIAL, Staging, with_suffix};
+use super::write::Encoding;
 use super::{State, all_succeed};
 use crate::device::DType;
 use crate::error::{Result, ensure};
-use crate::mesh::DeviceMesh;
-use crate::model::DataParallel;
+use crate::model::{DataParallel, Sharding};
 
 const PURPOSE: &str = "export weights";
 
@@ -56,18 +56,24 @@ impl Export {
     /// Finds out whether [`save`](Self::save) would refuse the model, the files or the folder, so that a run
     /// need not find out at its end. All ranks call it.
     pub fn check(&self, model: &dyn DataParallel) -> Result<()> {
-        let (mesh, state) = (model.mesh(), self.state(model));
-        let target = self.target(mesh)?;
-        let blocks = state.memory.weights();
+        model.engine().barrier("(export)")?;
+        let (sharding, state) = (model.engine().sharding(), self.state(model));
+        let target = self.target(sharding)?;
+        let files = state.memory.weights();
         let purpose = format!("{PURPOSE} as {}", self.dtype);
-        let names = all_succeed(mesh, &purpose, file_names(&state, &blocks, self.dtype))?;
+        let names = all_succeed(
+            sharding,
+            &purpose,
+            file_names(&state, &files, Encoding::Export(self.dtype)),
+        )?;
         let parent = target.parent().unwrap_or(&target);
-        stage(mesh, &purpose, parent, || self.begin(&target, &names)).map(drop)
+        stage(sharding, &purpose, parent, || self.begin(&target, &names)).map(drop)
     }
 
     /// Writes the folder.
     pub fn save(&self, model: &dyn DataParallel) -> Result<()> {
-        let (target, form) = (self.target(model.mesh())?, Form::Export(self.dtype));
+        model.engine().barrier("(export)")?;
+        let (target, form) = (self.target(model.engine().sharding())?, Form::Export(self.dtype));
         let parent = target.parent().unwrap_or(&target);
         save(&self.state(model), form, parent, |names| self.begin(&target, names), || ()).map(drop)
     }
@@ -76,11 +82,11 @@ impl Export {
         self.attached.iter().fold(State::of(model), |state, (name, bytes)| state.file(name, bytes))
     }
 
-    fn target(&self, mesh: &DeviceMesh) -> Result<PathBuf> {
+    fn target(&self, sharding: &Sharding) -> Result<PathBuf> {
         let target = fs::canonicalize(&self.folder).or_else(|_| path::absolute(&self.folder));
         // Through its components, which drops a slash at the end.
         let target = attempt("find", &self.folder, target.map(|path| PathBuf::from_iter(&path)));
-        all_succeed(mesh, PURPOSE, target)
+        all_succeed(sharding, PURPOSE, target)
     }
 
     fn begin(&self, target: &Path, names: &[&str]) -> Result<Staging> {

@@ -6,18 +6,21 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::blocks::Block;
 use super::files::{bad, stays_inside};
+use super::memory::TensorFile;
 use crate::device::DType;
 use crate::error::Result;
 
 pub(super) const NAME: &str = "model.safetensors.index.json";
 
-pub(super) fn of<'a>(weights: impl Iterator<Item = &'a Block>, dtype: DType) -> String {
+pub(super) fn of<'a>(
+    weights: impl Iterator<Item = &'a TensorFile>,
+    dtype: Option<DType>,
+) -> String {
     let (mut map, mut bytes) = (BTreeMap::new(), 0);
-    for block in weights {
-        map.extend(block.tensors.iter().map(|tensor| (&tensor.name, &block.file)));
-        bytes += block.len() * dtype.size();
+    for file in weights {
+        map.extend(file.tensors().map(|tensor| (&tensor.name, &file.name)));
+        bytes += file.bytes(dtype);
     }
     format!("{:#}\n", json!({ "metadata": { "total_size": bytes }, "weight_map": map }))
 }

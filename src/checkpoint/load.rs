@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::blocks::Home;
 use super::catalog::{Catalog, Tolerated};
 use super::files::{self, bad};
 use super::manifest::{self, Manifest};
+use super::memory::{Home, Memory};
 use super::read::{self, Reader, Source};
 use super::{State, all_succeed, expect_same_files, index};
 use crate::error::{Result, error};
+use crate::model::{OptimizerState, RunIdentity};
 
 /// What a checkpoint has besides the [`State`] that it restored.
 #[derive(Clone, Debug)]
@@ -21,6 +22,7 @@ pub struct Loaded {
     step: u64,
     samples: Option<usize>,
     values: BTreeMap<String, Value>,
+    rank_values: BTreeMap<String, Vec<Value>>,
 }
 
 impl Loaded {
@@ -41,8 +43,20 @@ impl Loaded {
 
     /// A value that was saved with [`State::value`], if there is one of this name.
     pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let value = self.values.get(name).map(T::deserialize).transpose();
-        value.map_err(|cause| {
+        self.values.get(name).map(|value| self.parse(name, value)).transpose()
+    }
+
+    /// The values that were saved with [`State::rank_value`], if there are any of this name: one for each rank
+    /// that saved, in the order of its mesh. After a change of mesh there may be more or fewer than there are ranks
+    /// now, and it is for the program to deal them out.
+    pub fn rank_values<T: DeserializeOwned>(&self, name: &str) -> Result<Option<Vec<T>>> {
+        let parse_all =
+            |values: &Vec<Value>| values.iter().map(|it| self.parse(name, it)).collect();
+        self.rank_values.get(name).map(parse_all).transpose()
+    }
+
+    fn parse<T: DeserializeOwned>(&self, name: &str, value: &Value) -> Result<T> {
+        T::deserialize(value).map_err(|cause| {
             error!(Invalid, "value {name:?} of {:?} has another type: {cause}", self.folder)
         })
     }
@@ -68,40 +82,43 @@ impl Loaded {
 /// ```
 pub fn load(folder: impl AsRef<Path>, mut state: State<'_>) -> Result<Loaded> {
     let (folder, model) = (folder.as_ref(), state.memory.model);
-    let (mesh, purpose) = (model.mesh(), format!("load {}", state.describe()));
-    let opened = all_succeed(mesh, &purpose, Opened::new(folder, &state))?;
-    expect_same_files(mesh, &purpose, opened.identity)?;
+    let (sharding, purpose) = (state.memory.sharding(), format!("load {}", state.describe()));
+    model.engine().barrier("(load)")?;
+    let opened = all_succeed(sharding, &purpose, Opened::new(folder, &state))?;
+    expect_same_files(sharding, &purpose, opened.identity)?;
 
     let mut reader = Reader::new();
     let checked = opened
-        .sources(folder, &mut state)
+        .sources(folder, &mut state.memory)
         .and_then(|sources| Ok((reader.checksums(&sources)?, sources)));
-    let (partial, sources) = all_succeed(mesh, &purpose, checked)?;
-    all_succeed(mesh, &purpose, read::verify(&sources, &partial))?;
+    let (shares, sources) = all_succeed(sharding, &purpose, checked)?;
+    all_succeed(sharding, &purpose, read::verify(sharding, &sources, &shares))?;
 
     model.zero_grad()?;
-    reader.fill(&mut state.memory, &sources, Some(&partial))?;
-    let Manifest { step, values, sampler, optimizer, .. } = opened.manifest;
-    if let Some((optimizer, saved)) = state.memory.optimizer.zip(optimizer) {
+    reader.fill(&mut state.memory, &sources, Some(&shares))?;
+    let Manifest { step, run, values, rank_values, sampler, optimizers, .. } = opened.manifest;
+    model.engine().continue_run(opened.run, run.map_or(step, |run| run.steps))?;
+    for (optimizer, (index, _)) in state.memory.optimizers.into_iter().zip(opened.optimizers) {
+        let (saved, params) = (&optimizers[index], model.units().params().iter());
         optimizer.set_lr(saved.lr)?;
-        for param in model.units().params() {
-            optimizer.steps[param.index()] = saved.steps.get(param.name()).copied().unwrap_or(0);
-        }
+        optimizer
+            .set_steps(params.map(|it| saved.steps.get(it.name()).copied().unwrap_or(0)).collect());
     }
     if let Some((sampler, place)) = state.sampler.zip(sampler) {
         sampler.place = place;
     }
     let samples = sampler.map(|place| place.samples as usize);
-    Ok(Loaded { folder: folder.into(), step, samples, values })
+    Ok(Loaded { folder: folder.into(), step, samples, values, rank_values })
 }
 
 /// A checkpoint whose small files and headers are sound.
 struct Opened {
     manifest: Manifest,
     identity: u32,
+    run: RunIdentity,
     weights: Catalog,
-    /// One for each of the optimizer's slots.
-    slots: Vec<Catalog>,
+    /// For each optimizer of the state, its index in the manifest, and a catalog for each of its slots.
+    optimizers: Vec<(usize, Vec<Catalog>)>,
 }
 
 impl Opened {
@@ -132,70 +149,95 @@ impl Opened {
                 ));
             }
         }
-        let mut slots = Vec::new();
-        if let Some(optimizer) = &state.memory.optimizer {
-            let saved = manifest.optimizer.as_ref().ok_or_else(|| lacks("optimizer state"))?;
-            if saved.rule != optimizer.rule
-                || !saved.slots.keys().all(|name| optimizer.names.contains(name))
-            {
-                let (theirs, ours) = (Vec::from_iter(saved.slots.keys()), &optimizer.names);
-                return Err(bad(
-                    folder,
-                    format_args!(
-                        "has the state of {:?}, {theirs:?}, and not of {:?}, {ours:?}",
-                        saved.rule, optimizer.rule
-                    ),
-                ));
-            }
-            for name in &optimizer.names {
-                slots.push(
-                    saved.slots.get(name).map_or(Ok(Catalog::default()), |files| {
-                        Catalog::of_checked(folder, files)
-                    })?,
-                );
-            }
+        if let Some(base) = &manifest.base {
+            let fault =
+                format!("lacks the frozen weights of {:?}; use a newer devicemesh", base.source);
+            return Err(bad(folder, fault));
         }
-        Ok(Self {
-            weights: Catalog::of_checked(folder, &manifest.weights)?,
-            manifest,
-            identity,
-            slots,
-        })
+        let run = manifest
+            .run
+            .as_ref()
+            .map_or(Some(state.memory.model.engine().run_identity()), |run| run.identity());
+        let run = run.ok_or_else(|| bad(folder, "has a manifest whose run has no valid id"))?;
+
+        let mut optimizers = Vec::<(usize, _)>::new();
+        for optimizer in &state.memory.optimizers {
+            let is_free =
+                |(index, _): &(usize, _)| optimizers.iter().all(|(taken, _)| taken != index);
+            let free = manifest.optimizers.iter().enumerate().filter(is_free);
+            let (index, saved) =
+                best_fit(optimizer, free).ok_or_else(|| lacks("optimizer state"))?;
+            optimizers.push((index, open_slots(folder, optimizer, saved)?));
+        }
+        let weights = Catalog::of_checked(folder, &manifest.weights)?;
+        Ok(Self { manifest, identity, run, weights, optimizers })
     }
 
-    /// Pairs the blocks with their tensors, having allocated the slots that are stored.
-    fn sources(&self, folder: &Path, state: &mut State<'_>) -> Result<Vec<Source<'_>>> {
-        let (weights, model) = (state.memory.weights(), state.memory.model);
+    /// Pairs the sections with their tensors, having allocated the slots that are stored.
+    fn sources(&self, folder: &Path, memory: &mut Memory<'_>) -> Result<Vec<Source<'_>>> {
+        let units = memory.model.units();
+        let weights = Vec::from_iter(memory.weights().into_iter().flat_map(|file| file.sections));
         self.weights.fit(folder, &weights, Tolerated::default())?;
-        let mut sources = Vec::from_iter(
-            weights.into_iter().map(|block| Source { block, catalog: &self.weights }),
-        );
-        let Some(optimizer) = &mut state.memory.optimizer else { return Ok(sources) };
-        for unit in 0..model.units().units().len() {
-            let is_stored = |slot: &Catalog| {
-                model.units().trainable_of(unit).any(|param| slot.0.contains_key(param.name()))
-            };
-            let count = self.slots.iter().rposition(is_stored).map_or(0, |last| last + 1);
-            optimizer.allocate(unit, model.updated(unit).range.len(), count)?;
+        let source = |section| Source { section, catalog: &self.weights };
+        let mut sources = Vec::from_iter(weights.into_iter().map(source));
+
+        for (optimizer, (_, catalogs)) in self.optimizers.iter().enumerate() {
+            let params = memory.optimizers[optimizer].params.clone();
+            for unit in 0..units.units().len() {
+                let stretches =
+                    params.stretches(units, unit).zip(memory.stretches(optimizer, unit));
+                for (index, (stretch, range)) in stretches.enumerate() {
+                    let names = || stretch.params.iter().map(|&index| units.params()[index].name());
+                    let is_stored = |slot: &Catalog| names().any(|name| slot.0.contains_key(name));
+                    let count = catalogs.iter().rposition(is_stored).map_or(0, |last| last + 1);
+                    memory.optimizers[optimizer].allocate(unit, index, range.len(), count)?;
+                }
+            }
         }
-        let blocks = state.memory.slots();
-        let slot_of = |home| {
-            if let Home::Slot { slot, .. } = home { slot } else { unreachable!("these are slots") }
-        };
-        for (slot, catalog) in self.slots.iter().enumerate() {
+        for section in memory.slots().into_iter().flat_map(|file| file.sections) {
+            let Home::Slot(id) = section.home else { unreachable!("these are slots") };
+            sources.push(Source { catalog: &self.optimizers[id.optimizer].1[id.slot], section });
+        }
+        for catalog in self.optimizers.iter().flat_map(|(_, catalogs)| catalogs) {
+            let of_slot = sources.iter().filter(|source| std::ptr::eq(source.catalog, catalog));
             // Parameters may have been frozen or thawed since.
             let tolerated = Tolerated { missing: true, extra: true };
-            catalog.fit(
-                folder,
-                blocks.iter().filter(|block| slot_of(block.home) == slot),
-                tolerated,
-            )?;
+            catalog.fit(folder, of_slot.map(|source| &source.section), tolerated)?;
         }
-        sources.extend(
-            blocks
-                .into_iter()
-                .map(|block| Source { catalog: &self.slots[slot_of(block.home)], block }),
-        );
         Ok(sources)
     }
+}
+
+/// The saved optimizer of the same rule that has the most of this one's parameters, or else the first of any rule.
+fn best_fit<'a>(
+    optimizer: &OptimizerState,
+    saved: impl DoubleEndedIterator<Item = (usize, &'a manifest::Optimizer)>,
+) -> Option<(usize, &'a manifest::Optimizer)> {
+    let own = || optimizer.units.params().iter().filter(|param| optimizer.params.contains(param));
+    saved.rev().max_by_key(|(_, saved)| {
+        let shared = own().filter(|param| saved.steps.contains_key(param.name())).count();
+        (saved.rule == optimizer.rule).then_some(shared)
+    })
+}
+
+/// A catalog for each of an optimizer's slots.
+fn open_slots(
+    folder: &Path,
+    optimizer: &OptimizerState,
+    saved: &manifest::Optimizer,
+) -> Result<Vec<Catalog>> {
+    if saved.rule != optimizer.rule
+        || !saved.slots.keys().all(|name| optimizer.names.contains(name))
+    {
+        let (theirs, ours) = (Vec::from_iter(saved.slots.keys()), &optimizer.names);
+        let (their_rule, our_rule) = (&saved.rule, &optimizer.rule);
+        let fault = format!(
+            "has the state of {their_rule:?}, {theirs:?}, and not of {our_rule:?}, {ours:?}"
+        );
+        return Err(bad(folder, fault));
+    }
+    let open = |name| {
+        saved.slots.get(name).map_or(Ok(Catalog::default()), |it| Catalog::of_checked(folder, it))
+    };
+    optimizer.names.iter().map(open).collect()
 }

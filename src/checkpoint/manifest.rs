@@ -11,20 +11,49 @@ use super::files::{self, MAX_JSON, bad, stays_inside};
 use super::index;
 use crate::data::Place;
 use crate::error::{Result, ensure, error};
+use crate::model::RunIdentity;
 
 pub(super) const NAME: &str = "manifest.json";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub step: u64,
+    /// Version 1 has none.
+    pub run: Option<Run>,
     pub values: BTreeMap<String, Value>,
+    /// For each name, the value of each rank that saved.
+    #[serde(default)]
+    pub rank_values: BTreeMap<String, Vec<Value>>,
     pub sampler: Option<Place>,
     pub index_crc32: u32,
     /// The user's files, and their checksums.
     pub attached: BTreeMap<String, u32>,
     pub weights: Files,
-    pub optimizer: Option<Optimizer>,
+    pub base: Option<Base>,
+    #[serde(default)]
+    pub optimizers: Vec<Optimizer>,
+    /// What version 1 has in place of that list. Reading moves it there.
+    #[serde(rename = "optimizer", skip_serializing)]
+    pub only_optimizer: Option<Optimizer>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Run {
+    /// 32 hexadecimal digits, since many readers of JSON would round so large a number.
+    id: String,
+    seed: u64,
+    /// The steps that the model has made, which need not be the user's `step`.
+    pub steps: u64,
+}
+
+/// Frozen weights that belong to the model, and that the checkpoint does not hold.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Base {
+    /// Where they came from, for messages.
+    pub source: String,
+    /// The checksum of each, as it would be stored.
+    pub tensors: BTreeMap<String, u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,9 +106,9 @@ impl Manifest {
         let text = files::read_text(&path)?;
         let damaged = |cause: serde_json::Error| bad(&path, format_args!("is damaged: {cause}"));
         let Versioned { format_version } = serde_json::from_str(&text).map_err(damaged)?;
-        if format_version != VERSION {
+        if !(1..=VERSION).contains(&format_version) {
             let fault = format!(
-                "has format version {format_version}, but this release reads version {VERSION}; use a newer devicemesh"
+                "has format version {format_version}, but this release reads versions 1 to {VERSION}; use a newer devicemesh"
             );
             return Err(bad(&path, fault));
         }
@@ -87,7 +116,8 @@ impl Manifest {
         if text_crc(checkpoint.get()) != crc32 {
             return Err(bad(&path, "is damaged or was edited: its checksum is wrong"));
         }
-        let manifest: Self = serde_json::from_str(checkpoint.get()).map_err(damaged)?;
+        let mut manifest: Self = serde_json::from_str(checkpoint.get()).map_err(damaged)?;
+        manifest.optimizers.extend(manifest.only_optimizer.take());
         if let Some(name) = manifest
             .own_files()
             .chain(manifest.attached.keys().map(|name| &**name))
@@ -100,9 +130,30 @@ impl Manifest {
 
     /// All but the attached files, and the manifest itself.
     pub fn own_files(&self) -> impl Iterator<Item = &str> {
-        let slots = self.optimizer.iter().flat_map(|optimizer| optimizer.slots.values());
+        let slots = self.optimizers.iter().flat_map(|optimizer| optimizer.slots.values());
         slots.chain([&self.weights]).flat_map(Files::keys).map(|name| &**name).chain([index::NAME])
     }
+}
+
+impl Run {
+    pub fn new(RunIdentity { id, seed }: RunIdentity, steps: u64) -> Self {
+        Self { id: format!("{id:032x}"), seed, steps }
+    }
+
+    pub fn identity(&self) -> Option<RunIdentity> {
+        Some(RunIdentity { id: u128::from_str_radix(&self.id, 16).ok()?, seed: self.seed })
+    }
+}
+
+/// Turns each rank's values, as text, into each name's values. All ranks have the same names.
+pub(super) fn by_name(ranks: &[BTreeMap<String, String>]) -> Result<BTreeMap<String, Vec<Value>>> {
+    let mut values = BTreeMap::<_, Vec<_>>::new();
+    for (name, text) in ranks.iter().flatten() {
+        let value = serde_json::from_str(text)
+            .map_err(|cause| error!(Invalid, "cannot save {name:?}: {cause}"));
+        values.entry(name.clone()).or_default().push(value?);
+    }
+    Ok(values)
 }
 
 /// The same whichever line endings Git or an editor has given the text.

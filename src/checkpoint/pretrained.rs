@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::blocks::{Block, Memory};
 use super::catalog::{Catalog, Stored, Tolerated};
 use super::files::{self, bad};
+use super::memory::{Memory, Section};
 use super::read::{Reader, Source};
 use super::{all_succeed, expect_same_files, index};
 use crate::error::{Result, error};
@@ -20,7 +20,8 @@ pub(super) fn entry_of(folder: &Path) -> Option<PathBuf> {
     files.into_iter().find(|file| file.symlink_metadata().is_ok())
 }
 
-/// Weights in safetensors files, as `f32`, `bf16` or `f16`. Each rank reads its shards.
+/// Weights in safetensors files, as `f32`, `bf16` or `f16`. Each rank reads its shards, and rounds those
+/// that are [frozen as](crate::model::Units::freeze_as) `BF16`.
 ///
 /// Such files have no checksums. For a checkpoint, [`load`](super::load) checks the manifest's.
 ///
@@ -102,19 +103,19 @@ impl<'a> Pretrained<'a> {
     /// Sets the model's weights and buffers. If tensors are missing, extra or misshapen, one error lists
     /// them, and the model stays as it was.
     pub fn load(&self, model: &dyn DataParallel) -> Result<Unmatched> {
-        let (mut memory, mut reader) = (Memory { model, optimizer: None }, Reader::new());
-        let blocks = memory.weights();
+        let (mut memory, mut reader) = (Memory { model, optimizers: Vec::new() }, Reader::new());
+        model.engine().barrier("(load)")?;
+        let sections = Vec::from_iter(memory.weights().into_iter().flat_map(|file| file.sections));
         let mut open = || {
             memory.expect_none_lent()?;
-            let catalog = self.catalog(&blocks, &mut reader)?;
-            Ok((self.unmatched(&catalog, &blocks)?, catalog.fingerprint()?, catalog))
+            let catalog = self.catalog(&sections, &mut reader)?;
+            Ok((self.unmatched(&catalog, &sections)?, catalog.fingerprint()?, catalog))
         };
-        let (mesh, purpose) = (model.mesh(), "load pretrained weights");
-        let (unmatched, fingerprint, catalog) = all_succeed(mesh, purpose, open())?;
-        expect_same_files(mesh, purpose, fingerprint)?;
-        let sources =
-            Vec::from_iter(blocks.into_iter().map(|block| Source { block, catalog: &catalog }));
-        reader.fill(&mut memory, &sources, None).map(|()| unmatched)
+        let (sharding, purpose) = (model.engine().sharding(), "load pretrained weights");
+        let (unmatched, fingerprint, catalog) = all_succeed(sharding, purpose, open())?;
+        expect_same_files(sharding, purpose, fingerprint)?;
+        let sources = sections.into_iter().map(|section| Source { section, catalog: &catalog });
+        reader.fill(&mut memory, &Vec::from_iter(sources), None).map(|()| unmatched)
     }
 
     /// The shape of each stored tensor, under its stored name. It reads only headers, and needs no job.
@@ -122,8 +123,8 @@ impl<'a> Pretrained<'a> {
         Ok(self.stored()?.0.into_iter().map(|(name, stored)| (name, stored.shape)).collect())
     }
 
-    fn unmatched(&self, catalog: &Catalog, blocks: &[Block]) -> Result<Unmatched> {
-        let (ours, stored) = (names(blocks), BTreeSet::from_iter(catalog.0.keys()));
+    fn unmatched(&self, catalog: &Catalog, sections: &[Section]) -> Result<Unmatched> {
+        let (ours, stored) = (names(sections), BTreeSet::from_iter(catalog.0.keys()));
         if ours.is_disjoint(&stored) {
             let firsts = [&stored, &ours].map(|names| Vec::from_iter(names.iter().take(2)));
             let [stored, ours] = firsts;
@@ -137,7 +138,7 @@ impl<'a> Pretrained<'a> {
     }
 
     /// The stored tensors under the model's names, if they fit it.
-    fn catalog(&self, blocks: &[Block], reader: &mut Reader) -> Result<Catalog> {
+    fn catalog(&self, sections: &[Section], reader: &mut Reader) -> Result<Catalog> {
         let (mut catalog, mut origins) = (Catalog::default(), BTreeMap::new());
         for (origin, stored) in self.stored()?.0 {
             let Some(name) = (self.rename)(&origin) else { continue };
@@ -158,19 +159,19 @@ impl<'a> Pretrained<'a> {
                 .and_modify(|_| twice.push((alias, name, stored.clone())))
                 .or_insert(stored);
         }
-        let ours = names(blocks);
+        let ours = names(sections);
         for (alias, name) in self.ties.iter().filter(|(alias, _)| ours.contains(alias)) {
             catalog.0.extend(catalog.0.get(name).map(|stored| (alias.clone(), stored.clone())));
         }
-        catalog.fit(&self.path, blocks, self.tolerated)?;
+        catalog.fit(&self.path, sections, self.tolerated)?;
 
-        for block in blocks {
-            for tensor in &block.tensors {
+        for section in sections {
+            for tensor in &section.tensors {
                 for (alias, name, second) in
                     twice.iter().filter(|(_, name, _)| **name == tensor.name)
                 {
                     let first = &catalog.0[*name];
-                    let mut crc = |stored: &Stored| reader.read(block, tensor, stored, None);
+                    let mut crc = |stored: &Stored| reader.read(section, tensor, stored, None);
                     if (first.dtype, &first.shape) != (second.dtype, &second.shape)
                         || crc(first)? != crc(second)?
                     {
@@ -203,8 +204,8 @@ impl<'a> Pretrained<'a> {
     }
 }
 
-fn names(blocks: &[Block]) -> BTreeSet<&String> {
-    blocks.iter().flat_map(|block| &block.tensors).map(|tensor| &tensor.name).collect()
+fn names(sections: &[Section]) -> BTreeSet<&String> {
+    sections.iter().flat_map(|section| &section.tensors).map(|tensor| &tensor.name).collect()
 }
 
 impl fmt::Debug for Pretrained<'_> {

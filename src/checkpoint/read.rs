@@ -1,30 +1,34 @@
 //! Reading this rank's bytes of stored tensors: to check them, or to keep them.
+//!
+//! A CRC is linear. So each rank can work out its *share* of a tensor's checksum from its own bytes, wherever those
+//! lie, and the XOR of all shares is the checksum.
 
 use std::os::unix::fs::FileExt;
 
 use crc32fast::Hasher;
 
-use super::blocks::{Block, Home, Memory, Tensor};
 use super::catalog::{Catalog, Stored};
 use super::files::{self, attempt, bad};
+use super::memory::{Home, Memory, Section, Tensor};
+use crate::comm::Group;
 use crate::device::{DType, PIECE, ViewMut, kernels};
 use crate::error::Result;
-use crate::model::within;
+use crate::model::{Sharding, within};
 
-/// A block, and where its tensors are stored.
+/// A section, and where its tensors are stored.
 pub(super) struct Source<'a> {
-    pub block: Block,
+    pub section: Section,
     pub catalog: &'a Catalog,
 }
 
 impl Source<'_> {
     fn tensors(&self) -> impl Iterator<Item = (&Tensor, Option<&Stored>)> {
-        self.block.tensors.iter().map(|tensor| (tensor, self.catalog.0.get(&tensor.name)))
+        self.section.tensors.iter().map(|tensor| (tensor, self.catalog.0.get(&tensor.name)))
     }
 }
 
-/// For each source and each of its tensors, the checksum of this rank's bytes.
-pub(super) type Partial = Vec<Vec<u32>>;
+/// For each source and each of its tensors, this rank's share of the checksum.
+pub(super) type Shares = Vec<Vec<u32>>;
 
 pub(super) struct Reader {
     /// A piece as it is stored.
@@ -36,53 +40,58 @@ impl Reader {
         Self { bytes: vec![0; PIECE] }
     }
 
-    /// The checksum of this rank's bytes of a tensor. They go to its place in `part`, if that is given.
+    /// This rank's share of a tensor's checksum. Its elements go to `memory`, if that is given.
     pub fn read(
         &mut self,
-        block: &Block,
+        section: &Section,
         tensor: &Tensor,
         stored: &Stored,
-        part: Option<ViewMut<'_>>,
+        memory: Option<ViewMut<'_>>,
     ) -> Result<u32> {
-        let ((mine, first), path) = (block.mine(tensor), &*stored.path);
+        let (mine, path) = (within(&section.slice.range, &tensor.range), &*stored.path);
         if mine.is_empty() {
             return Ok(0);
         }
         let (file, dtype) = (files::open(path)?.0, stored.dtype.expect("the catalog fits"));
-        let (mut offset, mut crc) = (stored.offset + (first * dtype.size()) as u64, Hasher::new());
-        let mut next = |bytes: &mut [u8]| {
-            attempt("read", path, file.read_exact_at(bytes, offset))?;
-            offset += bytes.len() as u64;
-            crc.update(bytes);
+        let (mut next, mut position, mut crc) = (mine.start, 0, Hasher::new());
+        let mut share = 0;
+        let mut read_next = |mut bytes: &mut [u8]| {
+            let elements = next..next + bytes.len() / dtype.size();
+            next = elements.end;
+            for run in tensor.part.runs(elements) {
+                let [start, end] =
+                    [run.global.start, run.global.end].map(|at| (at * dtype.size()) as u64);
+                let bytes =
+                    bytes.split_off_mut(..(end - start) as usize).expect("the runs fill it");
+                attempt("read", path, file.read_exact_at(bytes, stored.offset + start))?;
+                crc.update(bytes);
+                share = shifted(share, end - position) ^ std::mem::take(&mut crc).finalize();
+                position = end;
+            }
             Ok(())
         };
         let stage: &mut [u8] = bytemuck::cast_slice_mut(&mut self.bytes);
-        match part {
+        match memory {
             None => mine.clone().step_by(PIECE).try_for_each(|start| {
-                next(&mut stage[..PIECE.min(mine.end - start) * dtype.size()])
+                read_next(&mut stage[..PIECE.min(mine.end - start) * dtype.size()])
             }),
-            Some(part) if dtype == DType::F32 => {
-                part.slice(mine)?.fill_in_pieces(|piece| next(bytemuck::cast_slice_mut(piece)))
+            Some(memory) if dtype == DType::F32 => {
+                memory.fill_in_pieces(|piece| read_next(bytemuck::cast_slice_mut(piece)))
             }
-            Some(part) => part.slice(mine)?.fill_in_pieces(|piece| {
+            Some(memory) => memory.fill_in_pieces(|piece| {
                 let narrow = &mut stage[..piece.len() * dtype.size()];
-                next(narrow)?;
+                read_next(narrow)?;
                 kernels::cast(piece.into(), ViewMut::of_bytes(narrow, dtype).view(), 1.0)
             }),
         }?;
-        Ok(crc.finalize())
+        Ok(shifted(share, (tensor.part.global_len() * dtype.size()) as u64 - position))
     }
 
-    pub fn checksums(&mut self, sources: &[Source<'_>]) -> Result<Partial> {
-        let of = |source: &Source<'_>| {
-            source
-                .tensors()
-                .map(|(tensor, stored)| {
-                    stored.map_or(Ok(0), |stored| self.read(&source.block, tensor, stored, None))
-                })
-                .collect()
+    pub fn checksums(&mut self, sources: &[Source<'_>]) -> Result<Shares> {
+        let mut of = |source: &Source<'_>, (tensor, stored): (&Tensor, Option<&Stored>)| {
+            stored.map_or(Ok(0), |stored| self.read(&source.section, tensor, stored, None))
         };
-        sources.iter().map(of).collect()
+        sources.iter().map(|source| source.tensors().map(|it| of(source, it)).collect()).collect()
     }
 
     /// Changes the model. A slot that is not stored becomes zeros, and a weight stays.
@@ -92,72 +101,61 @@ impl Reader {
         &mut self,
         memory: &mut Memory<'_>,
         sources: &[Source<'_>],
-        checked: Option<&Partial>,
+        checked: Option<&Shares>,
     ) -> Result<()> {
-        let filled = sources.iter().enumerate().try_for_each(|(at, source)| {
-            let block = &source.block;
-            memory.change(block.home, |mut part| {
-                for (index, (tensor, stored)) in source.tensors().enumerate() {
-                    if let Some(stored) = stored {
-                        let crc = self.read(block, tensor, stored, Some(part.view_mut()))?;
-                        if checked.is_some_and(|checked| checked[at][index] != crc) {
-                            return Err(bad(&stored.path, "changed while it was being read"));
-                        }
-                    } else if matches!(block.home, Home::Slot { .. }) {
-                        kernels::zero(part.view_mut().slice(block.mine(tensor).0)?)?;
+        let sections = Vec::from_iter(sources.iter().map(|source| &source.section));
+        let filled = memory.change(&sections, |[at, index], values| {
+            let Source { section, catalog } = &sources[at];
+            let tensor = &section.tensors[index];
+            match (catalog.0.get(&tensor.name), section.home) {
+                (Some(stored), _) => {
+                    let share = self.read(section, tensor, stored, Some(values))?;
+                    match checked.is_none_or(|checked| checked[at][index] == share) {
+                        true => Ok(()),
+                        false => Err(bad(&stored.path, "changed while it was being read")),
                     }
                 }
-                Ok(())
-            })
+                (None, Home::Slot(_)) => kernels::zero(values),
+                (None, _) => Ok(()),
+            }
         });
-        let mesh = memory.model.mesh();
-        filled.map_err(|cause| {
-            mesh.world().abort(format_args!("its model is half loaded: {cause}"))
-        })?;
+        let world = memory.model.mesh().world();
+        filled.map_err(|cause| world.abort(format_args!("its model is half loaded: {cause}")))?;
         // No rank goes on, and perhaps removes the files, while another is reading them.
-        super::all_succeed(mesh, "finish loading", Ok(()))
+        super::all_succeed(memory.sharding(), "finish loading", Ok(()))
     }
 }
 
-/// Joins the ranks' checksums into those of whole tensors, and compares them with the stored ones.
+/// What a checksum contributes to that of a text in which so many more `bytes` follow.
+fn shifted(crc: u32, bytes: u64) -> u32 {
+    let mut joined = Hasher::new_with_initial(crc);
+    joined.combine(&Hasher::new_with_initial_len(0, bytes));
+    joined.finalize()
+}
+
+/// Joins the ranks' shares into the checksums of whole tensors, and compares them with the stored ones.
 /// So every byte is checked, though no rank has read more than its own.
-pub(super) fn verify(sources: &[Source<'_>], partial: &Partial) -> Result<()> {
-    let (mut partial, mut damage) = (partial.iter(), None);
-    for run in sources.chunk_by(|a, b| a.block.part.group == b.block.part.group) {
-        let mine =
-            Vec::from_iter(partial.by_ref().take(run.len()).flatten().map(|crc| crc.cast_signed()));
-        let mut all = mine.clone();
-        if let Some(group) = &run[0].block.part.group {
-            all.resize(mine.len() * group.size(), 0);
-            group.all_gather(&mine, &mut all)?;
-        }
-        let tensors = run.iter().flat_map(|source| {
-            source.tensors().map(|tensor| (source.block.part.range.len(), tensor))
-        });
-        for (at, (len, (tensor, stored))) in tensors.enumerate() {
-            let Some(Stored { path, crc: Some(expected), dtype: Ok(dtype), .. }) = stored else {
-                continue;
-            };
-            let mut whole = Hasher::new();
-            for (rank, crcs) in all.chunks(mine.len()).enumerate() {
-                let bytes =
-                    within(&tensor.range, &(rank * len..(rank + 1) * len)).len() * dtype.size();
-                whole
-                    .combine(&Hasher::new_with_initial_len(crcs[at].cast_unsigned(), bytes as u64));
-            }
-            if whole.finalize() != *expected {
-                // Not yet returned, because others count on this rank in the next gather.
-                damage.get_or_insert_with(|| {
-                    bad(
-                        path,
-                        format_args!(
-                            "is damaged: the checksum of tensor {:?} is wrong",
-                            tensor.name
-                        ),
-                    )
-                });
-            }
+pub(super) fn verify(sharding: &Sharding, sources: &[Source<'_>], shares: &Shares) -> Result<()> {
+    let (mut shares, mut checksums) = (shares.iter(), Vec::new());
+    for alike in sources.chunk_by(|a, b| a.section.slice.group == b.section.slice.group) {
+        let mine = Vec::from_iter(shares.by_ref().take(alike.len()).flatten().copied());
+        checksums.extend(xor_over(alike[0].section.slice.group.as_ref(), &mine)?);
+    }
+    let over_parts = xor_over(sharding.tensor_group.as_ref(), &checksums)?;
+    for (at, (tensor, stored)) in sources.iter().flat_map(Source::tensors).enumerate() {
+        let found = if tensor.is_split() { over_parts[at] } else { checksums[at] };
+        if let Some(stored) = stored.filter(|stored| stored.crc.is_some_and(|crc| crc != found)) {
+            let fault = format!("is damaged: the checksum of tensor {:?} is wrong", tensor.name);
+            return Err(bad(&stored.path, fault));
         }
     }
-    damage.map_or(Ok(()), Err)
+    Ok(())
+}
+
+fn xor_over(group: Option<&Group>, mine: &[u32]) -> Result<Vec<u32>> {
+    let Some(group) = group else { return Ok(mine.to_vec()) };
+    let mut all = vec![0_i32; mine.len() * group.size()];
+    group.all_gather(bytemuck::cast_slice::<_, i32>(mine), &mut all)?;
+    let column = |at| all.iter().skip(at).step_by(mine.len()).fold(0, |xor, share| xor ^ share);
+    Ok((0..mine.len()).map(|at| column(at).cast_unsigned()).collect())
 }

@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::blocks::{Block, Home};
-use super::files;
+use super::gather::Writer;
 use super::manifest::{self, Files, Manifest};
+use super::memory::{Home, TensorFile};
 use super::staging::{self, Staging};
-use super::write::{self, Writer};
-use super::{State, all_succeed, index, is_first, together};
+use super::write::{self, Encoding};
+use super::{State, all_succeed, files, index, is_first, together};
 use crate::device::DType;
 use crate::error::{Error, Result, ensure, error};
-use crate::mesh::DeviceMesh;
-use crate::model::Phase;
+use crate::model::Sharding;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
@@ -29,72 +28,77 @@ pub(super) fn save(
     begin: impl FnOnce(&[&str]) -> Result<Staging>,
     tidy: impl FnOnce(),
 ) -> Result<PathBuf> {
-    let (memory, mesh) = (&state.memory, state.memory.model.mesh());
-    let blocks = Vec::from_iter(memory.weights().into_iter().chain(memory.slots()));
-    let (dtype, purpose) = match form {
+    let (memory, sharding) = (&state.memory, state.memory.sharding());
+    let (engine, world) = (memory.model.engine(), sharding.mesh.world());
+    let tensor_files = Vec::from_iter(memory.weights().into_iter().chain(memory.slots()));
+    let (encoding, purpose) = match form {
         Form::Checkpoint { step } => {
-            (DType::F32, format!("save step {step} with {}", state.describe()))
+            (Encoding::Checkpoint, format!("save step {step} with {}", state.describe()))
         }
-        Form::Export(dtype) => (dtype, format!("export weights as {dtype}")),
+        Form::Export(dtype) => (Encoding::Export(dtype), format!("export weights as {dtype}")),
     };
     let prepare = || {
-        // A rank that writes nothing has still added to the weights, so its calls must be checked too.
-        mesh.device().synchronize()?;
-        let names = file_names(state, &blocks, dtype)?;
+        // On a GPU, this is where a collective that did not match shows.
+        sharding.mesh.device().synchronize()?;
+        let names = file_names(state, &tensor_files, encoding)?;
+        engine.expect_fit_to_save()?;
         ensure!(
-            !matches!(memory.model.common()?.phase, Phase::Spoiled),
-            "a step or a backward failed halfway, so the weights may be half updated; call zero_grad to save them as they are"
+            matches!(form, Form::Export(_)) || !engine.is_averaged()?,
+            "a checkpoint needs the weights themselves, not their average; export the average, or save it with `State::average`"
         );
-        Ok((names, Writer::new(memory, &blocks, dtype)?))
+        Ok((names, Writer::new(memory, &tensor_files, encoding)?))
     };
-    let (names, writer) = all_succeed(mesh, &purpose, prepare())?;
+    let (names, writer) = all_succeed(sharding, &purpose, prepare())?;
+    state.expect_alike(&tensor_files)?;
 
-    let (folder, staging) = stage(mesh, &purpose, parent, || begin(&names))?;
-    let written = all_succeed(mesh, &purpose, writer.write(&folder))?;
-    let written = mesh.world().gather(&mesh.members(), &purpose, &written)?;
-    let written = written.into_iter().flatten().collect();
+    let (folder, staging) = stage(sharding, &purpose, parent, || begin(&names))?;
+    let written = all_succeed(sharding, &purpose, writer.write(&folder))?;
+    let notes =
+        world.gather(&sharding.all_ranks, &purpose, &(written, state.rank_values_as_text()))?;
+    let (written, rank_values): (Vec<_>, Vec<_>) = notes.into_iter().unzip();
     let finish = |staging: Staging| {
-        blocks
-            .iter()
-            .try_for_each(|block| files::open(&folder.join(&block.file)).map(drop))
-            .map_err(|cause| unshared(&cause))?;
-        let index = index::of(
-            blocks.iter().filter(|block| !matches!(block.home, Home::Slot { .. })),
-            dtype,
-        );
+        for file in &tensor_files {
+            files::open(&folder.join(&file.name)).map_err(|cause| unshared(&cause))?;
+        }
+        let weights = tensor_files.iter().filter(|file| !matches!(file.home(), Home::Slot(_)));
+        let index = index::of(weights, encoding.dtype());
         files::create(&folder.join(index::NAME), index.as_bytes())?;
-        state
-            .attached
-            .iter()
-            .try_for_each(|(name, contents)| files::create_inside(&folder, name, contents))?;
+        for (name, contents) in &state.attached {
+            files::create_inside(&folder, name, contents)?;
+        }
         if let Form::Checkpoint { step } = form {
-            let manifest = manifest(state, step, &index, &blocks, written);
+            let written = written.into_iter().flatten().collect();
+            let manifest = Manifest {
+                rank_values: manifest::by_name(&rank_values)?,
+                index_crc32: manifest::text_crc(&index),
+                ..manifest(state, step, &tensor_files, written)?
+            };
             files::create(&folder.join(manifest::NAME), manifest.encode()?.as_bytes())?;
         }
         staging.publish().map(|()| tidy())
     };
-    all_succeed(mesh, &purpose, staging.map_or(Ok(()), finish))?;
+    all_succeed(sharding, &purpose, staging.map_or(Ok(()), finish))?;
     Ok(folder.with_extension(""))
 }
 
 /// The first rank calls `begin`, and all learn the folder inside `parent` that it has made.
 pub(super) fn stage(
-    mesh: &DeviceMesh,
+    sharding: &Sharding,
     purpose: &str,
     parent: &Path,
     begin: impl FnOnce() -> Result<Staging>,
 ) -> Result<(PathBuf, Option<Staging>)> {
-    let staging = is_first(mesh).then(begin).transpose();
+    let staging = is_first(sharding).then(begin).transpose();
     let name = staging.as_ref().map(|staging| {
         staging.as_ref().and_then(|staging| staging.folder().file_name()).map(ToOwned::to_owned)
     });
     let folder = parent.join(
-        together(mesh, purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default(),
+        together(sharding, purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default(),
     );
     let staging = staging?;
     // Even a rank with nothing to write must be able to load this later.
     all_succeed(
-        mesh,
+        sharding,
         purpose,
         files::open(&folder.join(staging::LIST)).map_err(|cause| unshared(&cause)),
     )?;
@@ -108,13 +112,13 @@ fn unshared(cause: &Error) -> Error {
 /// All files of the folder, if the state can be saved.
 pub(super) fn file_names<'a>(
     state: &'a State<'_>,
-    blocks: &'a [Block],
-    dtype: DType,
+    tensor_files: &'a [TensorFile],
+    encoding: Encoding,
 ) -> Result<Vec<&'a str>> {
     state.check()?;
-    blocks.iter().try_for_each(|block| write::header(block, dtype).map(drop))?;
+    tensor_files.iter().try_for_each(|file| write::header(file, encoding).map(drop))?;
     let mut names = BTreeSet::from_iter(
-        blocks.iter().map(|block| &*block.file).chain([index::NAME, manifest::NAME]),
+        tensor_files.iter().map(|file| &*file.name).chain([index::NAME, manifest::NAME]),
     );
     for &name in state.attached.keys() {
         ensure!(
@@ -134,40 +138,41 @@ pub(super) fn file_names<'a>(
     Ok(names.into_iter().collect())
 }
 
+/// All but the index's checksum and the ranks' own values.
 fn manifest(
     state: &State<'_>,
     step: u64,
-    index: &str,
-    blocks: &[Block],
+    tensor_files: &[TensorFile],
     mut written: Files,
-) -> Manifest {
-    let optimizer = state.memory.optimizer.as_ref().map(|optimizer| {
-        let mut slots = BTreeMap::<_, Files>::new();
-        for block in blocks {
-            if let Home::Slot { slot, .. } = block.home {
-                slots
-                    .entry(optimizer.names[slot].clone())
-                    .or_default()
-                    .extend(written.remove_entry(&block.file));
-            }
+) -> Result<Manifest> {
+    let (model, mut optimizers) = (state.memory.model, Vec::new());
+    for optimizer in &state.memory.optimizers {
+        let own = model.units().params().iter().filter(|param| optimizer.params.contains(param));
+        optimizers.push(manifest::Optimizer {
+            rule: optimizer.rule.clone(),
+            lr: optimizer.lr(),
+            steps: own
+                .map(|param| (param.name().into(), optimizer.steps()[param.index()]))
+                .collect(),
+            slots: BTreeMap::new(),
+        });
+    }
+    for file in tensor_files {
+        if let Home::Slot(id) = file.home() {
+            let slot = state.memory.optimizers[id.optimizer].names[id.slot].clone();
+            let files = optimizers[id.optimizer].slots.entry(slot).or_default();
+            files.extend(written.remove_entry(&file.name));
         }
-        let trained =
-            state.memory.model.units().params().iter().filter(|param| param.is_trainable());
-        let steps =
-            trained.map(|param| (param.name().into(), optimizer.steps[param.index()])).collect();
-        manifest::Optimizer { rule: optimizer.rule.clone(), lr: optimizer.lr(), steps, slots }
-    });
-    Manifest {
+    }
+    let checksum = |(&name, contents): (&&str, &&[u8])| (name.into(), crc32fast::hash(contents));
+    Ok(Manifest {
         step,
+        run: Some(manifest::Run::new(model.engine().run_identity(), model.engine().steps()?)),
         values: state.values.clone(),
         sampler: state.sampler.as_ref().map(|sampler| sampler.place),
-        index_crc32: manifest::text_crc(index),
-        attached: state
-            .attached
-            .iter()
-            .map(|(&name, contents)| (name.into(), crc32fast::hash(contents)))
-            .collect(),
+        attached: state.attached.iter().map(checksum).collect(),
         weights: written,
-        optimizer,
-    }
+        optimizers,
+        ..Manifest::default()
+    })
 }

@@ -70,10 +70,11 @@ impl Checkpoints {
 
     /// [Loads](load) the latest checkpoint, if there is one. If that is damaged, it is an error.
     pub fn resume(&self, state: State<'_>) -> Result<Option<Loaded>> {
-        let mesh = state.memory.model.mesh();
+        state.memory.model.engine().barrier("(resume)")?;
+        let sharding = state.memory.sharding();
         let find = || {
             state.check()?;
-            if !is_first(mesh) {
+            if !is_first(sharding) {
                 return Ok(None);
             }
             let (folder, latest) = (&self.folder, self.list("")?.last().map(Name::to_string));
@@ -83,15 +84,16 @@ impl Checkpoints {
             );
             Ok(latest)
         };
-        let latest = together(mesh, "find the latest checkpoint", find())?.swap_remove(0);
+        let latest = together(sharding, "find the latest checkpoint", find())?.swap_remove(0);
         latest.map(|name| load(self.folder.join(name), state)).transpose()
     }
 
     /// Saves `state`, and returns its folder once that is durable. It takes the place of a checkpoint of
     /// the same step. A step before the latest is an error, because it would never be resumed.
     pub fn save(&self, step: u64, state: State<'_>) -> Result<PathBuf> {
+        state.memory.model.engine().barrier("(save)")?;
         let folder = attempt("find", &self.folder, path::absolute(&self.folder));
-        let folder = all_succeed(state.memory.model.mesh(), "save a checkpoint", folder)?;
+        let folder = all_succeed(state.memory.sharding(), "save a checkpoint", folder)?;
         let begin = |names: &[&str]| {
             ensure!(self.keep > 0, "at least one checkpoint must be kept");
             let lock = staging::lock(&folder)?;

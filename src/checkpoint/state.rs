@@ -7,10 +7,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::blocks::Memory;
+use super::memory::{Memory, TensorFile};
+use super::together;
 use crate::data::Sampler;
-use crate::error::{Error, Result, ensure, error};
-use crate::model::{DataParallel, Optimizer};
+use crate::error::{Error, Result, ensure, error, who_did_what};
+use crate::hash::stable_hash;
+use crate::model::{DataParallel, Optimizer, OptimizerState};
+use crate::optim::Ema;
 
 /// What to save, or to restore. Make one for each call; a mistake in it is reported by that call.
 /// [`Checkpoints`](super::Checkpoints) has an example.
@@ -18,6 +21,7 @@ pub struct State<'a> {
     pub(super) memory: Memory<'a>,
     pub(super) sampler: Option<&'a mut Sampler>,
     pub(super) values: BTreeMap<String, Value>,
+    rank_values: BTreeMap<String, Value>,
     pub(super) attached: BTreeMap<&'a str, &'a [u8]>,
     mistake: Option<Error>,
 }
@@ -25,34 +29,52 @@ pub struct State<'a> {
 impl<'a> State<'a> {
     /// A model's weights and buffers. Gradients are not saved, so save between a step and the next backward.
     pub fn of(model: &'a dyn DataParallel) -> Self {
-        let memory = Memory { model, optimizer: None };
+        let memory = Memory { model, optimizers: Vec::new() };
         Self {
             memory,
             sampler: None,
             values: BTreeMap::new(),
+            rank_values: BTreeMap::new(),
             attached: BTreeMap::new(),
             mistake: None,
         }
     }
 
-    /// Also an optimizer's state, step counts and learning rate. Its config stays the program's.
+    /// Also an optimizer's state, step counts and learning rate. Its config stays the program's. Call it once
+    /// for each optimizer; on loading, each gets the saved state of its own rule and parameters.
     #[must_use]
-    pub fn optimizer(mut self, optimizer: &'a mut dyn Optimizer) -> Self {
-        let second = self.memory.optimizer.is_some();
-        self.memory.optimizer = optimizer.state();
+    pub fn optimizer(self, optimizer: &'a mut dyn Optimizer) -> Self {
         self.unless(|state| {
-            ensure!(!second, "a checkpoint has one optimizer");
-            let optimizer = state.memory.optimizer.as_ref().ok_or_else(|| {
+            state.add(optimizer.state().ok_or_else(|| {
                 error!(Invalid, "this optimizer cannot be saved or loaded, because it does not implement `Optimizer::state`")
-            })?;
-            let model = state.memory.model;
-            let fits = |(unit, slots): (usize, &Vec<crate::Buffer>)| slots.iter().all(|slot| slot.len() == model.updated(unit).range.len());
-            ensure!(
-                optimizer.units.is_like(model.units()) && optimizer.slots.iter().enumerate().all(fits),
-                "this optimizer belongs to another model"
-            );
-            Ok(())
+            })?)
         })
+    }
+
+    /// Also an average of the weights. Its decay stays the program's.
+    #[must_use]
+    pub fn average(self, average: &'a mut Ema) -> Self {
+        self.unless(|state| state.add(&mut average.state))
+    }
+
+    fn add(&mut self, optimizer: &'a mut OptimizerState) -> Result<()> {
+        let (is_like, index) =
+            (optimizer.units.is_like(self.memory.model.units()), self.memory.optimizers.len());
+        self.memory.optimizers.push(optimizer);
+        let fits = |(unit, stretches): (usize, &Vec<Vec<crate::Buffer>>)| {
+            let ranges = self.memory.stretches(index, unit);
+            let has_len = |(at, slots): (usize, &Vec<crate::Buffer>)| {
+                slots
+                    .iter()
+                    .all(|slot| ranges.get(at).is_some_and(|range| range.len() == slot.len()))
+            };
+            stretches.iter().enumerate().all(has_len)
+        };
+        if !is_like || !self.memory.optimizers[index].slots.iter().enumerate().all(fits) {
+            self.memory.optimizers.pop();
+            return Err(error!(Invalid, "this optimizer belongs to another model"));
+        }
+        Ok(())
     }
 
     /// Also a sampler's seed and place.
@@ -66,14 +88,20 @@ impl<'a> State<'a> {
     #[must_use]
     pub fn value<T: Serialize + DeserializeOwned + PartialEq>(self, name: &str, value: &T) -> Self {
         self.unless(|state| {
-            // Through text, as when it is loaded, and as deep as in the manifest.
-            let stored = serde_json::to_string(&[[value]]).and_then(|text| serde_json::from_str::<[[Value; 1]; 1]>(&text));
-            let stored = stored.ok().filter(|[[stored]]| T::deserialize(stored).is_ok_and(|back| back == *value));
-            let [[stored]] = stored.ok_or_else(|| {
-                error!(Invalid, "value {name:?} would not come back the same from JSON, which has no NaN or infinity, and only text as keys")
-            })?;
-            state.values.insert(name.into(), stored);
-            Ok(())
+            to_json(name, value).map(|json| _ = state.values.insert(name.into(), json))
+        })
+    }
+
+    /// Also saves a small value of every rank, such as its place in a data stream of its own.
+    /// [`Loaded::rank_values`](super::Loaded::rank_values) returns those of all ranks.
+    #[must_use]
+    pub fn rank_value<T: Serialize + DeserializeOwned + PartialEq>(
+        self,
+        name: &str,
+        value: &T,
+    ) -> Self {
+        self.unless(|state| {
+            to_json(name, value).map(|json| _ = state.rank_values.insert(name.into(), json))
         })
     }
 
@@ -98,23 +126,61 @@ impl<'a> State<'a> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.memory.model.units().expect_unsplit("a checkpoint or an export")?;
+        self.memory.model.units().expect_whole_tensors("a checkpoint or an export")?;
         self.mistake.clone().map_or(Ok(()), Err)
     }
 
-    /// What ranks must agree on.
+    /// What goes into the purpose of a save or a load, which ranks compare.
     pub(super) fn describe(&self) -> String {
-        let optimizer = self
-            .memory
-            .optimizer
-            .as_ref()
-            .map(|optimizer| format!(" and {} state", optimizer.rule));
-        format!(
-            "weights{}{}",
-            optimizer.unwrap_or_default(),
-            if self.sampler.is_some() { " and a sampler" } else { "" }
-        )
+        let optimizers = self.memory.optimizers.iter().map(|it| format!(" and {} state", it.rule));
+        let sampler = self.sampler.is_some().then(|| " and a sampler".to_owned());
+        ["weights".into()].into_iter().chain(optimizers).chain(sampler).collect()
     }
+
+    /// Fails unless all ranks would save the same of what only the first rank's copy is written.
+    pub(super) fn expect_alike(&self, files: &[TensorFile]) -> Result<()> {
+        let mut facts = Vec::new();
+        for optimizer in &self.memory.optimizers {
+            let (rule, steps) =
+                (&optimizer.rule, stable_hash(bytemuck::cast_slice(optimizer.steps())));
+            facts.push(format!("has {rule} at the learning rate {}", optimizer.lr() as f32));
+            facts.push(format!("has step counts of {rule} with the hash {:08x}", steps as u32));
+        }
+        let tensors = files.iter().map(|file| file.tensors().count()).sum::<usize>();
+        facts.push(format!(
+            "has {tensors} tensors in {} files, with its optimizers' slots",
+            files.len()
+        ));
+        facts.extend(
+            self.sampler.as_ref().map(|sampler| format!("has a sampler at {:?}", sampler.place)),
+        );
+        facts.push(format!("has its own values {:?}", Vec::from_iter(self.rank_values.keys())));
+
+        let sharding = self.memory.sharding();
+        let all = together(sharding, "compare what they save", Ok(facts))?;
+        let differs = |at: &usize| all.iter().any(|facts| facts[*at] != all[0][*at]);
+        let Some(at) = (0..all[0].len()).find(differs) else { return Ok(()) };
+        let ranks = sharding
+            .all_ranks
+            .iter()
+            .zip(all)
+            .map(|(&rank, mut facts)| (rank, facts.swap_remove(at)));
+        Err(error!(Mismatch, "ranks would save different states: {}", who_did_what(ranks)))
+    }
+
+    pub(super) fn rank_values_as_text(&self) -> BTreeMap<String, String> {
+        self.rank_values.iter().map(|(name, value)| (name.clone(), value.to_string())).collect()
+    }
+}
+
+fn to_json<T: Serialize + DeserializeOwned + PartialEq>(name: &str, value: &T) -> Result<Value> {
+    // Through text, as when it is loaded, and as deep as in the manifest.
+    let text = serde_json::to_string(&[[[value]]]);
+    let stored = text.and_then(|text| serde_json::from_str::<[[[Value; 1]; 1]; 1]>(&text));
+    let stored = stored.ok().map(|[[[stored]]]| stored);
+    stored.filter(|stored| T::deserialize(stored).is_ok_and(|back| back == *value)).ok_or_else(|| {
+        error!(Invalid, "value {name:?} would not come back the same from JSON, which has no NaN or infinity, and only text as keys")
+    })
 }
 
 impl fmt::Debug for State<'_> {

@@ -1,41 +1,44 @@
-//! The gradients' memory, and its trips through the hook.
+//! The gradients' memory, and its reductions.
 //!
 //! # The life of a bucket
 //!
-//! Backward writes into it, the hook takes it and sums it in place, and the optimizer reads it. If
-//! another backward comes before the step, the first rank adds to that sum and the others start
-//! afresh. So the next sum counts it once, and accumulating needs no second buffer.
+//! Backward writes into it, an all-reduce sums it in place, and the optimizer reads it. If another
+//! backward comes before the step, the first rank adds to that sum and the others start afresh. So the
+//! next sum counts it once, and accumulating needs no second buffer.
+//!
+//! A hook may round what it is given, and would round that growing sum each time. So with a hook the sum is
+//! set aside in a second buffer, and is added to the hook's next result.
 //!
 //! Nothing but the library's own hooks writes a bucket's padding, so it stays zero.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::hook::{CommHook, Plain, Reduction};
+use super::hook::{self, CommHook, Reduction};
+use super::layout::BucketLayout;
 use super::packing::Packer;
-use super::replica::Replica;
 use super::times::{Stamps, Timeline};
-use crate::comm::Pending;
+use crate::comm::{ModelTag, Pending};
 use crate::device::{Buffer, DType, Stamp, View, kernels};
 use crate::error::{Error, Result, ensure, error};
-use crate::model::{Gradient, Param, Write};
+use crate::model::{GradientMemory, Param, Progress};
 
 pub(super) struct Buckets {
-    replica: Arc<Replica>,
-    pub hook: Box<dyn CommHook>,
-    /// `None` for one that the hook has.
+    layout: Arc<BucketLayout>,
+    pub hook: Option<Box<dyn CommHook>>,
+    /// `None` for one that is being reduced.
     memory: Vec<Option<Arc<Mutex<Buffer>>>>,
+    /// Whether `memory` holds sums over all ranks, and not this rank's own gradients.
+    holds_sums: bool,
+    /// Empty until a step with a hook reduces a second time.
+    earlier_sums: Vec<Buffer>,
+    has_earlier_sums: bool,
     packer: Packer,
-    /// Those that the hook has, in order.
+    /// Those that are being reduced, in order.
     flights: Vec<Flight>,
     /// When the backward began that launched them.
     start: Option<Stamp>,
-    /// For each parameter, whether its gradient holds a value, not leftovers.
-    written: Vec<bool>,
-    /// For each parameter, whether this rank has written it since the last step.
-    used: Vec<bool>,
     pub last: Option<Timeline>,
 }
 
@@ -51,38 +54,48 @@ struct Flight {
 }
 
 impl Buckets {
-    pub fn new(replica: &Arc<Replica>) -> Result<Self> {
-        let allocate = |bucket| {
-            let buffer =
-                Buffer::zeros(replica.mesh.device(), DType::F32, replica.padded_len(bucket))?;
-            Ok(Some(Arc::new(Mutex::new(buffer))))
-        };
-        let params = replica.units.params().len();
+    pub fn new(layout: &Arc<BucketLayout>) -> Result<Self> {
+        let share = |buffer| Some(Arc::new(Mutex::new(buffer)));
         Ok(Self {
-            replica: Arc::clone(replica),
-            hook: Box::new(Plain),
-            memory: (0..replica.plan.buckets().len()).map(allocate).collect::<Result<_>>()?,
-            packer: Packer::new(replica),
+            layout: Arc::clone(layout),
+            hook: None,
+            memory: layout.allocate()?.into_iter().map(share).collect(),
+            holds_sums: false,
+            earlier_sums: Vec::new(),
+            has_earlier_sums: false,
+            packer: Packer::new(layout),
             flights: Vec::new(),
             start: None,
-            written: vec![false; params],
-            used: vec![false; params],
             last: None,
         })
     }
 
-    /// Its bucket must not have been launched since the last [`collect`](Self::collect).
-    pub fn lend(&mut self, param: &Param) -> Result<Gradient> {
-        let (bucket, range) = self.replica.place_of(param);
-        let memory = self.memory[bucket].as_ref().and_then(Mutex::try_lock_arc);
-        let memory = memory.ok_or_else(|| still_lent(bucket))?;
-        let written = std::mem::replace(&mut self.written[param.index()], true);
-        self.used[param.index()] = true;
-        Ok(Gradient::new(memory, range, if written { Write::Add } else { Write::Fill }))
+    /// Gets the memory ready for a backward pass, whose gradients add to any that are there.
+    pub fn prepare_for_round(&mut self, progress: &mut Progress) -> Result<()> {
+        self.collect()?;
+        if !self.holds_sums {
+            return Ok(());
+        }
+        if self.hook.is_some() {
+            if self.earlier_sums.is_empty() {
+                self.earlier_sums = self.layout.allocate()?;
+            }
+            for (bucket, earlier) in self.earlier_sums.iter_mut().enumerate() {
+                std::mem::swap(unshared(&mut self.memory, bucket)?, earlier);
+            }
+            self.has_earlier_sums = true;
+        } else if self.layout.group.rank() == 0 {
+            progress.flags.set_all_written();
+        }
+        self.holds_sums = false;
+        Ok(())
     }
 
-    pub fn used_here(&self, param: &Param) -> bool {
-        self.used[param.index()]
+    /// Its bucket must not have been launched in the current round.
+    pub fn lend(&mut self, param: &Param) -> Result<GradientMemory> {
+        let (bucket, range) = self.layout.place_of(param);
+        let memory = self.memory[bucket].as_ref().and_then(Mutex::try_lock_arc);
+        Ok((memory.ok_or_else(|| still_lent(bucket))?, range))
     }
 
     /// How many have been launched since the last [`collect`](Self::collect).
@@ -90,44 +103,54 @@ impl Buckets {
         self.flights.len()
     }
 
-    /// Hands the next bucket to the hook, with zeros wherever nobody wrote.
-    pub fn launch_next(&mut self, start: &Stamp, ready: Stamp) -> Result<()> {
-        let (replica, bucket) = (&*self.replica, self.flights.len());
+    /// Starts reducing the next bucket, with zeros wherever nobody wrote. The stamps say when its backward pass
+    /// began, and when the bucket was ready.
+    pub fn launch_next(
+        &mut self,
+        [start, ready]: [Stamp; 2],
+        tag: ModelTag,
+        progress: &mut Progress,
+    ) -> Result<()> {
+        let (layout, bucket) = (&*self.layout, self.flights.len());
         let memory = self.memory[bucket].take_if(|memory| Arc::strong_count(memory) == 1);
         let mut memory =
             memory.and_then(Arc::into_inner).ok_or_else(|| still_lent(bucket))?.into_inner();
         let launch = || {
-            for param in replica.params_in(bucket).filter(|param| !self.written[param.index()]) {
-                kernels::zero(memory.view_mut().slice(replica.place_of(param).1)?)?;
+            for param in layout.params_in(bucket) {
+                if !progress.flags.take_written(param) {
+                    kernels::zero(memory.view_mut().slice(layout.place_of(param).1)?)?;
+                }
             }
-            let planned = &replica.plan.buckets()[bucket];
+            let planned = &layout.plan.buckets()[bucket];
             let has_padding = memory.len() * DType::F32.size() > planned.bytes();
-            let (gradients, padded) = if has_padding && !self.hook.takes_padding() {
-                (self.packer.pack(planned, &memory)?, Some(memory))
-            } else {
-                (memory, None)
+            let (gradients, padded) = match &self.hook {
+                Some(hook) if has_padding && !hook.takes_padding() => {
+                    (self.packer.pack(planned, &memory)?, Some(memory))
+                }
+                _ => (memory, None),
             };
-            let (len, launched) = (gradients.len(), Stamp::now(replica.mesh.device())?);
-            let reduction = self.hook.start(&replica.group, planned, gradients)?;
+            let (len, launched) = (gradients.len(), Stamp::now(layout.group.device())?);
+            let reduction = match &mut self.hook {
+                Some(hook) => hook.start(&layout.group, planned, gradients)?,
+                None => hook::start_sum(&layout.group, planned, gradients, Some(tag)).into(),
+            };
             // The group keeps its order, so this runs when all that the hook has started has ended.
-            let reduced = replica.group.start(Pending::ready(None), |channel, end| {
+            let reduced = layout.group.start(Pending::ready(None), |channel, end| {
                 channel.stamp().map(|stamp| *end = Some(stamp))
             });
             Ok(Flight { reduction, len, padded, ready, launched, reduced })
         };
-        let flight = launch().map_err(|cause| replica.lose(bucket, cause))?;
+        let flight = launch().map_err(|cause| layout.lose(bucket, cause))?;
         self.flights.push(flight);
-        self.start = Some(start.clone());
+        self.start = Some(start);
         Ok(())
     }
 
     /// Waits for the buckets that have been launched.
     pub fn collect(&mut self) -> Result<()> {
-        let (replica, Some(start)) = (&*self.replica, self.start.take()) else { return Ok(()) };
-        let (device, mut buckets) = (replica.mesh.device(), Vec::with_capacity(self.flights.len()));
-        for (bucket, (flight, planned)) in
-            self.flights.drain(..).zip(replica.plan.buckets()).enumerate()
-        {
+        let (layout, Some(start)) = (&*self.layout, self.start.take()) else { return Ok(()) };
+        let (device, mut buckets) = (layout.group.device(), Vec::with_capacity(self.flights.len()));
+        for (flight, planned) in self.flights.drain(..).zip(layout.plan.buckets()) {
             let Flight { reduction, len, padded, ready, launched, reduced } = flight;
             let finish = || {
                 let before = Stamp::now(device)?;
@@ -137,41 +160,45 @@ impl Buckets {
                     (sum.device(), sum.dtype(), sum.len()) == (device, planned.dtype(), len),
                     "its hook returned {sum:?}, which is not like the buffer that it was given"
                 );
-                let sum = match padded {
+                let mut sum = match padded {
                     Some(padded) => self.packer.unpack(planned, sum, padded)?,
                     None => sum,
                 };
+                if self.has_earlier_sums {
+                    kernels::add(sum.view_mut(), self.earlier_sums[planned.number()].view())?;
+                }
                 Ok((sum, Stamps { ready, launched, reduced, wait: [before, Stamp::now(device)?] }))
             };
-            let (sum, stamps) =
-                replica.waits.count(finish).map_err(|cause| replica.lose(bucket, cause))?;
-            self.memory[bucket] = Some(Arc::new(Mutex::new(sum)));
+            let finished = layout.sharding.waits.count(finish);
+            let (sum, stamps) = finished.map_err(|cause| layout.lose(planned.number(), cause))?;
+            self.memory[planned.number()] = Some(Arc::new(Mutex::new(sum)));
             buckets.push(stamps);
         }
-        self.written.fill(replica.group.rank() == 0);
+        (self.holds_sums, self.has_earlier_sums) = (true, false);
         self.last = Some(Timeline { start, buckets });
         Ok(())
     }
 
-    /// Lends `read` all gradients of one bucket, or a `part` of them.
-    pub fn read<T>(
-        &self,
-        bucket: usize,
-        part: Option<Range<usize>>,
-        read: impl FnOnce(View<'_>) -> Result<T>,
-    ) -> Result<T> {
-        let memory = self.memory[bucket]
-            .as_deref()
-            .and_then(Mutex::try_lock)
-            .ok_or_else(|| still_lent(bucket))?;
-        read(memory.view().slice(part.unwrap_or(0..memory.len()))?)
+    /// A unit's gradient, if the buckets have been reduced and collected.
+    pub fn sum_of(&mut self, unit: usize) -> Result<Option<View<'_>>> {
+        if !self.holds_sums {
+            return Ok(None);
+        }
+        let (bucket, range) = self.layout.place_of_unit(unit);
+        unshared(&mut self.memory, bucket)?.view().slice(range).map(Some)
     }
 
-    /// Makes all gradients count as zeros that nobody has used.
-    pub fn forget(&mut self) {
-        self.written.fill(false);
-        self.used.fill(false);
+    /// Makes all sums count as leftovers.
+    pub fn discard(&mut self) -> Result<()> {
+        self.collect()?;
+        (self.holds_sums, self.has_earlier_sums) = (false, false);
+        Ok(())
     }
+}
+
+fn unshared(memory: &mut [Option<Arc<Mutex<Buffer>>>], bucket: usize) -> Result<&mut Buffer> {
+    let buffer = memory[bucket].as_mut().and_then(Arc::get_mut);
+    buffer.map(Mutex::get_mut).ok_or_else(|| still_lent(bucket))
 }
 
 fn still_lent(bucket: usize) -> Error {

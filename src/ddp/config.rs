@@ -4,7 +4,7 @@ use super::BucketPlan;
 use crate::error::{Result, ensure};
 use crate::model::{Settings, Units, shared_setters};
 
-/// The settings of [`Ddp`](super::Ddp). All but the seed must be the same on every rank.
+/// The settings of [`Ddp`](super::Ddp). Ranks compare all but the seed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DdpConfig {
     first_bucket_cap: usize,
@@ -55,7 +55,7 @@ impl DdpConfig {
                 "the {name} is zero; give it in bytes, or as 1 for a bucket for each unit"
             );
         }
-        self.shared.check()?;
+        units.check()?;
         let plan = BucketPlan::from_units(units, self.first_bucket_cap, self.bucket_cap);
         Ok(if self.optimize_ddp { plan } else { plan.uncut() })
     }

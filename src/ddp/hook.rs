@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Bucket;
-use crate::comm::{Call, Group, Kind, Pending, ReduceOp};
+use crate::comm::{Call, Group, Kind, ModelTag, Pending, ReduceOp};
 use crate::device::{Buffer, DType, kernels};
 use crate::error::Result;
 
@@ -33,8 +33,8 @@ pub trait CommHook: Send {
     /// The gradients of the bucket's [parameters](Bucket::params) lie one after the other, with no
     /// padding. That costs a copy each way, unless their sizes are multiples of 8.
     ///
-    /// If a step reduces more than once, the first rank's `gradients` include the earlier result. So
-    /// with a hook that is not a sum, accumulate under [`no_sync`](crate::DataParallel::no_sync).
+    /// If a step reduces more than once, the results are added in `f32`, which takes a second copy of the
+    /// gradients. Accumulating under [`no_sync`](crate::DataParallel::no_sync) takes none.
     fn start(&mut self, group: &Group, bucket: &Bucket, gradients: Buffer) -> Result<Reduction>;
 
     /// Whether it treats all elements alike and leaves zeros as they are, and so needs no such copy.
@@ -49,7 +49,7 @@ pub struct Reduction(pub(super) Box<dyn FnOnce() -> Result<Buffer> + Send>);
 
 impl Reduction {
     /// `finish` waits, and returns a buffer like the one that the hook was given. Its values must be
-    /// the same on every rank.
+    /// the same on every rank, which only [`check_replicas`](crate::DataParallel::check_replicas) can see.
     pub fn new(finish: impl FnOnce() -> Result<Buffer> + Send + 'static) -> Self {
         Self(Box::new(finish))
     }
@@ -67,24 +67,21 @@ impl fmt::Debug for Reduction {
     }
 }
 
-fn start_sum(group: &Group, bucket: &Bucket, data: Buffer) -> Pending<Buffer> {
+/// An all-reduce in place. Hooks have no `tag`; the step's statistics compare it in any case.
+pub(super) fn start_sum(
+    group: &Group,
+    bucket: &Bucket,
+    data: Buffer,
+    tag: Option<ModelTag>,
+) -> Pending<Buffer> {
     let name = format!("bucket {}", bucket.number());
     group.start(Pending::ready(data), move |channel, data| {
-        channel.run(Call::in_place(Kind::AllReduce(ReduceOp::Sum), data.view_mut()).of_unit(&name))
+        let call = Call::in_place(Kind::AllReduce(ReduceOp::Sum), data.view_mut()).of_unit(&name);
+        channel.run(match tag {
+            Some(tag) => call.of_model(tag),
+            None => call,
+        })
     })
-}
-
-/// The default: an all-reduce in place.
-pub(super) struct Plain;
-
-impl CommHook for Plain {
-    fn start(&mut self, group: &Group, bucket: &Bucket, gradients: Buffer) -> Result<Reduction> {
-        Ok(start_sum(group, bucket, gradients).into())
-    }
-
-    fn takes_padding(&self) -> bool {
-        true
-    }
 }
 
 /// A hook that sends gradients in 16 bits. That halves the traffic, for half their memory again.
@@ -121,7 +118,7 @@ impl CommHook for Compress {
         // Divided first, so that the sum cannot overflow; by a power of two, which is undone exactly.
         let divisor = group.size().next_power_of_two() as f32;
         kernels::cast(narrow.view_mut(), gradients.view(), divisor)?;
-        let (sum, idle) = (start_sum(group, bucket, narrow), Arc::clone(&self.idle));
+        let (sum, idle) = (start_sum(group, bucket, narrow, None), Arc::clone(&self.idle));
         Ok(Reduction::new(move || {
             let narrow = sum.wait()?;
             kernels::cast(gradients.view_mut(), narrow.view(), divisor.recip())?;

@@ -7,18 +7,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Bucket;
-use super::replica::Replica;
+use super::layout::BucketLayout;
 use crate::device::{Buffer, Pool, kernels};
 use crate::error::Result;
 
 pub(super) struct Packer {
-    replica: Arc<Replica>,
+    layout: Arc<BucketLayout>,
     pool: Pool,
 }
 
 impl Packer {
-    pub fn new(replica: &Arc<Replica>) -> Self {
-        Self { replica: Arc::clone(replica), pool: Pool::new(replica.mesh.device()) }
+    pub fn new(layout: &Arc<BucketLayout>) -> Self {
+        Self { layout: Arc::clone(layout), pool: Pool::new(layout.group.device()) }
     }
 
     pub fn pack(&mut self, bucket: &Bucket, padded: &Buffer) -> Result<Buffer> {
@@ -45,9 +45,9 @@ impl Packer {
 
     /// Where each gradient lies in the padded bucket, and where in the packed one.
     fn places(&self, bucket: &Bucket) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        self.replica.params_in(bucket.number()).scan(0, |end, param| {
+        self.layout.params_in(bucket.number()).scan(0, |end, param| {
             *end += param.len();
-            Some((self.replica.place_of(param).1, *end - param.len()..*end))
+            Some((self.layout.place_of(param).1, *end - param.len()..*end))
         })
     }
 }

@@ -6,32 +6,29 @@
 use std::sync::Arc;
 
 use super::buckets::Buckets;
-use super::progress::Progress;
-use super::replica::Replica;
-use super::roll::{Next, Roll};
-use crate::device::Stamp;
+use super::layout::BucketLayout;
+use super::vote::{JoinVote, Next};
+use crate::comm::ModelTag;
+use crate::device::{Stamp, View};
 use crate::error::Result;
-use crate::model::{Gradient, GradientSync, Param};
+use crate::model::{GradientMemory, GradientSync, Param, Progress, Reducer};
 
-pub(super) struct Reducer {
-    replica: Arc<Replica>,
+pub(super) struct BucketReducer {
+    layout: Arc<BucketLayout>,
     pub buckets: Buckets,
-    pub progress: Progress,
-    pub roll: Roll,
-    pub sync: GradientSync,
+    pub vote: JoinVote,
     /// Whether this rank has run out of data, and follows the others.
     pub joined: bool,
     round: Option<Round>,
-    /// Whether a round has been opened since `finish` or `clear`.
+    /// Whether a round has been opened since `finish_backward` or `discard`.
     opened: bool,
-    /// How many rounds have been reduced since `clear`.
-    pub sums: usize,
     /// Whether the latest round was not reduced.
     held_back: bool,
 }
 
 struct Round {
-    reduces: bool,
+    /// The tag of its all-reduces, unless it is held back.
+    reduction: Option<ModelTag>,
     start: Stamp,
     /// For each unit, whether it has had its last backward.
     ended: Vec<bool>,
@@ -43,137 +40,130 @@ struct Round {
     in_order: usize,
 }
 
-impl Reducer {
-    pub fn new(replica: &Arc<Replica>) -> Result<Self> {
+impl BucketReducer {
+    pub fn new(layout: &Arc<BucketLayout>) -> Result<Self> {
         Ok(Self {
-            replica: Arc::clone(replica),
-            buckets: Buckets::new(replica)?,
-            progress: Progress::new(&replica.units),
-            roll: Roll::new(&replica.group)?,
-            sync: GradientSync::Full,
+            layout: Arc::clone(layout),
+            buckets: Buckets::new(layout)?,
+            vote: JoinVote::new(&layout.group)?,
             joined: false,
             round: None,
             opened: false,
-            sums: 0,
             held_back: false,
         })
     }
 
-    /// Makes sure of a round in which this unit's gradients can be written.
-    pub fn enter(&mut self, unit: usize) -> Result<()> {
-        if self.round.as_ref().is_some_and(|round| round.ended[unit]) {
-            self.close()?;
-        }
-        self.progress.descend();
-        if self.round.is_none() { self.open(self.sync == GradientSync::Full) } else { Ok(()) }
-    }
-
-    pub fn lend(&mut self, param: &Param) -> Result<Gradient> {
-        self.progress.expect_open(param, "taken after it was marked ready")?;
-        self.enter(param.unit_index())?;
-        self.buckets.lend(param)
-    }
-
-    pub fn mark_ready(&mut self, param: &Param) -> Result<()> {
-        self.progress.expect_open(param, "marked ready twice")?;
-        self.enter(param.unit_index())?;
-        let (true, Some(round)) = (self.progress.mark_ready(param), &mut self.round) else {
-            return Ok(());
-        };
-        let bucket = self.replica.place_of(param).0;
-        round.ended[param.unit_index()] = true;
-        round.missing[bucket] -= 1;
-        if round.missing[bucket] == 0 {
-            round.ready[bucket] = Some(Stamp::now(self.replica.mesh.device())?);
-        }
-        while round.missing.get(round.in_order) == Some(&0) {
-            round.in_order += 1;
-        }
-        // A segment has ended when the first bucket that is not ready belongs to a later one.
-        let planned = self.replica.plan.buckets();
-        match planned.get(round.in_order) {
-            Some(next) => {
-                self.launch(planned.partition_point(|bucket| bucket.segment() < next.segment()))
-            }
-            None => self.close(),
-        }
-    }
-
-    /// Ends a backward pass. A rank that has entered nothing takes part in it with zeros.
-    pub fn finish(&mut self) -> Result<()> {
-        if !self.opened {
-            self.open(self.sync == GradientSync::Full)?;
-        }
-        self.close()?;
-        self.progress.reset();
-        self.opened = false;
-        Ok(())
-    }
-
-    /// Reduces all that was held back, and waits for everything.
-    pub fn complete(&mut self) -> Result<()> {
-        self.close()?;
-        if self.held_back {
-            self.reduce_all()?;
-        }
-        self.buckets.collect()?;
-        self.announce(Next::Step)
-    }
-
     /// A whole round with nothing new.
-    pub fn reduce_all(&mut self) -> Result<()> {
-        self.open(true).and_then(|()| self.close())
+    pub fn reduce_all(&mut self, progress: &mut Progress) -> Result<()> {
+        self.open(GradientSync::Full, progress)?;
+        self.close(progress)
     }
 
-    pub fn clear(&mut self) -> Result<()> {
-        // Other ranks may have launched more of an open round. They get zeros for the rest of it.
-        self.buckets.forget();
-        self.close()?;
-        self.buckets.collect()?;
-        self.buckets.forget();
-        self.progress.reset();
-        (self.opened, self.sums, self.held_back) = (false, 0, false);
-        Ok(())
-    }
-
-    fn announce(&mut self, next: Next) -> Result<()> {
-        if self.joined { Ok(()) } else { self.replica.waits.count(|| self.roll.announce(next)) }
-    }
-
-    fn open(&mut self, reduces: bool) -> Result<()> {
-        self.buckets.collect()?;
-        if reduces {
-            self.announce(if self.sums > 0 { Next::Accumulate } else { Next::Reduce })?;
+    fn announce(&mut self, next: Next, progress: &Progress) -> Result<()> {
+        if self.joined {
+            return Ok(());
         }
-        let Replica { mesh, units, plan, .. } = &*self.replica;
+        self.layout.sharding.waits.count(|| self.vote.announce(next, progress.tag))
+    }
+
+    fn open(&mut self, sync: GradientSync, progress: &mut Progress) -> Result<()> {
+        self.buckets.prepare_for_round(progress)?;
+        let mut reduction = None;
+        if sync == GradientSync::Full {
+            let next =
+                if progress.replica_reductions > 0 { Next::Accumulate } else { Next::Reduce };
+            self.announce(next, progress)?;
+            reduction = Some(progress.next_replica_reduction());
+        }
+        let BucketLayout { sharding, plan, .. } = &*self.layout;
         self.round = Some(Round {
-            reduces,
-            start: Stamp::now(mesh.device())?,
-            ended: vec![false; units.units().len()],
+            reduction,
+            start: Stamp::now(sharding.mesh.device())?,
+            ended: vec![false; sharding.units.units().len()],
             missing: plan.buckets().iter().map(|bucket| bucket.indices().len()).collect(),
             ready: vec![None; plan.buckets().len()],
             in_order: 0,
         });
-        (self.opened, self.held_back) = (true, !reduces);
-        self.sums += usize::from(reduces);
+        (self.opened, self.held_back) = (true, reduction.is_none());
         Ok(())
     }
 
-    fn close(&mut self) -> Result<()> {
-        self.launch(self.replica.plan.buckets().len())?;
+    fn close(&mut self, progress: &mut Progress) -> Result<()> {
+        self.launch(self.layout.plan.buckets().len(), progress)?;
         self.round = None;
         Ok(())
     }
 
     /// Launches what is left of the first `count` buckets: by their index, never by their arrival.
-    fn launch(&mut self, count: usize) -> Result<()> {
-        let Some(round) = self.round.as_ref().filter(|round| round.reduces) else { return Ok(()) };
+    fn launch(&mut self, count: usize, progress: &mut Progress) -> Result<()> {
+        let Some(round @ Round { reduction: Some(tag), .. }) = &self.round else { return Ok(()) };
         for bucket in self.buckets.launched()..count {
-            let ready = round.ready[bucket]
-                .clone()
-                .map_or_else(|| Stamp::now(self.replica.mesh.device()), Ok)?;
-            self.buckets.launch_next(&round.start, ready)?;
+            let now = || Stamp::now(self.layout.sharding.mesh.device());
+            let ready = round.ready[bucket].clone().map_or_else(now, Ok)?;
+            self.buckets.launch_next([round.start.clone(), ready], *tag, progress)?;
         }
+        Ok(())
+    }
+}
+
+impl Reducer for BucketReducer {
+    fn enter(&mut self, unit: usize, progress: &mut Progress) -> Result<()> {
+        if self.round.as_ref().is_some_and(|round| round.ended[unit]) {
+            self.close(progress)?;
+        }
+        if self.round.is_none() { self.open(progress.sync, progress) } else { Ok(()) }
+    }
+
+    fn memory(&mut self, param: &Param) -> Result<GradientMemory> {
+        self.buckets.lend(param)
+    }
+
+    fn unit_ready(&mut self, unit: usize, progress: &mut Progress) -> Result<()> {
+        self.enter(unit, progress)?;
+        let round = self.round.as_mut().expect("entering opens one");
+        let bucket = self.layout.place_of_unit(unit).0;
+        round.ended[unit] = true;
+        round.missing[bucket] -= 1;
+        if round.missing[bucket] == 0 {
+            round.ready[bucket] = Some(Stamp::now(self.layout.sharding.mesh.device())?);
+        }
+        while round.missing.get(round.in_order) == Some(&0) {
+            round.in_order += 1;
+        }
+        // A segment has ended when the first bucket that is not ready belongs to a later one.
+        let planned = self.layout.plan.buckets();
+        let Some(next) = planned.get(round.in_order) else { return self.close(progress) };
+        self.launch(planned.partition_point(|bucket| bucket.segment() < next.segment()), progress)
+    }
+
+    /// A rank that has entered nothing takes part in the pass with zeros.
+    fn finish_backward(&mut self, progress: &mut Progress) -> Result<()> {
+        if !self.opened {
+            self.open(progress.sync, progress)?;
+        }
+        self.opened = false;
+        self.close(progress)
+    }
+
+    fn complete(&mut self, progress: &mut Progress) -> Result<()> {
+        self.close(progress)?;
+        if self.held_back {
+            self.reduce_all(progress)?;
+        }
+        self.buckets.collect()?;
+        self.announce(Next::Step, progress)
+    }
+
+    fn reduced(&mut self, unit: usize) -> Result<Option<View<'_>>> {
+        self.buckets.sum_of(unit)
+    }
+
+    fn discard(&mut self, progress: &mut Progress) -> Result<()> {
+        // Other ranks may have launched more of an open round. They get zeros for the rest of it.
+        progress.clear();
+        self.close(progress)?;
+        self.buckets.discard()?;
+        (self.opened, self.held_back) = (false, false);
         Ok(())
     }
 }

@@ -44,6 +44,13 @@ pub(crate) struct SgdStep {
     pub nesterov: bool,
 }
 
+impl SgdStep {
+    /// `weights -= lr * (gradient_scale * gradient + weight_decay * weights)`
+    pub fn plain(lr: f32, gradient_scale: f32, weight_decay: f32) -> Self {
+        Self { gradient_scale, lr, weight_decay, momentum: 0.0, intake: 1.0, nesterov: false }
+    }
+}
+
 /// The statistics of a step's gradients. Kernels take them as the first elements of an `f64` view.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]

@@ -13,7 +13,7 @@ pub enum AfterForward {
     Keep,
 }
 
-/// The settings of [`Hsdp`](super::Hsdp). All but the seed must be the same on every rank.
+/// The settings of [`Hsdp`](super::Hsdp). Ranks compare all but the seed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct HsdpConfig {
     pub(super) after_forward: AfterForward,

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::sharding::Sharding;
-use crate::comm::{Call, Group, Kind, Pending, ReduceOp};
+use crate::comm::{Call, Group, Kind, ModelTag, Pending, ReduceOp};
 use crate::device::{Buffer, DType, Pool};
 use crate::error::Result;
+use crate::model::Sharding;
 
 pub(super) struct Recycler {
     sharding: Arc<Sharding>,
@@ -41,19 +41,19 @@ impl Recycler {
     pub fn scatter(
         &mut self,
         group: &Group,
-        unit: usize,
+        (unit, tag): (usize, ModelTag),
         input: Pending<Buffer>,
         len: usize,
     ) -> Result<(Pending<Buffer>, Pending<Buffer>)> {
         let (name, dtype) =
-            (self.sharding.name(unit).to_owned(), self.sharding.settings.reduce_dtype);
+            (self.sharding.unit_name(unit).to_owned(), self.sharding.settings.reduce_dtype);
         Ok(group.start_on_both(
             input,
             Pending::ready(self.take(len)?),
             move |channel, input, output| {
                 let call =
                     Call::new(Kind::ReduceScatter(ReduceOp::Sum), input.view(), output.view_mut());
-                channel.run(call.sent_as(dtype).of_unit(&name))
+                channel.run(call.sent_as(dtype).of_unit(&name).of_model(tag))
             },
         ))
     }

@@ -1,26 +1,110 @@
-//! Checking that all ranks are building the same model.
+//! Checking that all ranks are building the same model, and settling what they share from then on.
 
-use super::Units;
-use crate::error::{Result, error};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+use super::{Settings, Units};
+use crate::error::{Error, Result, ensure, error};
 use crate::hash::stable_hash;
 use crate::mesh::DeviceMesh;
+use crate::world::World;
 
-/// Compares the model and the strategy's `settings` across the mesh. Returns its first rank's seed.
-pub(crate) fn agree(mesh: &DeviceMesh, units: &Units, settings: String, seed: u64) -> Result<u64> {
+pub(crate) struct Agreement {
+    /// Laid out.
+    pub units: Arc<Units>,
+    /// With the seed of the first rank.
+    pub settings: Settings,
+    /// The model's number in its collectives, which no other model of any of its ranks has.
+    pub number: u32,
+    /// A random value that tells this run from any other.
+    pub run: u128,
+    /// See [`Sharding::all_ranks`](super::Sharding::all_ranks).
+    pub all_ranks: Vec<usize>,
+}
+
+/// What ranks tell each other. The first rank's seed and run count, and the highest number.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Proposal {
+    seed: u64,
+    run: u128,
+    number: u32,
+}
+
+/// Checks the description of a model, and compares it and the `strategy` between its ranks.
+pub(crate) fn agree(
+    mesh: &DeviceMesh,
+    mut units: Units,
+    settings: Settings,
+    strategy: &str,
+) -> Result<Agreement> {
+    units.check()?;
+    settings.check()?;
+    units.lay_out()?;
     let (world, members) = (mesh.world(), mesh.members());
-    let facts = Vec::from_iter([settings].into_iter().chain(describe(units)));
+    let tensor_group = units.tensor_group.as_ref();
+    if let Some(group) = tensor_group {
+        let shared = group.ranks().iter().filter(|&&rank| mesh.layout().contains(rank)).count();
+        ensure!(
+            shared == 1,
+            "parameters are split over {group:?}, so the strategy needs the other dimensions alone, not {mesh:?}"
+        );
+    }
+
+    let number = world.models_built().load(Ordering::Relaxed) + 1;
+    let mut proposal = Proposal { number, ..Proposal::default() };
+    // Equal proposals travel once, so the other ranks leave out what would not count.
+    if mesh.place() == 0 {
+        (proposal.seed, proposal.run) = (settings.seed, random_run()?);
+    }
+    let mut facts = Vec::from_iter([strategy.to_owned()].into_iter().chain(describe(&units)));
+    let own_part = tensor_group.map(|group| format!("part {} of split parameters", group.rank()));
+    let all_facts = Vec::from_iter(facts.iter().cloned().chain(own_part));
+    proposal = compare(world, &members, format_args!("on {mesh:?}"), all_facts, proposal)?;
+
+    let mut all_ranks = members.clone();
+    if let Some(group) = tensor_group {
+        let is_placed = units.params().iter().any(|param| param.is_placed())
+            && units.split_without_placement().is_none();
+        if is_placed {
+            facts.push(format!("place {} in a mesh of shape {:?}", mesh.place(), mesh.shape()));
+        } else {
+            // Such members may each describe their own parts in their own way.
+            facts.truncate(1);
+        }
+        proposal = compare(world, group.ranks(), "that is split", facts, proposal)?;
+        if is_placed {
+            all_ranks = world.meet(group.ranks(), "list a model's ranks", &members)?.concat();
+        }
+    }
+    let Proposal { seed, run, number } = proposal;
+    world.models_built().fetch_max(number, Ordering::Relaxed);
+    let settings = Settings { seed, ..settings };
+    Ok(Agreement { units: Arc::new(units), settings, number, run, all_ranks })
+}
+
+/// Fails the job unless all `members` have the same `facts`. `which` completes "build a model ...".
+fn compare(
+    world: &World,
+    members: &[usize],
+    which: impl fmt::Display,
+    facts: Vec<String>,
+    mine: Proposal,
+) -> Result<Proposal> {
     let digest = stable_hash(facts.join("\n").as_bytes());
-    // Only the first rank's seed counts, and equal notes travel once.
-    let note = (digest, if mesh.place() == 0 { seed } else { 0 });
-    let notes = world.meet(&members, format_args!("build a model on {mesh:?}"), &note)?;
+    let notes = world.meet(members, format_args!("build a model {which}"), &(digest, mine))?;
     let Some(odd) = notes.iter().position(|note| note.0 != notes[0].0) else {
-        return Ok(notes[0].1);
+        let number = notes.iter().map(|(_, proposal)| proposal.number).fold(0, u32::max);
+        return Ok(Proposal { number, ..notes[0].1 });
     };
 
     // Whole descriptions travel only now, and only from two ranks.
     let (first, other) = (members[0], members[odd]);
     let mine = if [first, other].contains(&world.rank()) { facts } else { Vec::new() };
-    let all = world.meet(&members, "compare models", &mine)?;
+    let all = world.meet(members, "compare models", &mine)?;
     let same = all[0].iter().zip(&all[odd]).take_while(|(a, b)| a == b).count();
     let [ours, theirs] =
         [0, odd].map(|member| all[member].get(same).map_or("nothing more", String::as_str));
@@ -33,15 +117,29 @@ pub(crate) fn agree(mesh: &DeviceMesh, units: &Units, settings: String, seed: u6
 
 fn describe(units: &Units) -> impl Iterator<Item = String> {
     let params = units.params().iter().map(|param| {
-        let (name, shape, init) = (param.name(), param.shape(), param.init);
+        let (name, shape, init) = (param.name(), param.global_shape(), param.init);
         let unit = &units.units()[param.unit_index()].name;
-        let frozen = if param.is_trainable() { "" } else { "frozen " };
-        let split = if param.is_split { "split " } else { "" };
-        format!("{frozen}{split}parameter {name:?} of shape {shape:?} ({init:?}) in unit {unit:?}")
+        let frozen = match param.is_trainable() {
+            true => String::new(),
+            false => format!("frozen {} ", param.dtype()),
+        };
+        let split = match (param.is_split, param.is_placed()) {
+            (false, _) => String::new(),
+            (true, false) => ", split".into(),
+            (true, true) => format!(", {}", param.placement()),
+        };
+        format!("{frozen}parameter {name:?} of shape {shape:?} ({init:?}) in unit {unit:?}{split}")
     });
     let buffers = units
         .buffers()
         .iter()
         .map(|b| format!("buffer {:?} of shape {:?} ({:?})", b.name, b.shape, b.init));
     params.chain(buffers).chain(units.units().iter().map(|unit| format!("unit {:?}", unit.name)))
+}
+
+fn random_run() -> Result<u128> {
+    let mut bytes = [0; size_of::<u128>()];
+    getrandom(&mut bytes, GetRandomFlags::empty())
+        .map_err(|cause| Error::system("draw the run's identity", cause))?;
+    Ok(u128::from_le_bytes(bytes))
 }

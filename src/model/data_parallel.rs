@@ -1,17 +1,23 @@
 //! The one trait behind the strategies.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use ndarray::ArrayD;
 
 use super::{
-    BufferId, Common, GradNorm, Gradient, Grads, LentBuffer, Param, ParamId, Params, ScaleOn,
-    Sealed, Shard, UnitId, Units, replicas,
+    BufferId, Engine, GradNorm, Gradient, Grads, LentBuffer, ParamId, Params, Shard, StepRequest,
+    UnitId, Units, replicas,
 };
-use crate::comm::{Call, Kind};
-use crate::device::{Buffer, DType, View};
+use crate::device::View;
 use crate::error::Result;
 use crate::mesh::DeviceMesh;
+
+/// Cannot be named outside this crate, so only the library's strategies are [`DataParallel`].
+pub trait Sealed {
+    #[doc(hidden)]
+    fn engine(&self) -> &Engine;
+}
 
 /// Why a unit's weights are wanted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +56,11 @@ pub enum GradientSync {
 ///
 /// Under HSDP, every rank of the mesh must enter the same units in the same order. Inside a unit, ranks
 /// may use different parameters.
+///
+/// Ranks do not take each other's word for that. Each collective of a model compares which model it is, its
+/// count of steps, its reductions since the last step or `zero_grad`, the clipping limit, and the optimizers'
+/// rates and settings. A difference fails the job, and the error shows both sides. What differs only after
+/// the clip, such as the decision to step, is found by the model's next collective, and before any save.
 ///
 /// ```
 /// # use devicemesh::model::{Init, Units};
@@ -98,7 +109,7 @@ pub trait DataParallel: Sealed + Send + Sync {
     /// Lends the weights and gradients of one unit, or several, to `compute`. The gradients are
     /// then reduced in the background, while the caller goes on to the next unit.
     ///
-    /// If `compute` fails after it has taken a gradient, only [`zero_grad`](Self::zero_grad) lets
+    /// If `compute` panics, or fails after it has taken a gradient, only [`zero_grad`](Self::zero_grad) lets
     /// training go on.
     fn backward<T>(
         &self,
@@ -111,11 +122,11 @@ pub trait DataParallel: Sealed + Send + Sync {
         let units = units.as_ref();
         let result = lend(self, units, Pass::Backward, |params| {
             let mut grads = Grads::new(self, units);
-            let result = compute(params, &mut grads);
-            if result.is_err() && grads.any_taken() {
-                self.spoil_gradients();
+            let result = catch_unwind(AssertUnwindSafe(|| compute(params, &mut grads)));
+            if result.as_ref().map_or(true, |result| result.is_err() && grads.any_taken()) {
+                self.engine().spoil_gradients();
             }
-            result
+            result.unwrap_or_else(|panic| resume_unwind(panic))
         })?;
         for unit in units {
             self.units()
@@ -127,32 +138,41 @@ pub trait DataParallel: Sealed + Send + Sync {
 
     /// Completes the gradients' reduction, and scales them by `min(1, max_norm / (norm + 1e-6))`.
     /// Returns that norm, of all parameters together, which is the same on every rank. To measure
-    /// it alone, pass infinity. If any rank's gradient is not finite, then the norm is not;
-    /// skip such a step with [`zero_grad`](Self::zero_grad). All ranks call it, or none.
-    fn clip_grad_norm(&self, max_norm: f32) -> Result<f32>;
+    /// it alone, pass infinity.
+    ///
+    /// If any rank's gradient is not finite, then the norm is not. A step is then refused, with an error that
+    /// names the parameter; skip it with [`zero_grad`](Self::zero_grad).
+    fn clip_grad_norm(&self, max_norm: f32) -> Result<f32> {
+        self.engine().clip(max_norm)
+    }
 
     /// As [`clip_grad_norm`](Self::clip_grad_norm), with the same bits, but it does not wait for a GPU. The
     /// norm can be read later, or never. Ranks may differ in which of the two they call.
     ///
     /// The `step` of [`AdamW`](crate::optim::AdamW) or [`Sgd`](crate::optim::Sgd) does not wait either.
-    /// Any other optimizer's does, because [`Shard::gradient_scale`] is read back for it. A norm that is
-    /// not finite spoils the weights, unless it is read in time to skip the step.
-    fn clip_grad_norm_deferred(&self, max_norm: f32) -> Result<GradNorm>;
+    /// Any other optimizer's does, because [`Shard::gradient_scale`] is read back for it. If the norm is not
+    /// finite, the GPU skips the update, and the next clip, step or save fails once to say so.
+    fn clip_grad_norm_deferred(&self, max_norm: f32) -> Result<GradNorm> {
+        self.engine().clip_deferred(max_norm)
+    }
 
     /// Adds this rank's samples or tokens to the step's divisor, if the config has `divide_by_count`.
     /// Its gradients must be those of the *sum* of their losses. The step then follows the mean over
     /// all ranks and microbatches, however many each had.
     fn count_samples(&self, samples: usize) -> Result<()> {
-        let Common { tally, phase, .. } = &mut *self.common()?;
-        tally.count(samples, phase)
+        self.engine().count_samples(samples)
     }
 
-    /// Discards the gradients and the count of samples, to skip a step. All ranks call it, or none. A step
-    /// clears them by itself.
-    fn zero_grad(&self) -> Result<()>;
+    /// Discards the gradients and the count of samples, to skip a step. A step clears them by itself.
+    /// It may come between a forward and its backward, as it often does in PyTorch.
+    fn zero_grad(&self) -> Result<()> {
+        self.engine().zero_grad()
+    }
 
     /// Sets how far the gradients of the following backwards are reduced, and returns the earlier level.
-    fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync;
+    fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync {
+        self.engine().set_gradient_sync(sync)
+    }
 
     /// Runs `microbatch` with no communication of gradients, which only add up.
     fn no_sync<T>(&self, microbatch: impl FnOnce() -> T) -> T
@@ -160,76 +180,79 @@ pub trait DataParallel: Sealed + Send + Sync {
         Self: Sized,
     {
         let earlier = self.set_gradient_sync(GradientSync::None);
-        let result = microbatch();
+        let result = catch_unwind(AssertUnwindSafe(microbatch));
         self.set_gradient_sync(earlier);
-        result
+        result.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// A copy of a whole parameter. Under HSDP, all ranks call it.
+    /// A copy of a whole parameter, in `f32`. It is a collective under HSDP, and for a parameter that is
+    /// [placed](Units::place) on several ranks.
     fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
-        let described = self.units().param(param)?;
-        let values = with_whole_unit(self, described, |whole| {
-            whole.slice(described.range.clone())?.to_vec()
-        })?;
-        ArrayD::from_shape_vec(described.shape(), values).map_err(|_| described.wrong_axes())
+        let param = self.units().param(param)?;
+        let values = self.engine().read(param)?;
+        ArrayD::from_shape_vec(param.global_shape(), values).map_err(|_| param.wrong_axes())
     }
 
-    /// Sets a whole parameter to the `values` that the mesh's first rank passes. All ranks call it.
-    fn write(&self, param: ParamId, values: View<'_>) -> Result<()>;
+    /// Sets a whole parameter to the `f32` values that the mesh's first rank passes. It is a collective.
+    fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
+        self.engine().write(self.units().param(param)?, values)
+    }
 
     /// Compares a hash of each parameter between the replicas, and between tensor-parallel ranks unless it
-    /// is [split](Units::split). A difference is an error on every rank that names the parameter and who
-    /// strays; the job can go on. All ranks call it.
+    /// is split. A difference is an error on every rank that names the parameter and who strays; the job
+    /// can go on. It is a collective.
     fn check_replicas(&self) -> Result<()> {
-        replicas::check(self)
+        replicas::check(self.engine())
     }
 
     /// Lends this rank's copy of one of the model's [buffers](Units::add_buffer).
     fn buffer(&self, buffer: BufferId) -> Result<LentBuffer> {
-        self.common()?.buffers.lend(buffer)
+        self.engine().buffers().lend(buffer)
     }
 
     /// The mesh that the model lives on.
-    fn mesh(&self) -> &DeviceMesh;
+    fn mesh(&self) -> &DeviceMesh {
+        &self.engine().sharding().mesh
+    }
 
     /// The model's description.
-    fn units(&self) -> &Units;
+    fn units(&self) -> &Units {
+        self.engine().units()
+    }
 
     /// How long this rank has so far been held up by communication.
-    fn waited(&self) -> Duration;
+    fn waited(&self) -> Duration {
+        self.engine().sharding().waits.total()
+    }
 
     /// Makes units whole for as long as the result lives, and prefetches those that will follow.
-    fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params>;
+    fn unshard(&self, units: &[UnitId], pass: Pass) -> Result<Params> {
+        self.engine().unshard(units, pass)
+    }
 
     /// The memory for a trainable parameter's gradient, which now counts as used on this rank.
-    fn gradient(&self, param: ParamId) -> Result<Gradient>;
+    fn gradient(&self, param: ParamId) -> Result<Gradient> {
+        self.engine().gradient(param)
+    }
 
-    /// Says that this backward has no more to write to a trainable parameter's gradient, whether or
-    /// not it wrote any. All ranks must say the last of a unit's between the same two other calls.
-    fn gradient_ready(&self, param: ParamId) -> Result<()>;
+    /// Says that this backward has no more to write to a trainable parameter's gradient, whether or not it
+    /// wrote any. A unit's reduction starts when its last gradient is marked ready. Under HSDP that is a
+    /// collective, so all ranks must reach it in the same order.
+    fn gradient_ready(&self, param: ParamId) -> Result<()> {
+        self.engine().gradient_ready(param)
+    }
 
     /// Ends a backward pass, and starts reducing whatever was entered and not said to be ready. Without
     /// it, a step refuses a trainable unit that has had more forwards than backwards. It belongs to its
     /// backward, so under [`no_sync`](Self::no_sync) it goes inside the closure.
-    fn finish_backward(&self) -> Result<()>;
+    fn finish_backward(&self) -> Result<()> {
+        self.engine().finish_backward()
+    }
 
     /// Completes the gradients' reduction, lends each shard that has one to `update`, and clears them.
     fn update(&self, update: &mut dyn FnMut(Shard<'_>) -> Result<()>) -> Result<()> {
-        self.update_with(ScaleOn::Host, update)
+        self.engine().step(&StepRequest::default(), |shards| shards.each_shard(update))
     }
-}
-
-/// Lends the `f32` weights of the unit that has `param`, past the strategy's schedule.
-pub(super) fn with_whole_unit<T>(
-    model: &(impl DataParallel + ?Sized),
-    param: &Param,
-    read: impl FnOnce(View<'_>) -> Result<T>,
-) -> Result<T> {
-    let (part, mine) = (model.held(param.unit_index()), model.master(param.unit_index())?);
-    let Some(group) = &part.group else { return read(mine.view()) };
-    let mut whole = Buffer::zeros(group.device(), DType::F32, part.whole_len())?;
-    group.run(Call::new(Kind::AllGather, mine.view(), whole.view_mut()).of_unit(param.name()))?;
-    read(whole.view())
 }
 
 fn lend<T>(

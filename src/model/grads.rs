@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ndarray::{ArrayViewMut, Dimension};
 use parking_lot::{ArcMutexGuard, RawMutex};
 
-use super::{DataParallel, ParamId, UnitId};
+use super::{DataParallel, GradientMemory, Param, ParamId, UnitId};
 use crate::device::{Buffer, ViewMut, kernels};
 use crate::error::{Result, ensure};
 
@@ -26,15 +28,17 @@ pub struct Gradient {
     buffer: ArcMutexGuard<RawMutex, Buffer>,
     range: Range<usize>,
     write: Write,
+    /// The model's flag for a gradient that is left half written.
+    spoiled: Arc<AtomicBool>,
 }
 
 impl Gradient {
-    pub(crate) fn new(
-        buffer: ArcMutexGuard<RawMutex, Buffer>,
-        range: Range<usize>,
+    pub(super) fn new(
+        (buffer, range): GradientMemory,
         write: Write,
+        spoiled: Arc<AtomicBool>,
     ) -> Self {
-        Self { buffer, range, write }
+        Self { buffer, range, write, spoiled }
     }
 
     /// The elements, and how to write them. A writer that can fill saves a pass of zeroing.
@@ -55,6 +59,9 @@ impl Gradient {
 
 impl Drop for Gradient {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.spoiled.store(true, Ordering::Relaxed);
+        }
         // Taken but never looked at: leftovers must not pass for a gradient.
         let _ = self.add_to();
     }
@@ -85,6 +92,11 @@ impl<'a> Grads<'a> {
     /// Whether a parameter has a gradient, which a frozen one does not.
     pub fn wants(&self, param: ParamId) -> Result<bool> {
         Ok(self.model.units().param(param)?.is_trainable())
+    }
+
+    /// A parameter's description, which has the shape of its gradient.
+    pub fn param(&self, param: ParamId) -> Result<&Param> {
+        self.model.units().param(param)
     }
 
     /// See [`Gradient::overwrite`].

@@ -1,13 +1,18 @@
 //! Initial values that any rank can work out for any part of a parameter.
 
+use std::ops::Range;
+
 use crate::device::kernels::{self, Distribution};
-use crate::device::{Buffer, DType, ViewMut};
+use crate::device::{DType, Scratch, ViewMut};
 use crate::error::Result;
 use crate::hash::stable_hash;
 
+/// The most elements that are drawn at once, which bounds the memory for their `f32` form.
+const CHUNK: usize = 1 << 18;
+
 /// How a parameter starts.
 ///
-/// A value depends on the seed, the parameter's name and the element's index alone. So a model
+/// A value depends on the seed, the parameter's name and the element's index in the whole tensor alone. So a model
 /// starts the same on every mesh, and no rank ever builds more than its own shard.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -51,23 +56,42 @@ impl Init {
         centre.is_finite() && spread.is_finite()
     }
 
-    /// Fills `part` with the elements that the parameter `name` has from index `first` on.
-    pub(crate) fn fill(
+    /// Fills `values` with the elements that the tensor `name` has in each of the `runs`, one after the other.
+    pub(super) fn fill(
         self,
-        mut part: ViewMut<'_>,
+        mut values: ViewMut<'_>,
         seed: u64,
         name: &str,
-        first: usize,
+        runs: impl IntoIterator<Item = Range<usize>>,
     ) -> Result<()> {
-        let (centre, distribution) = self.parts();
         let key = stable_hash(&[&seed.to_le_bytes(), name.as_bytes()].concat());
-        kernels::draw(part.view_mut(), distribution, key, first)?;
+        let (device, mut filled) = (values.view().device(), 0);
+        for run in runs {
+            for first in run.clone().step_by(CHUNK) {
+                let len = CHUNK.min(run.end - first);
+                let chunk = values.view_mut().slice(filled..filled + len)?;
+                filled += len;
+                if chunk.dtype() == DType::F32 {
+                    self.draw(chunk, key, first)?;
+                } else {
+                    let mut wide = Scratch::new(&device, DType::F32, len)?;
+                    self.draw(wide.view_mut(), key, first)?;
+                    kernels::cast(chunk, wide.view(), 1.0)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn draw(self, mut values: ViewMut<'_>, key: u64, first: usize) -> Result<()> {
+        let (centre, distribution) = self.parts();
+        kernels::draw(values.view_mut(), distribution, key, first)?;
         if centre == 0.0 {
             return Ok(());
         }
-        let mut centres = Buffer::zeros(&part.view().device(), DType::F32, part.len())?;
+        let mut centres = Scratch::new(&values.view().device(), DType::F32, values.len())?;
         kernels::draw(centres.view_mut(), Distribution::Constant(centre), key, first)?;
-        kernels::add(part, centres.view())
+        kernels::add(values, centres.view())
     }
 
     /// A value, and what is added to it.

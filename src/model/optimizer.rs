@@ -6,12 +6,17 @@ use super::{DataParallel, OptimizerState, ParamId, UnitId};
 use crate::device::{View, ViewMut};
 use crate::error::Result;
 
-/// This rank's slice of one unit, with its reduced gradient.
+/// This rank's slice of one unit's trainable parameters, with its reduced gradient.
+///
+/// An optimizer that has only [some parameters](OptimizerState::for_params) gets a shard for each stretch of them
+/// that lies side by side, so it may get several of one unit.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Shard<'a> {
     /// The unit that it is a slice of.
     pub unit: UnitId,
+    /// Its index among the optimizer's shards of that unit.
+    pub(crate) stretch: usize,
     /// The weights, to be updated in place.
     pub weights: ViewMut<'a>,
     /// The sum of all ranks' gradients, as long as the weights.
@@ -35,6 +40,9 @@ pub struct Piece {
     pub param: ParamId,
     /// Where in the shard it lies. Empty if other ranks have all of it, so that all count its steps.
     pub range: Range<usize>,
+    /// The row-major index in the parameter of its first element. If the parameter is split, that is an index
+    /// in this rank's [part](super::Param::part), whose `runs` lead on to the whole tensor.
+    pub offset: usize,
 }
 
 /// A rule that updates weights from their gradients.
@@ -71,13 +79,19 @@ pub trait Optimizer {
     /// Updates one shard.
     fn update(&mut self, shard: Shard<'_>) -> Result<()>;
 
-    /// What a checkpoint saves and restores. With none, saving this optimizer is an error.
+    /// What a checkpoint saves and restores, and what ranks compare at each step. With none, this optimizer has
+    /// all parameters, and saving it is an error.
     fn state(&mut self) -> Option<&mut OptimizerState> {
         None
     }
 
-    /// Completes the gradients' reduction, updates the weights, and clears the gradients.
+    /// Completes the gradients' reduction, and updates this optimizer's parameters. The gradients are cleared
+    /// once all trainable parameters have been stepped, so several optimizers step one after the other.
+    ///
+    /// It is refused, and changes nothing, if a clip has found a norm that is not finite.
     fn step(&mut self, model: &dyn DataParallel) -> Result<()> {
-        model.update(&mut |shard| self.update(shard))
+        let request =
+            self.state().map(|state| state.request(model)).transpose()?.unwrap_or_default();
+        model.engine().step(&request, |update| update.each_shard(&mut |shard| self.update(shard)))
     }
 }

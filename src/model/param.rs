@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Init, ParamId, UnitId, aligned};
+use super::{Init, ParamId, UnitId};
 use crate::device::{DType, View};
 use crate::error::{Error, Result, ensure, error};
+use crate::mesh::{Placement, TensorPart};
 
 /// The description of one parameter.
 #[derive(Clone, Debug)]
@@ -12,14 +13,18 @@ pub struct Param {
     pub(super) id: ParamId,
     pub(super) unit: UnitId,
     pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-    pub(crate) init: Init,
+    pub(super) placement: Placement,
+    pub(super) part: TensorPart,
+    pub(super) init: Init,
     pub(super) trainable: bool,
-    /// Whether the other ranks of the tensor-parallel group have other parts of it.
+    pub(super) dtype: DType,
+    /// Whether the other ranks of the tensor-parallel group have other parts of it. After
+    /// [`Units::split`](super::Units::split) that is all that is known, and the placement says `Whole`.
     pub(crate) is_split: bool,
     /// If a step without a gradient for it is an error, the likely cause of that.
     pub(super) if_unused: Option<&'static str>,
-    /// Where it lies in its unit's flat buffer.
+    /// The flat parameter that holds it, and its elements there. A strategy sets both.
+    pub(crate) flat: usize,
     pub(crate) range: Range<usize>,
 }
 
@@ -39,19 +44,34 @@ impl Param {
         &self.name
     }
 
-    /// Its shape. Elements lie row-major.
+    /// The shape in which it is lent, row-major. For a split parameter that is the shape of this rank's part.
     pub fn shape(&self) -> &[usize] {
-        &self.shape
+        self.part.shape()
     }
 
-    /// Its number of elements.
+    /// The shape with which it was declared.
+    pub fn global_shape(&self) -> &[usize] {
+        self.part.global_shape()
+    }
+
+    /// How the tensor-parallel ranks hold it.
+    pub fn placement(&self) -> Placement {
+        self.placement
+    }
+
+    /// The part of the whole tensor that this rank computes with.
+    pub fn part(&self) -> &TensorPart {
+        &self.part
+    }
+
+    /// The number of elements in its [shape](Self::shape).
     pub fn len(&self) -> usize {
-        self.range.len()
+        self.part.len()
     }
 
     /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
-        self.range.is_empty()
+        self.part.is_empty()
     }
 
     /// Whether it has a gradient.
@@ -59,28 +79,39 @@ impl Param {
         self.trainable
     }
 
-    /// Its place among the model's parameters.
+    /// The type in which it is stored: `F32`, unless it was [frozen as](super::Units::freeze_as) another.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Its index among the model's parameters.
     pub(crate) fn index(&self) -> usize {
         self.id.index()
     }
 
-    /// Its unit's place among the model's units.
+    /// Its unit's index among the model's units.
     pub(crate) fn unit_index(&self) -> usize {
         self.unit.index()
     }
 
-    /// The elements of padding between it and the next parameter of its unit.
-    pub(crate) fn padding(&self) -> usize {
-        aligned(self.range.end) - self.range.end
+    /// Whether several ranks hold its parts, and it is known where those lie in the whole tensor.
+    pub(crate) fn is_placed(&self) -> bool {
+        self.is_split && self.placement != Placement::Whole
     }
 
-    /// The part of it that lies in a `slice` of its unit, counted from the start of the slice.
+    /// Its elements that lie in a `slice` of its flat parameter, counted from the start of the slice.
     pub(crate) fn within(&self, slice: &Range<usize>) -> Range<usize> {
         within(&self.range, slice)
     }
 
-    pub(crate) fn check_values(&self, values: View<'_>) -> Result<()> {
-        let (Self { name, shape, .. }, len) = (self, self.len());
+    /// The same elements, counted from its own start.
+    pub(crate) fn covered_by(&self, slice: &Range<usize>) -> Range<usize> {
+        within(slice, &self.range)
+    }
+
+    /// Fails unless `values` can be the whole tensor.
+    pub(super) fn check_values(&self, values: View<'_>) -> Result<()> {
+        let (name, shape, len) = (&self.name, self.global_shape(), self.part.global_len());
         ensure!(
             values.dtype() == DType::F32 && values.len() == len,
             "parameter {name:?} of shape {shape:?} needs {len} x f32, but got {values}"
@@ -90,12 +121,8 @@ impl Param {
 
     /// The error for an `ndarray` view with another number of axes.
     pub(super) fn wrong_axes(&self) -> Error {
-        error!(
-            Invalid,
-            "parameter {:?} has shape {:?}, not the number of axes asked for",
-            self.name,
-            self.shape
-        )
+        let (name, shape) = (&self.name, self.shape());
+        error!(Invalid, "parameter {name:?} has shape {shape:?}, not the number of axes asked for")
     }
 }
 

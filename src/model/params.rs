@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ndarray::{ArrayView, Dimension};
 use smallvec::SmallVec;
 
-use super::{ParamId, Units};
+use super::{Param, ParamId, Units};
 use crate::device::{Buffer, DType, View};
 use crate::error::{Result, ensure, error};
 
@@ -15,24 +15,34 @@ use crate::error::{Result, ensure, error};
 #[derive(Clone)]
 pub struct Params {
     units: Arc<Units>,
-    /// Each lent unit's index and flat buffer.
-    lent: SmallVec<[(usize, Arc<Buffer>); 2]>,
+    /// Indices of the units.
+    entered: SmallVec<[usize; 2]>,
+    lent: LentFlats,
 }
 
+/// The index and the memory of each flat parameter.
+type LentFlats = SmallVec<[(usize, Arc<Buffer>); 4]>;
+
 impl Params {
-    pub(crate) fn new(units: &Arc<Units>, lent: SmallVec<[(usize, Arc<Buffer>); 2]>) -> Self {
-        Self { units: Arc::clone(units), lent }
+    pub(super) fn new(units: &Arc<Units>, entered: SmallVec<[usize; 2]>, lent: LentFlats) -> Self {
+        Self { units: Arc::clone(units), entered, lent }
     }
 
     pub(super) fn unit_names(&self) -> impl Iterator<Item = &str> {
-        self.lent.iter().map(|(unit, _)| &*self.units.units()[*unit].name)
+        self.entered.iter().map(|&unit| &*self.units.units()[unit].name)
     }
 
-    /// A parameter's elements, row-major, on the mesh's device, in the config's `param_dtype`.
+    /// A parameter's description, which has the shape in which it is lent.
+    pub fn param(&self, param: ParamId) -> Result<&Param> {
+        self.units.param(param)
+    }
+
+    /// A parameter's elements, row-major, on the mesh's device, in the config's `param_dtype`. A parameter
+    /// that is [frozen as](Units::freeze_as) `BF16` is always of that type.
     pub fn get(&self, param: ParamId) -> Result<View<'_>> {
         let param = self.units.param(param)?;
         let (_, buffer) =
-            self.lent.iter().find(|(unit, _)| *unit == param.unit_index()).ok_or_else(|| {
+            self.lent.iter().find(|(flat, _)| *flat == param.flat).ok_or_else(|| {
                 let (name, unit) = (param.name(), &self.units.units()[param.unit_index()].name);
                 error!(
                     Invalid,
@@ -48,7 +58,7 @@ impl Params {
         let (name, dtype) = (param.name(), values.dtype());
         ensure!(
             dtype == DType::F32,
-            "{name:?} is lent in the config's param_dtype, {dtype}; read it with `get`"
+            "{name:?} is lent as {dtype}, by the config's param_dtype or because it is frozen so; read it with `get`"
         );
         let values = values.as_slice()?;
         let array =

@@ -60,7 +60,7 @@ impl fmt::Display for Settings {
 macro_rules! shared_setters {
     () => {
         /// The type in which weights are gathered and lent: `F32`, the default, or `BF16`. The
-        /// optimizer, [`read`](crate::DataParallel::read) and checkpoints have them in `f32` in any case.
+        /// optimizer and checkpoints have trainable weights in `f32` in any case.
         #[must_use]
         pub fn param_dtype(mut self, dtype: $crate::DType) -> Self {
             self.shared.param_dtype = dtype;
@@ -90,7 +90,7 @@ macro_rules! shared_setters {
             self
         }
 
-        /// The seed of the initial weights, by default 0. The seed of the mesh's first rank wins.
+        /// The seed of the initial weights and of dropout, by default 0. The seed of the mesh's first rank wins.
         #[must_use]
         pub fn seed(mut self, seed: u64) -> Self {
             self.shared.seed = seed;

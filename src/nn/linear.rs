@@ -3,15 +3,15 @@
 use super::weight::Weight;
 use super::{Factor, Matrix, kernels};
 use crate::error::Result;
-use crate::model::{Grads, Init, ParamId, Params, UnitId, Units, Write};
+use crate::model::{Grads, Init, Param, ParamId, Params, UnitId, Units, Write};
 
 /// A fully connected layer, laid out and initialised as `torch.nn.Linear`.
+///
+/// If its parameters are [placed](Units::place) on several ranks, it computes with this rank's part of them.
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {
     weight: ParamId,
     bias: Option<ParamId>,
-    /// The weight's shape, as `[outputs, inputs]`.
-    shape: [usize; 2],
 }
 
 impl Linear {
@@ -32,12 +32,11 @@ impl Linear {
         inputs: usize,
         outputs: usize,
     ) -> Self {
-        let shape = [outputs, inputs];
-        Self::tied(units.add_param(unit, format!("{name}.weight"), shape, init(inputs)), shape)
+        Self::tied(units.add_param(unit, format!("{name}.weight"), [outputs, inputs], init(inputs)))
     }
 
-    pub(super) fn tied(weight: ParamId, shape: [usize; 2]) -> Self {
-        Self { weight, bias: None, shape }
+    pub(super) fn tied(weight: ParamId) -> Self {
+        Self { weight, bias: None }
     }
 
     /// The weight's id.
@@ -52,8 +51,8 @@ impl Linear {
 
     /// Maps `[rows, inputs]` to `[rows, outputs]`.
     pub fn forward(&self, params: &Params, x: &Matrix) -> Result<Matrix> {
-        let rows = self.rows(x)?;
-        let mut y = Matrix::blank(x.device(), [rows, self.shape[0]])?;
+        let shape = shape_of(params.param(self.weight)?);
+        let mut y = Matrix::blank(x.device(), output_shape(x, shape)?)?;
         let write = match self.bias {
             Some(bias) => {
                 kernels::fill_rows(&mut y, Weight::of(params, bias)?.view()).map(|()| Write::Add)?
@@ -61,7 +60,7 @@ impl Linear {
             None => Write::Fill,
         };
         let weight = Weight::of(params, self.weight)?;
-        let weight = Factor::new(weight.view(), self.shape)?;
+        let weight = Factor::new(weight.view(), shape)?;
         kernels::multiply((y.view_mut(), write), x.into(), weight.transposed())?;
         Ok(y)
     }
@@ -77,14 +76,15 @@ impl Linear {
         self.backward_params(grads, x, dy)?;
         let mut dx = Matrix::blank(x.device(), x.shape())?;
         let weight = Weight::of(params, self.weight)?;
-        let weight = Factor::new(weight.view(), self.shape)?;
+        let weight = Factor::new(weight.view(), shape_of(params.param(self.weight)?))?;
         kernels::multiply((dx.view_mut(), Write::Fill), dy.into(), weight)?;
         Ok(dx)
     }
 
     /// Writes the parameters' gradients alone, which is all that a model's first layer needs.
     pub fn backward_params(&self, grads: &mut Grads<'_>, x: &Matrix, dy: &Matrix) -> Result<()> {
-        dy.expect([self.rows(x)?, self.shape[0]], "the gradient of a linear layer's output")?;
+        let shape = output_shape(x, shape_of(grads.param(self.weight)?))?;
+        dy.expect(shape, "the gradient of a linear layer's output")?;
         if grads.wants(self.weight)? {
             let dy = Factor::from(dy).transposed();
             kernels::multiply(grads.overwrite(self.weight)?, dy, x.into())?;
@@ -94,11 +94,16 @@ impl Linear {
             _ => Ok(()),
         }
     }
+}
 
-    fn rows(&self, x: &Matrix) -> Result<usize> {
-        let [rows, _] = x.shape();
-        x.expect([rows, self.shape[1]], "the input of a linear layer").map(|()| rows)
-    }
+/// Outputs, then inputs.
+fn shape_of(weight: &Param) -> [usize; 2] {
+    [weight.shape()[0], weight.shape()[1]]
+}
+
+fn output_shape(x: &Matrix, [outputs, inputs]: [usize; 2]) -> Result<[usize; 2]> {
+    let [rows, _] = x.shape();
+    x.expect([rows, inputs], "the input of a linear layer").map(|()| [rows, outputs])
 }
 
 fn init(inputs: usize) -> Init {

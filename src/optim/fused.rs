@@ -2,10 +2,14 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::device::{Buffer, View, ViewMut};
 use crate::error::{Result, ensure};
-use crate::model::{DataParallel, Optimizer, OptimizerState, ParamId, Piece, ScaleOn, Shard};
+use crate::hash::{random, stable_hash};
+use crate::model::{
+    DataParallel, Optimizer, OptimizerState, ParamId, Piece, ScaleOn, Shard, StepRequest, aligned,
+};
 
 /// An optimizer whose rule treats each element alone. Use it as [`AdamW`](super::AdamW) or
 /// [`Sgd`](super::Sgd).
@@ -30,6 +34,8 @@ use crate::model::{DataParallel, Optimizer, OptimizerState, ParamId, Piece, Scal
 pub struct Fused<C> {
     /// For each parameter.
     configs: Vec<C>,
+    /// The XOR of a hash of each config, which ranks compare.
+    settings: u64,
     state: OptimizerState,
 }
 
@@ -37,7 +43,7 @@ pub struct Fused<C> {
 pub trait Config: Rule {}
 
 #[doc(hidden)]
-pub trait Rule: Copy + PartialEq {
+pub trait Rule: Copy + PartialEq + fmt::Debug {
     /// Checkpoints have these names, which are PyTorch's, so they never change.
     const NAME: &str;
     const SLOTS: &[&str];
@@ -81,9 +87,29 @@ impl<'a> Run<'a> {
 impl<C: Config> Fused<C> {
     /// An optimizer for `model`, with the same config for all parameters.
     pub fn new(model: &dyn DataParallel, lr: f64, config: C) -> Result<Self> {
-        let state = OptimizerState::new(model, C::NAME, C::SLOTS, lr)?;
+        Self::with_state(OptimizerState::new(model, C::NAME, C::SLOTS, lr)?, config)
+    }
+
+    /// An optimizer that updates only `params`, and keeps state for those alone. Frozen ones are left out.
+    pub fn for_params(
+        model: &dyn DataParallel,
+        params: impl IntoIterator<Item = ParamId>,
+        lr: f64,
+        config: C,
+    ) -> Result<Self> {
+        Self::with_state(OptimizerState::for_params(model, params, C::NAME, C::SLOTS, lr)?, config)
+    }
+
+    fn with_state(state: OptimizerState, config: C) -> Result<Self> {
         config.check()?;
-        Ok(Self { configs: vec![config; model.units().params().len()], state })
+        let (count, hash) = (state.units.params().len(), hash_of(config));
+        let settings = (0..count as u64).fold(0, |all, index| all ^ random(hash, index));
+        Ok(Self { configs: vec![config; count], settings, state })
+    }
+
+    /// The model's trainable parameters that are left to other optimizers.
+    pub fn other_params(&self) -> Vec<ParamId> {
+        self.state.other_params()
     }
 
     /// The learning rate, before each parameter's own scale.
@@ -91,7 +117,7 @@ impl<C: Config> Fused<C> {
         self.state.lr()
     }
 
-    /// Sets the learning rate of the following steps.
+    /// Sets the learning rate of the following steps. Ranks compare it when they step, as they do the configs.
     pub fn set_lr(&mut self, lr: f64) -> Result<()> {
         self.state.set_lr(lr)
     }
@@ -99,7 +125,10 @@ impl<C: Config> Fused<C> {
     /// Gives one parameter a config of its own.
     pub fn set_config(&mut self, param: ParamId, config: C) -> Result<()> {
         config.check()?;
-        self.configs[self.state.units.param(param)?.index()] = config;
+        let index = self.state.units.param(param)?.index();
+        for config in [std::mem::replace(&mut self.configs[index], config), config] {
+            self.settings ^= random(hash_of(config), index as u64);
+        }
         Ok(())
     }
 }
@@ -113,14 +142,16 @@ impl<C: Config> Optimizer for Fused<C> {
         }
 
         // Neighbours that are alike share a call, so that a unit usually takes one.
-        let OptimizerState { units, steps, slots, .. } = &mut self.state;
+        let units = Arc::clone(&self.state.units);
+        let (steps, slots) = self.state.steps_and_slots(unit, shard.stretch);
         let progress =
             |piece: &Piece| (self.configs[piece.param.index()], steps[piece.param.index()]);
         // A gap of any other size holds weights that are not to be updated.
         let adjacent = |a: &Piece, b: &Piece| {
-            let padding = units.params()[a.param.index()].padding();
+            let len = units.params()[a.param.index()].len();
             let gap = b.range.start.checked_sub(a.range.end);
-            gap == Some(0) || gap == Some(padding) && self.configs[a.param.index()].keeps_zeros()
+            gap == Some(0)
+                || gap == Some(aligned(len) - len) && self.configs[a.param.index()].keeps_zeros()
         };
         for pieces in shard.pieces.chunk_by(|a, b| adjacent(a, b) && progress(a) == progress(b)) {
             let range = pieces[0].range.start..pieces[pieces.len() - 1].range.end;
@@ -132,7 +163,7 @@ impl<C: Config> Optimizer for Fused<C> {
                 stored_scale: shard.stored_scale,
                 lr,
                 step,
-                state: &mut slots[unit],
+                state: slots,
                 range,
             })?;
         }
@@ -144,7 +175,15 @@ impl<C: Config> Optimizer for Fused<C> {
     }
 
     fn step(&mut self, model: &dyn DataParallel) -> Result<()> {
-        model.update_with(ScaleOn::Either, &mut |shard| self.update(shard))
+        let request = self.state.request(model)?;
+        let settings = request.settings ^ self.settings;
+        model.engine().step(
+            &StepRequest { settings, scale: ScaleOn::Either, ..request },
+            |update| {
+                self.state.begin_step(update.was_skipped.clone());
+                update.each_shard(&mut |shard| self.update(shard))
+            },
+        )
     }
 }
 
@@ -152,6 +191,10 @@ impl<C> fmt::Debug for Fused<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Fused").field("state", &self.state).finish_non_exhaustive()
     }
+}
+
+fn hash_of(config: impl Rule) -> u64 {
+    stable_hash(format!("{config:?}").as_bytes())
 }
 
 pub(super) fn non_negative(what: &str, value: f64) -> Result<()> {
@@ -169,7 +212,7 @@ mod tests {
 
     thread_local!(static CALLS: RefCell<Vec<Range<usize>>> = RefCell::default());
 
-    #[derive(Clone, Copy, PartialEq)]
+    #[derive(Clone, Copy, Debug, PartialEq)]
     struct Recorded;
 
     impl Config for Recorded {}

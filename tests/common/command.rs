@@ -82,3 +82,12 @@ pub fn steps(ended: &Ended) -> Vec<[f64; 3]> {
     };
     ended.stdout.lines().filter_map(step).collect()
 }
+
+/// A checkpoint's manifest without the run's identity, in which any two runs differ.
+pub fn manifest_of_any_run(checkpoint: &std::path::Path) -> serde_json::Value {
+    let bytes = std::fs::read(checkpoint.join("manifest.json")).unwrap();
+    let mut manifest =
+        serde_json::from_slice::<serde_json::Value>(&bytes).unwrap()["checkpoint"].take();
+    assert!(manifest["run"]["id"].take().is_string());
+    manifest
+}

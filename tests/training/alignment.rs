@@ -199,10 +199,9 @@ fn an_optimizer_changes_only_its_pieces(strategy: impl Strategy) {
 }
 
 #[test]
-fn a_checkpoint_moves_between_layouts_with_different_padding() {
+fn a_checkpoint_with_padding_moves_between_strategies() {
     on_mesh(&[1], |mesh| {
         let (series, (units, both)) = (tempfile::tempdir()?, odd_model());
-        // Only DDP moves the frozen parameters to the end.
         let (from, to) = (
             HsdpConfig::default().build(mesh, units.clone())?,
             Ddp::new(mesh, units, DdpConfig::default())?,

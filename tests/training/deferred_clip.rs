@@ -109,9 +109,13 @@ fn bad_gradients_and_calls_show(strategy: impl Strategy) {
             norms.push(model.clip_grad_norm_deferred(1.0)?);
         }
         assert_error(backward(&model, a, &[0.0; 2]), Invalid, "have been clipped");
-        descend(&model)?;
-        // As in PyTorch, a NaN reaches every weight.
-        assert!(read(&model, a)?.iter().all(|weight| weight.is_nan()));
+        // A GPU skips the update, and the error comes with the next clip.
+        let refusal = descend(&model).and_then(|()| {
+            backward(&model, a, &[3.0, 4.0])?;
+            model.clip_grad_norm_deferred(1.0)
+        });
+        assert_error(refusal, Invalid, r#"the gradient of "a" is not finite"#);
+        assert_eq!(read(&model, a)?, [1.0; 2]);
         drop(model);
         assert_eq!(format!("{:?}", values(&norms)?), "[5.0, inf, NaN]");
         Ok(())

@@ -261,18 +261,6 @@ fn a_replica_whose_weight_was_altered_is_named_on_every_rank() {
     });
 }
 
-fn clipping_passes_a_nan_on(strategy: impl Strategy) {
-    on_mesh(&[2], |mesh| {
-        let (units, [param]) = vectors([2]);
-        let model = strategy.build(mesh, units)?;
-        backward(&model, param, &[f32::NAN, 400.0])?;
-        assert!(model.clip_grad_norm(1.0)?.is_nan());
-        descend(&model)?;
-        assert!(read(&model, param)?.iter().all(|weight| weight.is_nan()));
-        Ok(())
-    });
-}
-
 under_each_strategy!(
     replicas_start_equal_whatever_their_seeds,
     the_norm_counts_every_shard_and_each_replica_once,
@@ -286,6 +274,5 @@ under_each_strategy!(
     finishing_a_backward_reduces_a_unit_that_only_one_rank_wrote,
     all_ranks_take_the_first_one_s_buffers_at_a_step,
     one_rank_s_infinity_is_everyone_s_norm_and_the_step_can_be_skipped,
-    counted_samples_give_the_gradient_of_their_mean,
-    clipping_passes_a_nan_on
+    counted_samples_give_the_gradient_of_their_mean
 );

@@ -3,7 +3,7 @@
 use devicemesh::ErrorKind::{Invalid, Mismatch};
 use devicemesh::checkpoint::{Checkpoints, Export, State};
 use devicemesh::model::{Init, Shard, Units};
-use devicemesh::{Buffer, DType, DataParallel, Ddp, DdpConfig, Hsdp, HsdpConfig, Optimizer};
+use devicemesh::{Buffer, DType, DataParallel, Hsdp, HsdpConfig, Optimizer};
 
 use crate::common::assert_error;
 use crate::training::support::{backward, hsdp, on_mesh, vectors};
@@ -31,8 +31,11 @@ fn parts_start_apart_and_what_cannot_take_them_says_so() {
         let export = Export::new(folder.path().join("out"), DType::F32);
         assert_error(export.check(&model), Invalid, words);
         assert_error(export.save(&model), Invalid, words);
-        assert_error(Ddp::new(&data, units.clone(), DdpConfig::default()), Invalid, words);
-        assert_error(hsdp(mesh, units.clone()), Invalid, "HSDP needs the other dimensions alone");
+        assert_error(
+            hsdp(mesh, units.clone()),
+            Invalid,
+            "the strategy needs the other dimensions alone",
+        );
         units.split(whole, mesh.group(0)?);
         assert_error(hsdp(&data, units), Invalid, "but others are over");
         Ok(())

@@ -1,9 +1,9 @@
-//! What makes a description unfit for a strategy or a checkpoint.
+//! What makes a description unfit for a strategy.
 
 use std::collections::HashSet;
 
 use super::{NamedBuffer, Unit, Units};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::model::Param;
 
 impl Units {
@@ -31,16 +31,5 @@ impl Units {
             ensure!(init.is_finite(), "buffer {name:?} would start as {init:?}");
         }
         Ok(())
-    }
-
-    /// Fails if a parameter is split. `what` completes "... cannot take".
-    pub(crate) fn expect_unsplit(&self, what: &str) -> Result<()> {
-        let split = self.params.iter().find(|param| param.is_split).zip(self.tensor_group.as_ref());
-        split.map_or(Ok(()), |(Param { name, .. }, group)| {
-            Err(error!(
-                Invalid,
-                "{what} cannot take {name:?}, which tensor parallelism splits over {group:?}"
-            ))
-        })
     }
 }

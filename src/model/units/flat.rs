@@ -1,16 +1,17 @@
-//! A unit as one flat buffer: where its parameters lie, and what it starts as.
+//! How a unit's parameters lie in memory.
+//!
+//! A unit is up to three *flat parameters*, each of them one buffer: the trainable parameters, the frozen
+//! ones in `f32`, and the frozen ones in `bf16`. Only the first has a gradient and optimizer state.
 //!
 //! Each parameter starts at a multiple of [`ALIGNMENT`] elements, so *padding* may follow it. The
-//! padding of a gradient is zero when it is reduced. That of the weights starts as zeros, and
+//! padding of a gradient is zero when it is reduced. The padding of the weights starts as zeros, and
 //! no result depends on it.
-
-use std::ops::Range;
 
 use super::Units;
 use crate::comm::Group;
-use crate::device::{Buffer, DType, Device};
-use crate::error::{Result, error};
-use crate::model::UnitId;
+use crate::device::DType;
+use crate::error::Result;
+use crate::model::Param;
 
 /// The most elements in one unit: far above any device's memory, and far below an overflow.
 const MAX_UNIT_LEN: usize = 1 << 40;
@@ -19,77 +20,73 @@ const MAX_UNIT_LEN: usize = 1 << 40;
 /// from addresses that are a multiple of that.
 const ALIGNMENT: usize = 8;
 
-/// The first place from `end` on at which a parameter, a unit or a shard may start.
+#[derive(Clone, Debug)]
+pub(crate) struct FlatParam {
+    pub unit: usize,
+    pub kind: FlatKind,
+    /// Indices of its parameters, in the order in which they lie.
+    pub params: Vec<usize>,
+    /// The elements of all of them, with the padding between them.
+    pub len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum FlatKind {
+    Trainable,
+    FrozenF32,
+    FrozenBf16,
+}
+
+impl FlatKind {
+    pub const ALL: [Self; 3] = [Self::Trainable, Self::FrozenF32, Self::FrozenBf16];
+
+    fn of(param: &Param) -> Self {
+        match (param.trainable, param.dtype) {
+            (true, _) => Self::Trainable,
+            (false, DType::BF16) => Self::FrozenBf16,
+            (false, _) => Self::FrozenF32,
+        }
+    }
+
+    pub fn dtype(self) -> DType {
+        if self == Self::FrozenBf16 { DType::BF16 } else { DType::F32 }
+    }
+}
+
+/// The first index from `end` on at which a parameter, a unit or a shard may start.
 pub(crate) fn aligned(end: usize) -> usize {
     end.next_multiple_of(ALIGNMENT)
 }
 
 impl Units {
-    /// Makes room for the next parameter at the end of its unit.
-    pub(super) fn place(
-        &mut self,
-        unit: UnitId,
-        name: &str,
-        shape: &[usize],
-    ) -> Result<Range<usize>> {
-        let index = self
-            .unit_index(unit)
-            .map_err(|cause| error!(Invalid, "cannot add {name:?}: {cause}"))?;
-        let unit = &mut self.units[index];
-        let start = aligned(unit.len);
-        let end = end_of(start, shape).ok_or_else(|| {
-            error!(
-                Invalid,
-                "parameter {name:?} of shape {shape:?} takes unit {:?} past 2^40 elements",
-                unit.name
-            )
-        })?;
-        unit.params.push(self.params.len());
-        unit.trainable += 1;
-        unit.len = end;
-        Ok(start..end)
-    }
-
-    /// Lays each unit out anew, with its frozen parameters last.
-    pub(crate) fn put_trainable_first(&mut self) {
-        for unit in &mut self.units {
-            unit.params.sort_by_key(|&index| !self.params[index].trainable);
-            let mut end = 0;
-            for &index in &unit.params {
-                let range = &mut self.params[index].range;
-                *range = aligned(end)..aligned(end) + range.len();
-                end = range.end;
+    /// Sorts the parameters of a description with no mistake into flat parameters.
+    pub(in crate::model) fn lay_out(&mut self) -> Result<()> {
+        let parts = self.tensor_group.as_ref().map_or(1, Group::size);
+        self.flats.clear();
+        for (index, unit) in self.units.iter_mut().enumerate() {
+            let first = self.flats.len();
+            for kind in FlatKind::ALL {
+                let mut flat = FlatParam { unit: index, kind, params: Vec::new(), len: 0 };
+                for &param_index in &unit.params {
+                    let param = &mut self.params[param_index];
+                    if FlatKind::of(param) != kind {
+                        continue;
+                    }
+                    // Every part gets the room of the first, which is the largest. So all tensor-parallel
+                    // ranks have one layout, and cut their shards at the same places.
+                    let room = param.placement.part(param.global_shape(), 0, parts)?.len();
+                    let start = aligned(flat.len);
+                    (param.flat, param.range) = (self.flats.len(), start..start + param.len());
+                    flat.len = start + room;
+                    flat.params.push(param_index);
+                }
+                if !flat.params.is_empty() {
+                    self.flats.push(flat);
+                }
             }
-            unit.len = end;
+            unit.flats = first..self.flats.len();
         }
-    }
-
-    /// Where the last of a unit's trainable parameters ends.
-    pub(crate) fn trainable_end(&self, unit: usize) -> usize {
-        self.trainable_of(unit).last().map_or(0, |param| param.range.end)
-    }
-
-    /// The initial values of a `slice` of a unit, with zeros for padding.
-    pub(crate) fn initial(
-        &self,
-        device: &Device,
-        unit: usize,
-        slice: Range<usize>,
-        seed: u64,
-    ) -> Result<Buffer> {
-        let mut values = Buffer::zeros(device, DType::F32, slice.len())?;
-        for param in self.params_of(unit) {
-            let first = slice.start.saturating_sub(param.range.start);
-            let part = self.tensor_group.as_ref().filter(|_| param.is_split).map(Group::rank);
-            let seed = part.map_or(seed, |part| crate::hash::random(seed, part as u64));
-            param.init.fill(
-                values.view_mut().slice(param.within(&slice))?,
-                seed,
-                &param.name,
-                first,
-            )?;
-        }
-        Ok(values)
+        Ok(())
     }
 }
 

@@ -1,8 +1,8 @@
-//! From ids to places among a model's units and parameters, and from places to what is there.
+//! From ids to indices among a model's units and parameters, and from indices to what is there.
 
 use smallvec::SmallVec;
 
-use super::{NamedBuffer, Unit, Units};
+use super::{FlatKind, FlatParam, NamedBuffer, Unit, Units};
 use crate::error::{Error, Result, ensure, error};
 use crate::model::{BufferId, Param, ParamId, UnitId};
 
@@ -29,6 +29,24 @@ impl Units {
         self.params_of(unit).filter(|param| param.trainable)
     }
 
+    /// Whether a unit has anything to train.
+    pub(crate) fn trains(&self, unit: usize) -> bool {
+        self.units[unit].trainable > 0
+    }
+
+    pub(crate) fn flats(&self) -> &[FlatParam] {
+        &self.flats
+    }
+
+    pub(crate) fn params_in(&self, flat: usize) -> impl Iterator<Item = &Param> {
+        self.flats[flat].params.iter().map(|&index| &self.params[index])
+    }
+
+    /// The flat parameter with a unit's trainable parameters, if it has any.
+    pub(crate) fn trainable_flat(&self, unit: usize) -> Option<usize> {
+        self.units[unit].flats.clone().find(|&flat| self.flats[flat].kind == FlatKind::Trainable)
+    }
+
     /// Without padding.
     pub(crate) fn trainable_len(&self, unit: usize) -> usize {
         self.trainable_of(unit).map(Param::len).sum()
@@ -49,7 +67,7 @@ impl Units {
         buffer.ok_or_else(|| error!(Invalid, "this buffer belongs to another model"))
     }
 
-    /// The places of the units that one call enters.
+    /// The indices of the units that one call enters.
     pub(crate) fn indices(&self, ids: &[UnitId]) -> Result<SmallVec<[usize; 2]>> {
         let mut indices = SmallVec::new();
         for &id in ids {

@@ -3,19 +3,22 @@
 mod check;
 mod flat;
 mod lookup;
+mod split;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub(crate) use self::flat::aligned;
 use self::flat::end_of;
+pub(crate) use self::flat::{FlatKind, FlatParam, aligned};
 use super::{BufferId, Init, Param, ParamId, UnitId};
 use crate::comm::Group;
-use crate::error::{Error, Result, ensure, error};
+use crate::device::DType;
+use crate::error::{Error, Result, error};
+use crate::mesh::{Placement, TensorPart};
 
-/// A model's parameters, all `f32`, grouped into units. It holds no weights.
+/// A model's parameters, grouped into units. It holds no weights.
 ///
-/// A unit is gathered and reduced as one flat buffer, so make each block of the model one. Declare
+/// The parameters of a unit are gathered and reduced together, so make each block of the model one. Declare
 /// units in the order in which forward uses them: that guides prefetching in the first step. To tie
 /// a weight, use its [`ParamId`] twice. Each parameter's weights and gradient start at an address that
 /// is a multiple of 16 bytes.
@@ -38,6 +41,8 @@ pub struct Units {
     model: u64,
     units: Vec<Unit>,
     params: Vec<Param>,
+    /// Empty until a strategy has laid the parameters out.
+    flats: Vec<FlatParam>,
     buffers: Vec<NamedBuffer>,
     /// The ranks over which some parameters are split.
     pub(crate) tensor_group: Option<Group>,
@@ -56,10 +61,12 @@ pub(crate) struct NamedBuffer {
 #[derive(Clone, Debug)]
 pub(crate) struct Unit {
     pub name: String,
-    /// Indices of the parameters, in the order in which they lie.
+    /// Indices of the parameters, in the order in which they were added.
     pub params: Vec<usize>,
-    /// The elements of all of them, with the padding between them.
-    pub len: usize,
+    /// The elements of all of them, whole, to be held against the limit.
+    len: usize,
+    /// Indices of its flat parameters.
+    pub flats: Range<usize>,
     /// How many of them are trainable.
     pub trainable: usize,
 }
@@ -73,6 +80,7 @@ impl Units {
             model,
             units: Vec::new(),
             params: Vec::new(),
+            flats: Vec::new(),
             buffers: Vec::new(),
             tensor_group: None,
             mistake: None,
@@ -81,11 +89,17 @@ impl Units {
 
     /// Adds an empty unit.
     pub fn add_unit(&mut self, name: impl Into<String>) -> UnitId {
-        self.units.push(Unit { name: name.into(), params: Vec::new(), len: 0, trainable: 0 });
+        self.units.push(Unit {
+            name: name.into(),
+            params: Vec::new(),
+            len: 0,
+            flats: 0..0,
+            trainable: 0,
+        });
         UnitId { model: self.model, index: self.units.len() - 1 }
     }
 
-    /// Adds a trainable parameter to a unit. Its name must be unique in the model.
+    /// Adds a trainable `f32` parameter to a unit. Its name must be unique in the model.
     pub fn add_param(
         &mut self,
         unit: UnitId,
@@ -93,64 +107,85 @@ impl Units {
         shape: impl AsRef<[usize]>,
         init: Init,
     ) -> ParamId {
-        let (name, shape) = (name.into(), shape.as_ref().to_vec());
-        let range = self.place(unit, &name, &shape).unwrap_or_else(|mistake| {
-            self.mistake.get_or_insert(mistake);
-            0..0
-        });
+        let (name, shape) = (name.into(), shape.as_ref());
+        if let Err(mistake) = self.make_room(unit, &name, shape) {
+            self.note_mistake(mistake);
+        }
         let id = ParamId { model: self.model, index: self.params.len() };
         self.params.push(Param {
             id,
             unit,
             name,
-            shape,
+            placement: Placement::Whole,
+            part: TensorPart::whole(shape),
             init,
             trainable: true,
+            dtype: DType::F32,
             is_split: false,
             if_unused: None,
-            range,
+            flat: 0,
+            range: 0..0,
         });
         id
     }
 
-    /// Leaves a parameter out of training. A unit that is wholly frozen has no gradient and no
-    /// optimizer state, and is never reduced, so give large frozen weights units of their own.
+    /// Counts the next parameter in its unit.
+    fn make_room(&mut self, unit: UnitId, name: &str, shape: &[usize]) -> Result<()> {
+        let index = self
+            .unit_index(unit)
+            .map_err(|cause| error!(Invalid, "cannot add {name:?}: {cause}"))?;
+        let unit = &mut self.units[index];
+        unit.len = end_of(aligned(unit.len), shape).ok_or_else(|| {
+            error!(
+                Invalid,
+                "parameter {name:?} of shape {shape:?} takes unit {:?} past 2^40 elements",
+                unit.name
+            )
+        })?;
+        unit.params.push(self.params.len());
+        unit.trainable += 1;
+        Ok(())
+    }
+
+    /// Leaves a parameter out of training. It then costs its own bytes and nothing else: it has no gradient
+    /// and no optimizer state, and is never reduced.
     pub fn freeze(&mut self, param: ParamId) {
         match self.param_index(param) {
             Ok(index) => {
                 let param = &mut self.params[index];
-                // A parameter that could not be placed is in no unit, and its model is refused.
+                // A parameter that found no room is in no unit, and its model is refused.
                 if std::mem::take(&mut param.trainable) && self.mistake.is_none() {
                     self.units[param.unit.index].trainable -= 1;
                 }
             }
-            Err(mistake) => _ = self.mistake.get_or_insert(mistake),
+            Err(mistake) => self.note_mistake(mistake),
         }
     }
 
-    /// Says that a parameter is one part of a tensor, whose other parts the other members of `group` have,
-    /// as in tensor parallelism. All other parameters must have the same gradients on all members.
-    ///
-    /// The gradient norm is then that of the whole model, and the parts start with different values. It needs
-    /// [`Hsdp`](crate::Hsdp) on the mesh's other dimensions. Checkpoints refuse such a model. The example
-    /// `hsdp_tp` uses it.
-    pub fn split(&mut self, param: ParamId, group: &Group) {
-        let split = self.param_index(param).and_then(|index| {
-            let (param, first) =
-                (&mut self.params[index], self.tensor_group.get_or_insert(group.clone()));
-            ensure!(
-                first == group,
-                "{:?} is split over {group:?}, but others are over {first:?}",
-                param.name
-            );
-            param.is_split = group.size() > 1;
-            Ok(())
-        });
-        self.mistake = self.mistake.take().or(split.err());
+    /// [Freezes](Self::freeze) a parameter, and stores it as `F32` or `BF16`. One in `BF16` is also gathered,
+    /// lent and saved in that type, whatever the config's `param_dtype` is.
+    pub fn freeze_as(&mut self, param: ParamId, dtype: DType) {
+        self.freeze(param);
+        let Ok(index) = self.param_index(param) else { return };
+        self.params[index].dtype = dtype;
+        if !matches!(dtype, DType::F32 | DType::BF16) {
+            let name = &self.params[index].name;
+            self.note_mistake(error!(
+                Invalid,
+                "{name:?} can be frozen as f32 or bf16, not as {dtype}"
+            ));
+        }
+    }
+
+    /// Has the strategy that is built from this description fail, unless there is an earlier mistake.
+    pub(crate) fn note_mistake(&mut self, mistake: Error) {
+        self.mistake.get_or_insert(mistake);
     }
 
     /// Adds `f32` values that the model changes by itself, such as running statistics. Every rank has
-    /// them whole, and at each step all take the values of the mesh's first rank.
+    /// them whole. At each step all take the values of the first rank that had data in that step and whose
+    /// values are finite. If every such rank has a NaN, the step is refused. On a GPU that choice makes
+    /// each step wait for the device.
     pub fn add_buffer(
         &mut self,
         name: impl Into<String>,
@@ -160,7 +195,7 @@ impl Units {
         let (name, shape) = (name.into(), shape.as_ref().to_vec());
         let start = self.buffers.last().map_or(0, |last| last.range.end);
         let end = end_of(start, &shape).unwrap_or_else(|| {
-            self.mistake.get_or_insert(error!(
+            self.note_mistake(error!(
                 Invalid,
                 "buffer {name:?} of shape {shape:?} takes the buffers past 2^40 elements"
             ));

@@ -44,8 +44,8 @@ fn damage_is_named_and_leaves_all_as_it_was(strategy: impl Strategy) {
         ),
         (
             MANIFEST,
-            Some(|bytes| *bytes = br#"{"format_version": 2}"#.into()),
-            "has format version 2, but this release reads version 1",
+            Some(|bytes| *bytes = br#"{"format_version": 3}"#.into()),
+            "has format version 3, but this release reads versions 1 to 2",
         ),
         (
             INDEX,

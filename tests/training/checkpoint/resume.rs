@@ -100,8 +100,8 @@ fn tensors(folder: &std::path::Path) -> Vec<String> {
             all.extend(
                 [
                     &manifest["sampler"],
-                    &manifest["optimizer"]["steps"],
-                    &manifest["optimizer"]["lr"],
+                    &manifest["optimizers"][0]["steps"],
+                    &manifest["optimizers"][0]["lr"],
                 ]
                 .map(ToString::to_string),
             );

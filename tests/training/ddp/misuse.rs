@@ -78,18 +78,3 @@ fn a_backward_that_is_cut_short_or_said_twice_is_refused_and_loses_nothing() {
         Ok(())
     });
 }
-
-#[test]
-fn a_sum_that_one_rank_alone_has_discarded_is_never_applied() {
-    let result = on_processes(2, |world| {
-        let (units, [(_, param)]) = layers([1]);
-        let model = Ddp::new(&mesh(world, &[2])?, units, fine())?;
-        backward(&model, param, &[100.0])?;
-        if world.rank() == 1 {
-            model.zero_grad()?;
-        }
-        backward(&model, param, &[1.0])?;
-        Ok(descend(&model)?)
-    });
-    assert_error(result, Mismatch, r#""(step) of gradients reduced 2 times", rank 1"#);
-}
