@@ -10,7 +10,7 @@ use crate::world::debug_socket;
 struct Finding {
     subject: String,
     found: Result<String>,
-    /// Whether the machine is unhealthy without it.
+    /// Whether an error in `found` makes the whole report an error.
     needed: bool,
 }
 
@@ -52,7 +52,8 @@ pub fn examine_jobs(pid: Option<u32>) -> (String, Result<()>) {
     jobs.retain(|ranks| pid.is_none_or(|pid| ranks.iter().any(|rank| rank.0 == pid)));
     let report = |ranks: &Vec<(u32, String)>| {
         let pids = Vec::from_iter(ranks.iter().map(|(pid, _)| pid.to_string())).join(" ");
-        // Any rank can ask for all, but the first few may be the ones that are stopped.
+        // Any rank can report on the whole job, but some ranks may be stopped, so each is tried in
+        // turn.
         let answer = ranks.iter().find_map(|(_, name)| debug_socket::call(name).ok());
         let answer = answer.unwrap_or("none of them answers; ask on another host".into());
         format!("the job of the processes {pids}:\n  {answer}\n")
@@ -108,7 +109,7 @@ fn gpu_findings() -> Vec<Finding> {
     }
 
     let nvrtc = Nvrtc::get().and_then(|nvrtc| {
-        // One that is older than the GPU loads well, and fails only now.
+        // An NVRTC that is too old for the GPU loads well, and fails only when it compiles.
         gpus.iter()
             .flatten()
             .take(1)

@@ -22,7 +22,7 @@ pub struct Job {
     pub replicas: usize,
     /// The size of its second.
     pub shards: usize,
-    /// Each is gathered twice in a step, reduce-scattered, and all-reduced.
+    /// The model's units. In a step each is gathered twice, reduce-scattered, and all-reduced.
     pub units: usize,
     /// How many steps, and how many meetings of each kind, are timed.
     pub repeats: usize,
@@ -32,7 +32,7 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Phase {
-    /// Each connects, and shows the job's token.
+    /// Each rank connects, and proves that it has the job's token.
     Connecting,
     /// A meeting with equal notes, as for a new mesh, model or checkpoint.
     Meeting,
@@ -42,12 +42,12 @@ pub enum Phase {
     Step,
     /// Naming the one rank whose step differs.
     Difference,
-    /// Each says goodbye.
+    /// Each rank says goodbye.
     Leaving,
 }
 
 impl Phase {
-    /// What a report calls it.
+    /// The phase's name in the report.
     pub fn name(self) -> &'static str {
         match self {
             Self::Connecting => "connecting",

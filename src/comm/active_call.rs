@@ -12,10 +12,11 @@ use crate::world::RecordId;
 
 /// How long a blocked caller keeps offering its core to others before it pays for a sleep.
 pub(super) const YIELDING: Duration = Duration::from_micros(500);
-/// How often a sleeper asks whether to [keep waiting](ActiveCall::keep_waiting). Progress wakes it sooner.
+/// How often a sleeping call checks whether to [keep waiting](ActiveCall::keep_waiting). Progress
+/// wakes it sooner.
 pub(super) const NAP: Duration = Duration::from_millis(50);
 
-/// Whether the thread that runs a call has its core to itself.
+/// Which thread runs a call. That decides whether the call may spin while it waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Caller {
     /// The user's thread, which has nothing else to do until the call ends.
@@ -30,9 +31,9 @@ pub(super) struct ActiveCall<'a> {
     pub unit: &'a str,
     pub model: Option<ModelTag>,
     pub caller: Caller,
-    /// Of the group's last collective, which is this call unless that is a transfer.
+    /// The number of the group's latest collective, which is this call unless this is a transfer.
     number: u64,
-    /// Its entry in the journal, while it has one.
+    /// The call's entry in the flight recorder, once it has one.
     record: Option<RecordId>,
 }
 
@@ -47,7 +48,8 @@ impl<'a> ActiveCall<'a> {
         Self { members, signature, unit, model, caller, number, record: None }
     }
 
-    /// Has `run` make the call, which the journal shows as open meanwhile. A call that fails stays open.
+    /// Has `run` make the call, which the flight recorder shows as open meanwhile. A call that
+    /// fails stays open.
     pub fn recorded(&mut self, run: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         let (kind, Members { recorder, name, .. }) = (self.signature.kind, self.members);
         let record = recorder.begin(kind.name(), self.collective_number(), self.unit, name);
@@ -68,7 +70,8 @@ impl<'a> ActiveCall<'a> {
         members.iter().map(|&member| self.members.ranks[member]).collect()
     }
 
-    /// Notes which members hold the call up, and fails if the job has, or if they have for too long.
+    /// Records which members hold the call up. Fails if the job has failed, or if the wait has
+    /// passed the group's timeout.
     pub fn keep_waiting(&self, awaited: &[usize], since: Instant) -> Result<()> {
         let Members { client, timeout, .. } = self.members;
         client.check()?;
@@ -89,7 +92,8 @@ impl<'a> ActiveCall<'a> {
         gone.map_or(Ok(()), |gone| Err(faults::left_behind([self.rank(), gone], self)))
     }
 
-    /// The symptom of a failure that another member knows more about.
+    /// The error for a call that another member has given up. It is that member's own cause, if the
+    /// coordinator brings it in time.
     pub fn abandoned(&self, awaited: &[usize]) -> Error {
         let (rank, awaited) = (self.rank(), self.world_ranks(awaited));
         let symptom = match awaited.first() {
@@ -106,7 +110,8 @@ impl<'a> ActiveCall<'a> {
         self.members.client.fail_unless_explained(symptom)
     }
 
-    /// `calls` describes that of each member.
+    /// The error for a collective that differs. `calls` has each member's call in words, and its
+    /// tag.
     pub fn mismatch(&self, calls: impl Iterator<Item = (String, Option<ModelTag>)>) -> Error {
         faults::calls_differ(self.number, &self.members.name, &self.members.ranks, calls)
     }
@@ -129,7 +134,8 @@ impl<'a> ActiveCall<'a> {
         ))
     }
 
-    /// The error for a transfer whose `peer` waits in turn, in a collective or in this `half` of a transfer.
+    /// The error for a transfer whose `peer` is itself waiting for this rank: in this `half` of
+    /// another transfer, or in a collective if `half` is `None`.
     pub fn deadlock(&self, peer: usize, half: Option<Direction>) -> Error {
         faults::deadlock([self.rank(), self.members.ranks[peer]], self, half)
     }

@@ -6,7 +6,7 @@ use super::{ModelTag, ReduceOp};
 use crate::device::{DType, View, ViewMut};
 use crate::error::{Result, ensure};
 
-/// An operation and its settings. Roots and peers are places in the group.
+/// An operation and its settings. Roots and peers are indices into the group, not world ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Kind {
     AllReduce(ReduceOp),
@@ -50,7 +50,7 @@ impl Kind {
         !matches!(self, Self::Transfer { .. })
     }
 
-    /// The members that the operation singles out.
+    /// The root of a collective, or the peers of a transfer.
     fn peers(self) -> [Option<usize>; 2] {
         match self {
             Self::Broadcast { root }
@@ -68,7 +68,7 @@ pub(crate) struct Call<'a> {
     pub kind: Kind,
     pub input: Option<View<'a>>,
     pub output: Option<ViewMut<'a>>,
-    /// The unit that the data belongs to, or nothing. Members must agree on it.
+    /// The name of the unit that the data belongs to, or an empty string. Members must agree on it.
     pub unit: &'a str,
     /// The model that makes the call, if one does. The members of a collective must agree on it.
     pub model: Option<ModelTag>,
@@ -111,7 +111,8 @@ impl<'a> Call<'a> {
         Self { model: Some(tag), ..self }
     }
 
-    /// For a collective that writes all of its output, in a group of several ranks.
+    /// Has the operands travel as `dtype`. Use it only for a collective that writes all of its
+    /// output, in a group of several ranks.
     pub fn sent_as(self, dtype: DType) -> Self {
         Self { wire: (dtype != DType::F32).then_some(dtype), ..self }
     }
@@ -120,7 +121,7 @@ impl<'a> Call<'a> {
         [self.input, self.output.as_ref().map(ViewMut::view)].into_iter().flatten()
     }
 
-    /// The size of the larger operand.
+    /// The bytes of the larger operand, as it travels.
     pub(super) fn bytes(&self) -> usize {
         self.operands()
             .map(|view| view.len() * self.wire.unwrap_or(view.dtype()).size())
@@ -128,7 +129,8 @@ impl<'a> Call<'a> {
             .unwrap_or(0)
     }
 
-    /// Checks the operands of member `me` of `size`, and drops those that only the root uses.
+    /// Checks the operands of member `me` in a group of `size`. Unless that member is the root, it
+    /// also drops the operands that only the root uses.
     pub(super) fn check(&mut self, me: usize, size: usize) -> Result<Signature> {
         let (kind, name) = (self.kind, self.kind.name());
         for peer in kind.peers().into_iter().flatten() {

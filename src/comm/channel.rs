@@ -1,4 +1,4 @@
-//! The way from a checked call to a transport.
+//! Checking, numbering and tracing a group's calls, and handing them to its transport.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub(crate) struct Channel {
     stamps: StampSource,
     tracer: Option<Arc<Tracer>>,
     calls: u64,
-    /// Those of them that all members make.
+    /// How many of those calls were collectives.
     collectives: u64,
     /// Host memory for operands in their type on the wire.
     narrowed: Pool,
@@ -95,7 +95,7 @@ impl Channel {
         Ok(())
     }
 
-    /// When the channel's calls so far have ended.
+    /// The time at which the channel's calls so far have ended, or on a GPU will have.
     pub fn stamp(&self) -> Result<Stamp> {
         self.stamps.now()
     }
@@ -115,7 +115,8 @@ impl Channel {
         self.transport.as_ref().is_some_and(|transport| transport.is_on_gpu())
     }
 
-    /// Has `work` fill the channel's stream, behind the `earlier` operations, unless one has failed.
+    /// Has `work` put calls on the channel's stream, behind the `earlier` operations. `work` is
+    /// skipped if one of those has failed.
     pub(super) fn launch(
         &mut self,
         earlier: &[Arc<Outcome>],

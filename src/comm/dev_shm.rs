@@ -5,7 +5,8 @@ use std::fmt;
 
 use crate::error::{Error, Result, error};
 
-/// What NCCL 2.28 allocates for each rank of each such communicator, on its first call.
+/// What NCCL 2.28 allocates on the first call of a communicator that uses that transport, for each
+/// of its ranks.
 const BYTES_PER_RANK: u64 = 34_210_184;
 
 const REMEDY: &str =
@@ -39,7 +40,7 @@ impl FreeShm {
         ))
     }
 
-    /// What to tell someone whose job ran out of it.
+    /// What to tell a user whose job has filled `/dev/shm`.
     #[cfg(feature = "cuda")]
     pub fn advice(self) -> String {
         format!("/dev/shm has {self}; {REMEDY}")

@@ -1,5 +1,5 @@
-//! The words for calls that do not go together. The CPU's transports find those themselves, and the coordinator
-//! finds them for NCCL.
+//! The errors for calls that do not go together. The CPU's transports find such calls themselves,
+//! and the check of fingerprints finds them for NCCL.
 
 use std::fmt::Display;
 
@@ -12,7 +12,7 @@ pub(super) enum Direction {
     Receive,
 }
 
-/// A call as messages place it. Only collectives are numbered.
+/// A call with its number and its group, for messages. Only collectives are numbered.
 pub(super) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
     match number {
         Some(number) => format!("{call}, #{number} on group {group:?}"),
@@ -20,7 +20,7 @@ pub(super) fn describe(call: &str, number: Option<u64>, group: &str) -> String {
     }
 }
 
-/// `calls` describes that of each of `ranks`.
+/// `calls` has the call of each of `ranks` in words, and its tag.
 pub(super) fn calls_differ(
     number: u64,
     group: &str,
@@ -40,7 +40,8 @@ pub(super) fn amounts_differ(
     error!(Mismatch, "on group {group:?}, rank {from} sent {sent}, but rank {to} expected {wanted}")
 }
 
-/// For a transfer whose `peer` waits in turn: in this half of a transfer, or else in a collective.
+/// The error for a transfer whose `peer` is itself waiting for `rank`: in this `half` of another
+/// transfer, or in a collective if `half` is `None`.
 pub(super) fn deadlock(
     [rank, peer]: [usize; 2],
     call: impl Display,

@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::world::World;
 
-/// The most ranks that a message about the making of a group lists.
+/// A message about making a group lists its ranks only up to this many.
 const MOST_NAMED: usize = 64;
 
 /// An ordered list of ranks and their communicator. Clones share it.
@@ -60,11 +60,12 @@ impl Group {
         device: impl AsRef<str>,
         ranks: impl IntoIterator<Item = usize>,
     ) -> Result<Self> {
-        // One more than the world has is enough to find the fault in a list of any length.
+        // A list with more ranks than the world has must be wrong, so an endless one is cut there.
         let ranks = Vec::from_iter(ranks.into_iter().take(world.size() + 1));
         let device = Device::open(device.as_ref().parse()?, world.local_rank())?;
         let name = format!("{ranks:?}");
-        // Each member sends the purpose to the coordinator, which compares the ranks in any case.
+        // Each member sends the purpose to the coordinator, so a long list is shortened. The
+        // coordinator still compares the whole lists.
         let purpose = match ranks[..] {
             [first, second, .., last] if ranks.len() > MOST_NAMED => {
                 format!("make the {} group [{first}, {second}, ..., {last}]", device.kind())

@@ -12,8 +12,8 @@ use crate::hash::stable_hash;
 /// The bytes of a unit's name that are kept for messages.
 const UNIT_NAME: usize = 96;
 
-/// A header's size is fixed, and the data's follows from the receiver's own call. So nothing that a peer
-/// says is ever taken as a length.
+/// A header's size is fixed, and the size of the data follows from the receiver's own call. So
+/// nothing that a peer sends is ever taken as a length.
 pub(super) type Encoded = [u8; 184];
 pub(super) const BLANK: Encoded = [0; size_of::<Encoded>()];
 
@@ -25,7 +25,7 @@ pub(super) enum Header {
         unit_name: String,
         model: Option<ModelTag>,
     },
-    /// The halves of a transfer that concern the member who gets this.
+    /// Whether the sender of this header is sending to its receiver, receiving from it, or both.
     Transfer {
         sends: Option<Signature>,
         receives: Option<Signature>,

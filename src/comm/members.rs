@@ -21,6 +21,6 @@ pub(super) struct Members {
 #[derive(Clone, Copy)]
 pub(crate) enum Origin {
     Members,
-    /// All ranks of the job, each for its own group of one dimension.
+    /// All ranks of the job, each of which makes its own group of the same mesh dimension.
     World,
 }

@@ -11,8 +11,8 @@ use crate::device::DType;
 /// On the CPU, adjacent pairs are combined in a tree, in the group's order, so every rank gets the
 /// same bits on every run. `bf16` and `f16` are combined in `f32` and rounded once.
 ///
-/// On GPUs the order is NCCL's. It rounds `bf16` and `f16` at every step, except in an average, and its
-/// least and greatest pass over a NaN. Over MPI the order, and what becomes of a NaN, are MPI's.
+/// On GPUs the order is NCCL's. It rounds `bf16` and `f16` at every step, except in an average, and
+/// its minimum and maximum ignore a NaN. Over MPI the order, and what becomes of a NaN, are MPI's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -29,7 +29,7 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
-    /// Whether the result for some of the ranks loses nothing by being kept as `dtype`.
+    /// Whether the result over some of the ranks can be stored as `dtype` with no loss.
     pub(super) fn keeps_partial_results(self, dtype: DType) -> bool {
         match dtype {
             DType::BF16 | DType::F16 => matches!(self, Self::Min | Self::Max),

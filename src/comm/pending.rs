@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 use crate::error::Result;
 
-/// How an operation ended, once it has. On a GPU that is once it has been launched.
+/// How an operation ended, once it has. On a GPU the result is known once the operation has been
+/// launched.
 #[derive(Default)]
 pub(super) struct Outcome {
     pub result: OnceCell<Result<()>>,
@@ -38,8 +39,8 @@ impl<T> Pending<T> {
         Self { operands: Arc::new(Mutex::new(Some(operands))), outcome }
     }
 
-    /// Passes the operands on to a further operation, which will end with `outcome`. It must come
-    /// after the one whose outcome is returned.
+    /// Passes the operands on to a further operation, which will end with `outcome`. That operation
+    /// must wait for the returned outcome, which is that of the operands' last user.
     pub(super) fn lend(&mut self, outcome: &Arc<Outcome>) -> (Loan<T>, Arc<Outcome>) {
         (Loan(Arc::clone(&self.operands)), mem::replace(&mut self.outcome, Arc::clone(outcome)))
     }

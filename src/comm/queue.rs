@@ -65,7 +65,8 @@ impl Queue {
     }
 
     /// Runs `work` in the background once the `earlier` operations have succeeded, and leaves its
-    /// result in `outcome`. That is set only after they have ended, even if one has failed.
+    /// result in `outcome`. `outcome` is set only after all of them have ended, even if one has
+    /// failed.
     pub fn start<const N: usize>(
         &self,
         earlier: [Arc<Outcome>; N],

@@ -14,8 +14,8 @@ pub(super) const MAX_MEMBERS: usize = 1024;
 /// The elements that are combined at a time, which fit in vector registers.
 const LANES: usize = 32;
 
-/// Combines equally long `sources` and writes the result to every target, which may be a source too.
-/// They stand for so many `members`, by which an average is divided.
+/// Combines equally long `sources` and writes the result to every target, which may be a source
+/// too. An average is divided by `members`, since a source may be the sum of several.
 pub(super) fn reduce(
     dtype: DType,
     op: ReduceOp,
@@ -30,7 +30,7 @@ vectorised! {
     /// Combines adjacent pairs, then adjacent pairs of those, and so on. The tail is a chunk like
     /// any other, padded with zeros, so an element's result does not depend on where it lies.
     fn tree<T: Reducible>(op: ReduceOp, members: usize, sources: &[Source<'_>], targets: &[Target<'_>]) {
-        // The commonest cases get loops of their own, which keep more of their misses in flight.
+        // The commonest cases get loops of their own, which keep more cache misses in flight.
         match (op, sources, targets) {
             (ReduceOp::Sum, &[a, b], &[to]) => return add_pair::<T, 1>([a, b], [to]),
             (ReduceOp::Sum, &[a, b], &[one, other]) => return add_pair::<T, 2>([a, b], [one, other]),

@@ -1,8 +1,9 @@
 //! Memory that other processes use too, and that is therefore never seen through a reference.
 //!
 //! The protocol gives each byte one writer at a time, with a step between a write and its reads.
-//! Only after a failure can accesses overlap. Then they are copies of plain bytes, nothing branches
-//! or indexes on them, and the failure mark makes the call return an error.
+//! Only after a failure can accesses overlap. Even then they are only copies of plain bytes,
+//! nothing branches or indexes on them, and the mark that the group has failed makes the call
+//! return an error.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -12,7 +13,7 @@ use std::ptr;
 use bytemuck::Pod;
 use memmap2::MmapRaw;
 
-/// Data is cut into whole cache lines of so many bytes, and so into whole elements.
+/// The bytes in a cache line. Data is cut at multiples of this, and so never inside an element.
 pub(super) const LINE: usize = 64;
 
 /// Bytes that can be read for `'a`.
@@ -85,7 +86,7 @@ impl<'a> Target<'a> {
         unsafe { ptr::copy(source.start, self.0.start.cast_mut(), source.len) }
     }
 
-    /// Writes a value at a byte offset, less whatever of it lies past the end.
+    /// Writes a value at a byte offset, leaving out whatever of it lies past the end.
     #[inline(always)]
     pub fn store<T: Pod>(self, offset: usize, value: T) {
         let rest = self.part(offset..self.0.len);

@@ -144,7 +144,7 @@ fn errors_after(fault: fn() -> Error) -> Vec<Error> {
             Group::open_with(&world, &Device::CPU, "g".into(), vec![0, 1, 2], "fail", failing)
                 .unwrap();
         assert_eq!(sum_of_ones(&group, "", None), Ok(3.0));
-        // Or the fault could overtake a slow rank's first call.
+        // Without this, the fault could reach a slow rank while it is still in its first call.
         world.meet(&[0, 1, 2], "go on", &()).unwrap();
 
         let (operands, result) = group.start_all_reduce(vec![5, 6], ReduceOp::Sum).recover();

@@ -1,4 +1,4 @@
-//! What a launcher must know to start its ranks. On several hosts, the head sends it to each.
+//! What a launcher must know to start its ranks. On several hosts, the rendezvous sends it to each.
 
 use serde::{Deserialize, Serialize};
 
@@ -15,12 +15,14 @@ pub(super) struct Attempt {
     pub world_size: usize,
     /// The name of node 0.
     pub first_host: String,
-    /// That of the store on node 0. On one host there is none but the launcher's own.
+    /// The port of the store on node 0. `None` on one host, where the ranks use their launcher's
+    /// own store.
     pub port: Option<u16>,
     pub token: DrawnToken,
 }
 
-/// The text of the ranks' token, unless the user has given every host one. That one never travels.
+/// The text of the token that a launcher has drawn for the ranks. `None` if the user has set a
+/// token on every host, which then never travels.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct DrawnToken(pub Option<String>);
 

@@ -1,4 +1,5 @@
-//! A failed job's first cause, from two witnesses: the ranks know why, and the kernel knows how.
+//! A failed job's first cause. It has two sources: the ranks report why the job failed, and the
+//! kernel tells how each process ended.
 
 use std::collections::HashMap;
 use std::sync::mpsc::Sender;
@@ -20,7 +21,7 @@ pub(super) enum FirstSign {
     Ended {
         rank: usize,
         end: End,
-        /// In a job on several.
+        /// The host's name, in a job on several hosts.
         host: Option<String>,
     },
 }
@@ -30,7 +31,8 @@ impl FirstSign {
         report(store).map(Self::Reported)
     }
 
-    /// The sentence for the user. `ends` has an entry for each rank that we did not end ourselves.
+    /// The error for the user. `ends` has an entry for each rank that the launcher did not end
+    /// itself.
     pub fn explain(self, store: &Server, ends: &HashMap<usize, End>) -> Error {
         let report = match self {
             Self::Reported(report) => report,
@@ -59,7 +61,8 @@ pub(super) fn report(store: &Server) -> Option<Error> {
     postcard::from_bytes(&store.get(FIRST_CAUSE)?).ok()
 }
 
-/// Sends an event for the first report, since a failed job may be stuck with no rank ending.
+/// Sends an event when a rank first reports a failure, since a failed job may be stuck with no rank
+/// ending.
 pub(super) fn watch(store: &Server, token: Option<Token>, events: Sender<Event>) -> Result<()> {
     let address = store.address();
     let mut client =
@@ -72,7 +75,7 @@ pub(super) fn watch(store: &Server, token: Option<Token>, events: Sender<Event>)
     })
 }
 
-/// Reports for a rank that could not join its world. `None` if no launcher of ours heard it.
+/// Reports the error of a rank that could not join its job. `None` if no launcher of ours heard it.
 pub(super) fn tell_launcher(error: &Error) -> Option<()> {
     LauncherStore::connect().ok()??.report_cause(error).ok()
 }

@@ -21,7 +21,7 @@ pub(super) enum Event {
 }
 
 impl Event {
-    /// Turns what the head says into a stop, where it is one.
+    /// Turns an abort or a signal from the rendezvous into the [`Stop`] that it means here.
     pub fn normalized(self) -> Self {
         match self {
             Self::Rendezvous(FromRendezvous::Abort(cause)) => Self::Stop(Stop::Elsewhere(cause)),

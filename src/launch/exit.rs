@@ -36,7 +36,7 @@ impl Exit {
         self.result
     }
 
-    /// With the status that a shell gives to a command which `signal` ended.
+    /// The same exit, with the status that a shell gives to a command which `signal` ended.
     pub(super) fn by_signal(self, signal: Signal) -> Self {
         Self { status: 128 + signal.as_raw() as u8, ..self }
     }
@@ -60,7 +60,7 @@ impl<E: Into<Box<dyn std::error::Error>>> From<E> for Exit {
 impl Termination for Exit {
     fn report(self) -> ExitCode {
         if let (Err(error), false) = (self.result, self.quiet) {
-            // In one write, since other launchers let ranks share a stderr.
+            // The line is written at once, since other launchers let ranks share a stderr.
             let _ = io::stderr().write_all(format!("error: {error}\n").as_bytes());
         }
         self.status.into()

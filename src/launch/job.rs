@@ -170,7 +170,8 @@ impl Job {
     fn reserve_files(&self) -> Result<()> {
         // Two pipes and a connection to the store, and perhaps two logs.
         let per_rank = if self.log_dir.is_some() { 5 } else { 3 };
-        // Node 0 has each rank at its store, and two handles on each launcher's line.
+        // Node 0's store has a connection from each rank, and its rendezvous has two descriptors
+        // for each launcher.
         let remote = if self.nodes > 1 { self.nodes * (self.ranks + 2) } else { 0 };
         crate::net::reserve_files(
             per_rank * self.ranks + 32 + remote,

@@ -67,7 +67,8 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
                 Ok(()) => return Exit::SUCCESS,
                 Err(error) => (error, world.cause_reached_launcher()),
             },
-            // While `world` lives, so that peers hear the cause before they hear the goodbye.
+            // The job is failed while `world` lives, so that peers hear the cause before they hear
+            // the goodbye.
             Err(error) => (fail(&world, error), world.cause_reached_launcher()),
         },
         Err(error) => {
@@ -79,7 +80,8 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
     if launcher_knows { exit.quietly() } else { exit }
 }
 
-/// An error that blames a rank already, as that of a checkpoint may, is not put down to this one.
+/// Fails the job with the error of `main`. This rank gets the blame, unless the error blames a rank
+/// already, as a checkpoint's may.
 fn fail(world: &World, error: Box<dyn std::error::Error>) -> Error {
     match error.downcast_ref::<Error>().filter(|ours| ours.rank().is_some()) {
         Some(ours) => world.fail(ours.clone()),

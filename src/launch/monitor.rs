@@ -20,7 +20,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How long a job that was told to stop waits for a slow reader of its output.
 const SLOW_READER: Duration = Duration::from_secs(1);
 
-/// With a cause and no stop, another attempt may do better.
+/// How an attempt ended. If it has a cause and no stop, a restart may help.
 pub(super) struct Outcome {
     pub stop: Option<Stop>,
     pub cause: Option<Error>,
@@ -30,7 +30,7 @@ pub(super) struct Monitor<'a> {
     workers: WorkerGroup,
     cluster: Option<&'a Cluster>,
     running: usize,
-    /// How each rank ended, unless it was our doing.
+    /// How each rank ended, except for those that the launcher ended itself.
     ends: HashMap<usize, End>,
     phase: Phase,
     /// Whether the ranks were given time to save.
@@ -77,7 +77,7 @@ impl<'a> Monitor<'a> {
                 Err(_) => self.kill(),
             }
         }
-        // Takes with it whatever the ranks left running.
+        // Dropping a rank kills the children that it left running.
         self.workers.ranks.clear();
 
         self.workers.relay.wind_down();
@@ -96,7 +96,7 @@ impl<'a> Monitor<'a> {
     fn handle(&mut self, event: Event) {
         match event.normalized() {
             Event::Ended { rank, end } => self.rank_ended(rank, end),
-            // We ask the store, because the event may be a straggler from the last attempt.
+            // The store is asked, because the event may be left over from the last attempt.
             Event::Reported => {
                 if let Some(failure) = FirstSign::reported(&self.workers.store) {
                     self.fail(failure);
@@ -127,7 +127,7 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    /// Only the first counts, and none that follows a stop.
+    /// Notes a failure, unless a failure or a stop has come before.
     fn fail(&mut self, failure: FirstSign) {
         if self.phase == Phase::Running {
             if let Some(cluster) = self.cluster {
@@ -147,11 +147,12 @@ impl<'a> Monitor<'a> {
         let is_ctrl_c = matches!(stop, Stop::Signal(Signal::INT, None));
         let had = |signal| matches!(self.stop, Some(Stop::Signal(first, _)) if first == signal);
         match stop {
-            // An echo of our own, or a launcher that has finished stopping.
+            // This is our own stop coming back, or another launcher that has finished stopping.
             Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) if self.stop.is_some() => {}
-            // A second Ctrl-C means now.
+            // A second Ctrl-C kills the ranks at once.
             _ if is_ctrl_c && self.interrupted => self.kill(),
-            // A scheduler signals all launchers, and the first has passed it on.
+            // A scheduler signals all launchers, and the first of them has passed the signal on
+            // already.
             Stop::Signal(signal, _) if had(signal) => {}
             Stop::Signal(signal, _) => {
                 self.signal_all(signal);
@@ -171,7 +172,8 @@ impl<'a> Monitor<'a> {
         self.stop.get_or_insert(stop);
     }
 
-    /// Whoever stopped the job must learn if its last steps were lost.
+    /// The error if the ranks were given time to save and did not end well. Whoever stopped the job
+    /// must learn that its last steps may be lost.
     fn failed_save(&self) -> Option<Error> {
         let stop = self.stop.as_ref().filter(|_| self.saving)?.error();
         let ended_badly =

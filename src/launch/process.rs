@@ -17,8 +17,8 @@ use crate::{Error, Result};
 
 /// A rank, as the leader of a process group. Dropping it kills the group.
 ///
-/// Only then is the leader reaped. Until that, its id cannot be reused, so a signal to the group
-/// never reaches a stranger.
+/// The leader is reaped only then. Until that, its id cannot be reused, so a signal to the group
+/// never reaches an unrelated process.
 pub(super) struct RankProcess(Child);
 
 impl RankProcess {
@@ -45,7 +45,7 @@ impl RankProcess {
     }
 
     pub fn signal(&self, signal: Signal) {
-        // Fails only if nobody is left whom we may signal.
+        // This fails only if the group has no process left that we may signal.
         let _ = kill_process_group(Pid::from_child(&self.0), signal);
     }
 }

@@ -7,9 +7,9 @@ use super::end::signal_name;
 use crate::error::{Error, error};
 
 pub(super) enum Stop {
-    /// With the host whose launcher got it, if that is another.
+    /// A signal, with the host whose launcher got it if that is another host.
     Signal(Signal, Option<String>),
-    /// Whoever read our output has left, as `rendezvous` does.
+    /// The reader of our output has closed it, as the `head` command does.
     ReaderLeft,
     CannotGoOn(Error),
     /// Another launcher is lost, or cannot go on.
@@ -34,14 +34,16 @@ impl Stop {
         }
     }
 
-    /// `cause` is a failure of the ranks that says more than the stop.
+    /// The launcher's exit. `cause` is a failure of the ranks, which as a rule says more than the
+    /// stop.
     pub fn exit(&self, cause: Option<Error>) -> Exit {
         match (self, cause) {
             (Self::Signal(signal, _), cause) => {
                 Exit::from(cause.unwrap_or(self.error())).by_signal(*signal)
             }
             (Self::ReaderLeft, None) => Exit::from(self.error()).by_signal(Signal::PIPE).quietly(),
-            // Ranks die with their launcher, and the news of that can come first.
+            // Ranks die with their launcher, and their deaths may be heard of first. The lost
+            // launcher is the better cause.
             (Self::Elsewhere(_), _) | (Self::CannotGoOn(_), None) => self.error().into(),
             (_, Some(cause)) => cause.into(),
         }

@@ -1,4 +1,4 @@
-//! Sees a job through its attempts, alone or together with the launchers of other hosts.
+//! Runs a job's attempts one after another, alone or together with the launchers of other hosts.
 
 use std::sync::mpsc::{self, Receiver, Sender};
 
@@ -89,7 +89,8 @@ impl Supervisor<'_> {
         })
     }
 
-    /// It needs no deadline, since a head that falls silent is a stop.
+    /// Waits for the message that `pick` takes. This needs no deadline, since a rendezvous that
+    /// falls silent causes a stop.
     fn await_rendezvous<T>(&self, pick: fn(FromRendezvous) -> Option<T>) -> Result<T, Stop> {
         let awaited = self.events.iter().find_map(|event| match event.normalized() {
             Event::Stop(stop) => Some(Err(stop)),

@@ -17,17 +17,18 @@ use crate::trace::{TRACE, replace_trace};
 use crate::world::SUPERVISED;
 use crate::world::store::Server;
 
-/// Is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
+/// This variable is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
 pub(super) const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
 
-/// Set unless the user has.
+/// Variables that the ranks get unless the user has set them.
 const DEFAULTS: [(&str, &str); 2] = [
     // Otherwise the math libraries of every rank would each claim every core.
     ("OMP_NUM_THREADS", "1"),
     ("RAYON_NUM_THREADS", "1"),
 ];
 
-/// These leave NCCL nothing but sockets on loopback, and little of the GPU.
+/// The variables for ranks that share a GPU. They limit NCCL to sockets on loopback, and to a small
+/// part of the GPU.
 const ON_ONE_GPU: [(&str, &str); 10] = [
     (SHARE_GPU, "1"),
     ("NCCL_SOCKET_IFNAME", "lo"),
@@ -44,7 +45,8 @@ const ON_ONE_GPU: [(&str, &str); 10] = [
 /// The ranks that an attempt has started.
 pub(super) struct WorkerGroup {
     pub ranks: Vec<RankProcess>,
-    /// Where they report. It is new, so that they read nothing of the attempt before.
+    /// The store in which the ranks report a failure. Each attempt has a new one, so that ranks
+    /// read nothing of the attempt before.
     pub store: Server,
     pub relay: RelayHandle,
 }

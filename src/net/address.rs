@@ -1,4 +1,4 @@
-//! Where to listen, and how to get through.
+//! Choosing the address to listen on, and connecting to a host.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::time::{Duration, Instant};
@@ -18,8 +18,9 @@ pub enum Reach {
 }
 
 impl Reach {
-    /// Where to listen, for callers who are given the name `host`, which is `ip` here. Debian maps a
-    /// host's own name to loopback, and then only the others know by which address they reach it.
+    /// The address to listen on, for peers that connect to the name `host`, which resolves to `ip`
+    /// here. Debian maps a host's own name to loopback. Then only the peers know by which address
+    /// they reach this host, so it listens on all.
     pub fn widen(self, host: &str, ip: IpAddr) -> IpAddr {
         let means_loopback =
             host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
@@ -47,7 +48,8 @@ fn unknown(host: &str, cause: io::Error) -> Error {
     Error::system(format_args!("resolve the host {host:?}"), cause)
 }
 
-/// What a job on one host uses in place of `host`.
+/// What a job on one host uses in place of `host`: `host` itself if that is loopback, and otherwise
+/// 127.0.0.1.
 pub fn on_loopback(host: &str) -> &str {
     let stays = resolve(host, 0).is_ok_and(|all| all.iter().all(|one| one.ip().is_loopback()));
     if stays { host } else { "127.0.0.1" }
@@ -77,7 +79,8 @@ pub fn listen(host: &str, port: u16, reach: Reach) -> Result<TcpListener> {
     ))
 }
 
-/// Keeps trying for `timeout`, since the other host may start later, and get its name only then.
+/// Connects, and keeps trying for `timeout`. The other host may start later, and its name may
+/// resolve only then.
 pub fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
     let (start, mut backoff) = (Instant::now(), Duration::from_millis(1));
     let once = |address: SocketAddr| {
@@ -107,7 +110,7 @@ pub fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
 pub fn interface(wanted: &str, like: IpAddr) -> Result<IpAddr> {
     let mut all = if_addrs::get_if_addrs()
         .map_err(|cause| Error::system("list the network interfaces", cause))?;
-    // Such an IPv6 address means nothing without a scope, which differs between hosts.
+    // A link-local IPv6 address means nothing without a scope, which differs between hosts.
     all.retain(|one| !(one.ip().is_ipv6() && one.is_link_local()));
     let named = all.iter().filter(|one| one.name == wanted || wanted.parse() == Ok(one.ip()));
     named.map(|one| one.ip()).min_by_key(|ip| ip.is_ipv6() != like.is_ipv6()).ok_or_else(|| {

@@ -23,7 +23,7 @@ pub fn is_complete(bytes: &[u8]) -> bool {
     })
 }
 
-/// Memory is taken as the bytes arrive, and not on the word of the length.
+/// Memory is allocated as the bytes arrive, so a false length cannot exhaust it.
 pub fn receive<T: DeserializeOwned>(mut stream: impl Read) -> io::Result<T> {
     let (mut length, mut body) = ([0; 4], Vec::new());
     stream.read_exact(&mut length)?;

@@ -9,8 +9,9 @@ use serde::de::DeserializeOwned;
 
 use super::frame;
 
-/// Asserts that `parse` accepts the `seeds`; and that whatever becomes of them, it does not panic, and
-/// takes memory only in proportion to its input. It says whether it accepts.
+/// Asserts that `parse` accepts the `seeds`. Then damages them, and asserts that `parse` does not
+/// panic and takes memory only in proportion to its input. `parse` returns whether it accepts its
+/// input.
 pub fn parser(seeds: Vec<Vec<u8>>, parse: impl Fn(&[u8]) -> bool) {
     assert!(seeds.iter().all(|seed| parse(seed)));
     // Runs of 0xff are the largest lengths in every encoding.
@@ -32,7 +33,8 @@ pub fn parser(seeds: Vec<Vec<u8>>, parse: impl Fn(&[u8]) -> bool) {
     outcome.unwrap();
 }
 
-/// The same for framed messages, both as they are and with a length that is right again.
+/// As [`parser`], for framed messages. Each damaged message is parsed as it is, and again without
+/// its length.
 pub fn messages<T: Serialize + DeserializeOwned>(seeds: &[T]) {
     let framed = |message| {
         let mut bytes = Vec::new();

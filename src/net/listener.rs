@@ -1,7 +1,8 @@
-//! A listener that lets in only those who have the job's token.
+//! A listener that admits only those peers which have the job's token.
 //!
-//! The door sends a challenge, the caller a reply of fixed size, and the door a proof of its own. The
-//! token itself never travels, so calling a wrong number gives nothing away.
+//! In the *handshake*, the listener sends a challenge, the peer sends a proof of fixed size, and
+//! the listener sends a proof of its own. The token itself never travels, so connecting to a wrong
+//! address gives nothing away.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -16,22 +17,24 @@ use rustix::io::{Errno, retry_on_intr};
 
 use super::token::{Proof, Token, nonce};
 
-/// It changes with any protocol that is spoken behind a door.
+/// The listener's first bytes. Change them with any protocol that follows a handshake, so that two
+/// versions refuse each other.
 const GREETING: [u8; 16] = *b"devicemesh net 3";
-/// A nonce, a label and a proof.
+/// The bytes in a peer's reply: a nonce, a connection id and a proof.
 const REPLY: usize = 64;
 const REFUSAL: Proof = [0; 32];
 
-/// With so many callers waiting, those that have had [`CROWDED_LIMIT`] make room, and others wait outside.
+/// With so many handshakes under way, no connection is accepted, and those older than
+/// [`CROWDED_LIMIT`] are dropped.
 const MAX_CANDIDATES: usize = 256;
 const CROWDED_LIMIT: Duration = Duration::from_secs(1);
 const USUAL_LIMIT: Duration = Duration::from_secs(60);
 const NAP: Duration = Duration::from_millis(50);
 
-/// What a caller has come for.
+/// What a peer says that its connection is for. Only the TCP transport uses it.
 pub type ConnectionId = [u64; 2];
 
-/// Dropping it frees the port. Those who were let in stay.
+/// Dropping it frees the port. Connections that were admitted stay open.
 pub struct Listener {
     address: SocketAddr,
     stop: UnixStream,
@@ -40,7 +43,8 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// `admit` gets each blocking stream, and must not wait. With no token, all who speak are let in.
+    /// `admit` gets each admitted stream, in blocking mode, and must not wait. With no token, every
+    /// peer is admitted once it has sent something.
     pub fn open(
         listener: TcpListener,
         token: Option<Token>,
@@ -65,7 +69,7 @@ impl Listener {
         self.address
     }
 
-    /// Whether the limit on open files has kept a caller waiting.
+    /// Whether the limit on open files has kept a peer waiting.
     pub fn ran_out_of_files(&self) -> bool {
         self.ran_out_of_files.load(Relaxed)
     }
@@ -142,7 +146,7 @@ impl Candidate {
         Ok(Self { stream, since: Instant::now(), challenge, reply: Vec::new() })
     }
 
-    /// `None` until the whole reply is there.
+    /// Reads the peer's reply, and answers it. `None` until the whole reply has come.
     fn hear(&mut self, token: Option<Token>) -> io::Result<Option<ConnectionId>> {
         let Some(token) = token else {
             return self.stream.set_nonblocking(false).map(|()| Some(ConnectionId::default()));
@@ -162,7 +166,8 @@ impl Candidate {
     }
 }
 
-/// Passes a door. While that is silent, `keep_waiting` is asked 20 times a second.
+/// The peer's side of the handshake. While the listener is silent, `keep_waiting` is called 20
+/// times a second.
 pub fn handshake(
     stream: &TcpStream,
     token: Token,

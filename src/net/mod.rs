@@ -1,5 +1,5 @@
-//! What all of the library's connections share: addresses, the job's *token*, the *door* at which a
-//! peer proves that it has it, and framed messages.
+//! What all of the library's connections share: addresses, the job's *token*, the handshake in
+//! which a peer proves that it has the token, and framed messages.
 
 mod address;
 pub mod frame;
@@ -23,8 +23,8 @@ use crate::error::{Result, error};
 /// The usual soft limit on open files, which a program counts on having for itself.
 const USUAL_FILES: u64 = 1024;
 
-/// Raises the limit on open files to make room for those that `users` need, so that they do not run out
-/// halfway. It is an error if the hard limit is too low for them.
+/// Raises the limit on open files, so that `users` can open the `needed` files and do not run out
+/// halfway. It is an error if the hard limit is too low for that.
 pub fn reserve_files(needed: usize, users: impl fmt::Display) -> Result<()> {
     let (limit, needed) = (getrlimit(Resource::Nofile), needed as u64);
     let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
@@ -44,8 +44,9 @@ pub fn reserve_files(needed: usize, users: impl fmt::Display) -> Result<()> {
     }
 }
 
-/// Has the kernel break a connection whose other host has fallen silent, which it otherwise never
-/// learns. That takes half of `timeout`, and at most a minute. A stopped process still answers.
+/// Has the kernel break a connection whose other host has fallen silent, which TCP would otherwise
+/// never notice. That takes half of `timeout`, and at most a minute. It does not find a stopped
+/// process, whose kernel still answers.
 pub fn enable_keepalive(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
     let second = Duration::from_secs(1);
     let silence = (timeout / 2).clamp(second, 60 * second);
@@ -56,7 +57,8 @@ pub fn enable_keepalive(stream: &TcpStream, timeout: Duration) -> io::Result<()>
     Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 
-/// Whether a connection ended for want of any answer, where the end of a process closes it.
+/// Whether a connection ended because the other host did not answer. The end of a process closes
+/// the connection instead.
 pub fn is_unreachable(cause: &io::Error) -> bool {
     use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
     matches!(cause.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result};
 
-/// The variable that holds it, as any text.
+/// The variable that holds the token, which may be any text.
 pub const TOKEN: &str = "DEVICEMESH_TOKEN";
 
 pub(super) type Proof = [u8; 32];
@@ -20,13 +20,13 @@ impl Token {
         Self(Sha256::digest(text).into())
     }
 
-    /// The text of a new one.
+    /// The text of a new, random token.
     pub fn draw() -> Result<String> {
         let bytes = nonce().map_err(|cause| Error::system("draw a token", cause))?;
         Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
     }
 
-    /// A number that only its holders know, and that does not give it away.
+    /// A number that only the token's holders can compute, and that does not give the token away.
     pub fn derive(&self, purpose: &str) -> u128 {
         bytemuck::pod_read_unaligned(&self.prove(&[purpose.as_bytes()])[..16])
     }

@@ -17,10 +17,11 @@ use crate::world::{CoordinatorClient, Whereabouts};
 /// The most spans of all ranks together, which make about 400 MB. Later ones are left out.
 const MAX_SPANS: usize = 2_000_000;
 
-/// A GPU tells the time between two events as an `f32`, so they must not lie far apart.
+/// The microseconds after which an anchor is replaced. A GPU gives the time between two events as
+/// an `f32`, so they must not lie far apart.
 const ANCHOR_LIFE: f64 = 10e6;
 
-/// The track of the caller's thread. To Perfetto, thread 0 is the kernel's.
+/// The track of the caller's thread. It is not 0, which Perfetto takes for the kernel's thread.
 const CALLER: usize = 1;
 
 pub(super) struct Timeline {
@@ -42,7 +43,8 @@ struct State {
     said_full: bool,
     /// The number of each group's track.
     tracks: HashMap<(usize, String), usize>,
-    /// For the host and for the GPU: a stamp, and its microseconds since 1970.
+    /// An *anchor* ties a clock to the time of day: it is a stamp, and its microseconds since 1970.
+    /// The host has one, and the GPU has one.
     anchors: [Option<(Stamp, f64)>; 2],
     /// Spans whose end a GPU has yet to reach.
     unread: VecDeque<([Stamp; 2], Value)>,
@@ -52,7 +54,7 @@ struct State {
 pub(crate) struct SpanInfo {
     pub category: &'static str,
     pub name: String,
-    /// For a collective: what tells its group from all others, and that group's name.
+    /// For a collective: a number that is unique to its group, and that group's name.
     pub track: Option<(usize, String)>,
     pub args: Value,
 }
@@ -77,7 +79,8 @@ impl Timeline {
         state.room = state.room.checked_sub(1)?;
         let now = clock().ok()?;
         if let anchor @ None = &mut state.anchors[usize::from(now.is_on_gpu())] {
-            // This waits until a GPU is there too.
+            // Reading the stamp waits until the GPU has reached it, so that the time of day fits
+            // it.
             now.since(&now).ok()?;
             *anchor = Some((now.clone(), micros(SystemTime::UNIX_EPOCH.elapsed().ok()?)));
         }
@@ -103,7 +106,7 @@ impl Timeline {
         self.write_out(&mut state, Stamp::is_reached);
     }
 
-    /// Waits for what a GPU still has to do.
+    /// Writes all remaining spans, waiting for the GPU to reach their ends.
     pub fn flush(&self) {
         self.write_out(&mut self.state.lock(), |_| true);
     }
@@ -115,14 +118,15 @@ impl Timeline {
             let Some((anchor, at)) = &mut state.anchors[usize::from(start.is_on_gpu())] else {
                 continue;
             };
-            // A span on another stream may have begun before the anchor. After a failure, a GPU tells nothing.
+            // A span on another stream may have begun before the anchor. After a failure, a GPU
+            // gives no times.
             let (Ok(after), Ok(before), Ok(length)) =
                 (start.since(anchor), anchor.since(&start), end.since(&start))
             else {
                 continue;
             };
             let time = *at + micros(after) - micros(before);
-            // Rounded alike, so that a span inside another stays inside it.
+            // Both ends are rounded down, so that a span inside another stays inside it.
             let [from, to] = [time, time + micros(length)].map(|time| time as u64);
             (event["ts"], event["dur"]) = (from.into(), (to - from).into());
             self.emit(&event);

@@ -1,7 +1,7 @@
 //! How `devicemesh doctor` asks a running job where its ranks are.
 //!
 //! Each rank listens on an abstract Unix socket, which leaves no file and which `/proc` lists. The
-//! kernel says who calls, so no token is needed.
+//! kernel says which user connects, so no token is needed.
 
 use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
@@ -14,7 +14,7 @@ use rustix::process::geteuid;
 
 use super::client::CoordinatorClient;
 
-/// A name goes on with the user, the job and the process.
+/// A socket's name is this prefix, the user, the job and the process, with slashes between.
 const PREFIX: &str = "devicemesh";
 
 pub(super) struct DebugSocket(Arc<UnixListener>);
@@ -43,7 +43,8 @@ impl Drop for DebugSocket {
     }
 }
 
-/// For each of this user's jobs on this host, the processes of its ranks here, and their hotlines.
+/// For each of this user's jobs on this host, the process ids of its ranks here, each with the name
+/// of its debug socket.
 pub(crate) fn running_jobs() -> io::Result<Vec<Vec<(u32, String)>>> {
     use std::collections::{BTreeMap, BTreeSet};
 

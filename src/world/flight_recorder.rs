@@ -1,4 +1,5 @@
-//! The calls that a rank is in, and a ring of its last ones, for when the job stalls.
+//! The flight recorder: the calls that a rank is in, and its last few finished ones, for when the
+//! job stalls.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -16,14 +17,15 @@ struct Records {
     begun: u64,
     open: VecDeque<(RecordId, CallRecord)>,
     finished: VecDeque<CallRecord>,
-    /// Lines that have left the ring. Their strings are used again, so a call allocates nothing.
+    /// Records that have been dropped from `finished`. Their strings are used again, so a call
+    /// allocates nothing.
     spare: Vec<CallRecord>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct RecordId(u64);
 
-/// It reads `all_gather #812 of unit layers.3 on shard`.
+/// One call. It reads `all_gather #812 of unit layers.3 on shard`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct CallRecord {
     pub kind: std::borrow::Cow<'static, str>,
@@ -31,11 +33,11 @@ pub(super) struct CallRecord {
     pub number: Option<u64>,
     pub unit: String,
     pub group: String,
-    /// The ranks that it has been waiting for, if that has taken a while.
+    /// The ranks that the call has been waiting for, if it has waited for a while.
     pub awaited: Vec<usize>,
 }
 
-/// What a rank answers when the roll is called. Both are oldest first.
+/// What a rank answers to a status poll. Both lists are oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct RecentCalls {
     /// The first open call of each group.

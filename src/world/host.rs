@@ -16,8 +16,8 @@ pub(crate) fn name() -> String {
     env::setting("DEVICEMESH_HOST").unwrap_or_else(own).escape_debug().take(255).collect()
 }
 
-/// The same in processes that can open each other's memory through `/proc`, and are not meant to be
-/// apart, as those in two network namespaces are.
+/// A number that tells hosts apart. Two processes get the same number only if they can open each
+/// other's memory through `/proc`, and have the same network namespace and host name.
 pub(super) fn identity() -> Result<u64> {
     let read = || -> io::Result<_> {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
@@ -48,10 +48,10 @@ impl fmt::Display for Whereabouts {
     }
 }
 
-/// Which ranks each host has, in a form that stays short when hosts have equal blocks of them.
+/// Which ranks each host has, in a form that stays short when hosts have equal blocks of ranks.
 #[derive(Serialize, Deserialize)]
 pub(super) struct HostMap {
-    /// Those of the first host, then those of the second, and so on.
+    /// The ranks of the first host, then those of the second, and so on.
     ranks: RankList,
     /// Runs of hosts, each as a number of hosts and the number of ranks on each.
     sizes: Vec<(usize, usize)>,
@@ -81,14 +81,15 @@ impl HostMap {
 }
 
 pub(super) struct Hosts {
-    /// For each rank. Hosts are numbered in the order of their first ranks.
+    /// The host of each rank. Hosts are numbered in the order of their first ranks.
     pub of_rank: Vec<usize>,
     pub local_rank: usize,
     pub local_size: usize,
 }
 
 impl Hosts {
-    /// What the launcher has said of this host stands, since it assigns devices by that.
+    /// The launcher's local rank and size are kept if it gave them, since it assigns devices by
+    /// those. Otherwise they are counted.
     pub fn new(place: RankInfo, of_rank: Vec<usize>) -> Self {
         let here = |end| of_rank[..end].iter().filter(|&&host| host == of_rank[place.rank]).count();
         let local_rank = place.local_rank.unwrap_or_else(|| here(place.rank));

@@ -18,7 +18,8 @@ use super::wire::{self, Invitation};
 use crate::error::{Result, error};
 use crate::net::{self, Reach, Token};
 
-/// Under a token they are secret, since torchrun's store is open to all.
+/// The store's keys for one job. They are derived from the job's token if it has one, since anyone
+/// can read torchrun's store.
 struct Keys(u128);
 
 impl Keys {
@@ -49,7 +50,7 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Wo
     let StoreLocation { host, port, hosted_by_launcher, token, store_token } =
         launcher.store_location(place, first_host)?;
     let hosting = place.rank == 0 && !hosted_by_launcher;
-    // Needed only until all ranks have reached the coordinator.
+    // This store is needed only until all ranks have reached the coordinator.
     let server = hosting.then(|| store::Server::bind(&host, port, place.reach(), store_token));
     let _server = server.transpose()?;
     let mut store = store::Client::connect(&host, port, store_token, timeout)?;
@@ -82,7 +83,7 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Wo
     let network = Network { ip, first_host: invitation.address.ip(), token, backend };
     state.connect(&invitation, network)?;
     state.coordinator = coordinator.clone();
-    // A job can do without it.
+    // A job can do without the debug socket, so a failure to open it is ignored.
     state.debug_socket = DebugSocket::open(invitation.job, Arc::clone(&client)).ok();
     #[cfg(feature = "mpi")]
     {
@@ -135,7 +136,8 @@ fn invite(
             store.set(&keys.answer(ticket), invitation)?;
         }
         answered = drawn;
-        // Polling slows as the wait grows, so it costs a tenth of the wait and little traffic.
+        // The pause grows with the wait, so polling adds at most a tenth to the wait, and little
+        // traffic.
         let pause =
             (start.elapsed() / 10).clamp(Duration::from_micros(500), Duration::from_millis(200));
         if coordinator.wait(Membership::all_arrived, Instant::now() + pause) {

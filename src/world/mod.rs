@@ -1,8 +1,10 @@
 //! The ranks of a job, and how each learns that another has failed.
 //!
-//! Ranks find each other through the *store*. From then on each keeps a *link* to the *coordinator* in
-//! rank 0, which notices deaths, spreads the first cause, and arranges *meetings*, where the
-//! members of a new mesh or group compare what they are building and swap small notes.
+//! Ranks find each other through the *store*. From then on each rank is a *client* of the
+//! *coordinator*, a server in rank 0 that notices deaths and spreads the first cause of a failure.
+//! The coordinator also runs *meetings*. A meeting is an all-gather of small objects, called
+//! *notes*, in which the members of a new mesh or group compare what they are building. Higher
+//! layers add their own work to the coordinator as [services](service).
 
 mod client;
 mod coordinator;
@@ -122,7 +124,8 @@ impl World {
             Ok(Self::of(Arc::new(state)))
         };
         let worlds = states.into_iter().map(join).collect::<Result<Vec<_>>>()?;
-        // A goodbye reaches only the ranks that the coordinator has seated.
+        // A goodbye reaches only the ranks that the coordinator has admitted, so no rank starts
+        // before all are.
         if !coordinator.wait(Membership::all_arrived, Instant::now() + timeout) {
             return Err(coordinator.absence_error(timeout));
         }
@@ -203,11 +206,13 @@ impl World {
         self.state.launcher.iter().try_for_each(|store| store.expect_preemption())
     }
 
-    /// Swaps a note with each of `members`, who must all come for the same `purpose`. That
-    /// completes the sentence "rank 3 tried to ...", and so must tell apart what must not be mixed.
+    /// An all-gather of objects: gives each of `members` the `note` of every member. All must come
+    /// with the same `purpose`, or the job fails. The purpose completes the sentence "rank 3 tried
+    /// to ...", so it must differ between any two things that must not be mixed up.
     ///
-    /// Equal notes of neighbours travel once. Where all notes differ and there may be thousands,
-    /// [`decide`](Self::decide) or [`gather`](Self::gather) spare each member the whole list.
+    /// Equal notes of neighbouring members travel once. If all notes differ and there may be
+    /// thousands, use [`decide`](Self::decide) or [`gather`](Self::gather), which send the whole
+    /// list to one member only.
     pub(crate) fn meet<T>(
         &self,
         members: &[usize],
@@ -285,7 +290,8 @@ impl World {
         services.find_map(|service| (service as Arc<dyn Any + Send + Sync>).downcast().ok())
     }
 
-    /// The job's tenant of this type, which `make` makes the first time.
+    /// The job's one resource of type `T`, which `make` makes on first use. It is dropped just
+    /// after the goodbye.
     pub(crate) fn resource<T: Any + Send + Sync>(
         &self,
         make: impl FnOnce() -> Result<T>,
@@ -299,7 +305,8 @@ impl World {
         Ok(resource)
     }
 
-    /// The timeout, whatever [`with_timeout`](Self::with_timeout) has made of it.
+    /// The timeout that the job was joined with, which [`with_timeout`](Self::with_timeout) does
+    /// not change.
     #[allow(dead_code, reason = "only optional transports use it")]
     pub(crate) fn default_timeout(&self) -> Duration {
         self.state.timeout

@@ -1,4 +1,4 @@
-//! MPI's life in this process, which can begin only once.
+//! Initializing and finalizing MPI, which a process can do only once.
 
 use std::mem::ManuallyDrop;
 
@@ -10,8 +10,8 @@ use mpi::traits::{Communicator, Root};
 use super::env::RankInfo;
 use crate::error::{Result, error};
 
-/// Finalizing waits for all ranks, so only [`end`](Self::end) does it. `None` if the program has
-/// initialised MPI, and so finalizes it.
+/// Finalizing waits for all ranks, so only [`end`](Self::end) does it, and dropping does not.
+/// `None` if the program has initialized MPI itself, and so will finalize it.
 pub(super) struct Session(ManuallyDrop<Option<Universe>>);
 
 impl Session {
@@ -35,7 +35,7 @@ impl Session {
         Err(error!(Unavailable, "this MPI {fault}; DEVICEMESH_TRANSPORT=builtin does without it"))
     }
 
-    /// The name of rank 0's host. All ranks ask.
+    /// The name of rank 0's host. This is a collective of all ranks.
     pub fn first_host(&self) -> String {
         let mut name = rustix::system::uname().nodename().to_bytes().to_vec();
         name.resize(256, 0);

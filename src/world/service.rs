@@ -1,8 +1,8 @@
 //! How a higher layer uses the coordinator, which need not know what for.
 //!
 //! A *service* has a client in each rank and a server in the coordinator. They exchange messages of
-//! their own over the rank's connection. They also take part in what concerns all ranks: joining, the
-//! roll call of a stalled job, and leaving.
+//! their own over the rank's connection. They also take part in what concerns all ranks: joining,
+//! the status poll of a stalled job, and leaving.
 
 use std::any::Any;
 use std::sync::Arc;

@@ -118,7 +118,7 @@ impl SimulatedRank {
         wire::decode(&bytes).map(Some).map_err(io::Error::other)
     }
 
-    /// Waits for a roll call, and has `answer` answer the service's question in it.
+    /// Waits for a status poll, and has `answer` answer the service's question in it.
     pub fn answer_status_poll(
         &mut self,
         answer: impl FnOnce(&[u8]) -> Option<Vec<u8>>,

@@ -1,4 +1,4 @@
-//! Where each rank of a stalled job is, and whose fault that is. It is pure.
+//! Where each rank of a stalled job is, and whose fault that is. This does no I/O.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fmt;
@@ -7,16 +7,17 @@ use super::flight_recorder::RecentCalls;
 use super::host::Whereabouts;
 use crate::error::{Ranks, ranks_by_value};
 
-/// Beyond so many clauses, only those about the ranks at fault are kept, up to as many again.
+/// A report has at most so many clauses, or twice as many if the further ones are about ranks at
+/// fault.
 const MAX_CLAUSES: usize = 12;
 
 pub(super) struct StallReport {
     statuses: Vec<RankStatus>,
-    /// Those in which some rank that has answered waits for another.
+    /// Only the waits of ranks that have answered the poll.
     waits: Vec<Wait>,
 }
 
-/// Each of some ranks waits for each of some others, in a call or in a meeting.
+/// Each of the `waiting` ranks waits for each of the `awaited` ranks, in a call or in a meeting.
 pub(crate) struct Wait {
     pub waiting: Vec<usize>,
     pub awaited: Vec<usize>,
@@ -31,16 +32,16 @@ pub(super) enum RankStatus {
 
 pub(super) struct Activity {
     pub recent_calls: RecentCalls,
-    /// The purpose of the meeting that it has come to.
+    /// The purpose of the meeting that the rank waits in.
     pub meeting: Option<String>,
 }
 
-/// What some ranks have in common.
+/// What the report says about one or more ranks.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Clause<'a> {
     /// The host is shown only for ranks that are not waiting.
     host: Option<&'a str>,
-    /// For one rank, and for several.
+    /// The verb in the singular and in the plural.
     verbs: [&'static str; 2],
     rest: String,
 }
@@ -154,7 +155,8 @@ mod tests {
         Whereabouts { host: host.into(), pid: 4121 }
     }
 
-    /// It waits in the call of this number if it waits for anyone, and has finished it otherwise.
+    /// A rank that waits in the call of this `number` if `awaited` has any ranks, and has finished
+    /// that call otherwise.
     fn at(number: u64, awaited: &[usize]) -> (RankStatus, &[usize]) {
         let (kind, unit, group) = ("all_gather".into(), "layers.3".into(), "shard".into());
         let records =

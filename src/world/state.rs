@@ -199,7 +199,8 @@ impl Drop for WorldState {
             mpi.end();
         }
         self.client.hang_up();
-        // The others lose their watch on each other when the coordinator stops.
+        // Rank 0 keeps the coordinator up for the other ranks, which could not learn of a death
+        // without it.
         if let Some(coordinator) = self.coordinator.take().and_then(Arc::into_inner) {
             coordinator.wait(Membership::all_left, Instant::now() + self.timeout);
         }

@@ -17,9 +17,9 @@ use crate::net::Token;
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Invitation {
     pub address: SocketAddr,
-    /// Only if the job was given none.
+    /// The token that rank 0 has drawn, if the job was given none.
     pub token: Option<Token>,
-    /// It tells jobs apart.
+    /// A number that tells jobs apart, in the names of their debug sockets.
     pub job: u64,
     pub first_rank: Whereabouts,
 }
@@ -43,7 +43,7 @@ pub(super) struct Meeting {
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct MeetingKey {
     pub members: RankList,
-    /// Completes "rank 3 wants to ...".
+    /// Completes "rank 3 tried to ...".
     pub purpose: String,
     pub recipients: Recipients,
 }
@@ -76,7 +76,7 @@ impl Notes {
     }
 }
 
-/// A rank's answer to a roll call.
+/// A rank's answer to a status poll.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Status {
     pub recent_calls: RecentCalls,

@@ -14,7 +14,8 @@ use devicemesh::{Buffer, DeviceMesh, ReduceOp, World, doctor};
 
 use crate::{Result, print};
 
-/// For each call of the trial, unless `DEVICEMESH_TIMEOUT` is set. The whole trial has twice that.
+/// The timeout of each call in the trial, unless `DEVICEMESH_TIMEOUT` is set. The whole trial may
+/// take twice as long.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Enough that NCCL uses the protocol of large buffers.
@@ -51,7 +52,7 @@ impl Args {
             return Ok(());
         }
         if doctor::is_rank() {
-            // Ranks with a fault have ended by now, and the others would wait for them.
+            // Ranks whose report found a fault have ended by now, and a trial would wait for them.
             return print(
                 "trial     none under a launcher; `doctor --nccl` sums over all its ranks\n",
             );
@@ -80,7 +81,7 @@ fn sum_on_all_ranks(world: &World) -> Result<()> {
             Err(format!("NCCL's sum is wrong: element {index} is {got}, and not {expected}"))?;
         }
     }
-    // So that the line speaks for all ranks.
+    // Rank 0 prints success only once all ranks have checked their sums.
     mesh.group(0)?.barrier()?;
     match world.rank() {
         0 => print(format!("trial     NCCL summed {ELEMENTS} x f32 over {} ranks\n", world.size())),
@@ -97,7 +98,7 @@ fn try_nccl() -> Result<()> {
     let mut launcher = Command::new(&program);
     launcher.args(["run", "--nproc-per-node", "2"]).args(sharing.then_some("--share-gpu"));
     launcher.arg(&program).args(["doctor", "--nccl"]).stderr(File::create(&errors)?);
-    // Whoever has asked for NCCL's log gets it where they asked.
+    // A user who has set up NCCL's log keeps that setup.
     if env::var_os("NCCL_DEBUG").is_none() {
         launcher.env("NCCL_DEBUG", "WARN").env("NCCL_DEBUG_FILE", logs.path().join("nccl.%p"));
     }
@@ -119,7 +120,7 @@ fn try_nccl() -> Result<()> {
     Err(format!("the trial of NCCL on two ranks {place} failed: {cause}").into())
 }
 
-/// `None` if it had to be killed. Ranks die with their launcher.
+/// Returns `None` if the launcher had to be killed. Its ranks die with it.
 fn wait_or_kill(mut launcher: Child, deadline: Duration) -> io::Result<Option<ExitStatus>> {
     let start = Instant::now();
     while start.elapsed() < deadline {

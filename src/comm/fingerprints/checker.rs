@@ -1,5 +1,5 @@
-//! The coordinator's side of the checks: comparing fingerprints. It is pure, and a report costs it the
-//! same at any size of group.
+//! The coordinator's side of the check, which compares fingerprints. It does no I/O, and a report
+//! costs it the same at any size of group.
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
@@ -26,14 +26,14 @@ struct Group {
     matched: u64,
     /// The comparisons that lack some member's fingerprint, by their counts of collectives.
     comparisons: BTreeMap<u64, Comparison>,
-    /// A member that has left the job. It had waited for its calls to be matched.
+    /// A member that has left the job. Before it left, all of its own calls were matched.
     departed: Option<usize>,
     transfers: Transfers,
 }
 
 #[derive(Default)]
 struct Comparison {
-    /// By the members' world ranks.
+    /// The hashes that have been reported, by world rank.
     hashes: HashMap<usize, u64>,
     /// Whether the missing members have been asked.
     asked: bool,
@@ -42,9 +42,10 @@ struct Comparison {
 #[derive(Default)]
 struct Rank {
     groups: Vec<GroupId>,
-    /// The comparisons that have its fingerprint, and are not complete.
+    /// The comparisons that have this rank's fingerprint, and still lack another's.
     pending: Vec<(GroupId, u64)>,
-    /// What is matched, and it has not been told. It is told all at once, unless it waits.
+    /// The matches that this rank has not been told of. They are sent together once nothing is
+    /// pending, or sooner if the rank is blocked.
     untold: Vec<(GroupId, Counts)>,
     is_blocked: bool,
 }
@@ -52,12 +53,12 @@ struct Rank {
 /// Why the calls on a group cannot go on.
 pub(super) enum CheckFailure {
     Known(Error),
-    /// Putting it in words takes the descriptions that the members have in their logs.
+    /// A fault that can be put into words only with the descriptions in the members' logs.
     InCollectives(GroupId, CollectiveFault),
 }
 
 pub(super) enum CollectiveFault {
-    /// The members' hashes of so many collectives are these.
+    /// After so many collectives, the members' running hashes are not all equal.
     Differ {
         collectives: u64,
         hashes: HashMap<usize, u64>,
@@ -106,7 +107,8 @@ impl Checker {
         Ok(())
     }
 
-    /// `rank` cannot go on until what it has reported is matched.
+    /// Notes that `rank` cannot go on until its reported calls are matched, and asks its peers for
+    /// theirs.
     pub fn rank_is_blocked(&mut self, rank: usize) -> Result<(), CheckFailure> {
         for &(id, collectives) in &self.ranks[rank].pending {
             let Some(Group { ranks, comparisons, .. }) = self.groups.get_mut(&id) else { continue };
@@ -165,7 +167,7 @@ impl Checker {
             let Rank { pending, untold, .. } = &mut self.ranks[member];
             pending.retain(|&(other, count)| other != id || count > collectives);
             untold.push((id, Counts { collectives, transfers: 0 }));
-            // The rest of this rank's reports may complete more.
+            // The reporting rank is told last, since its other reports may match more calls.
             if member != rank {
                 self.tell_matched(member);
             }
@@ -181,7 +183,8 @@ impl Checker {
         *is_blocked &= !pending.is_empty();
     }
 
-    /// Has `change` tell a group's transfers something about `rank`, and acts on what follows.
+    /// Has `change` update a group's transfers for the member that is `rank`, then queues the
+    /// notices that follow.
     fn with_transfers(
         &mut self,
         id: GroupId,
@@ -205,7 +208,7 @@ impl Checker {
         Ok(())
     }
 
-    /// Who waits for whom, by what has been reported.
+    /// Which ranks wait for which, as far as their reports show.
     pub fn waits(&self) -> Vec<Wait> {
         let of_group = |group: &Group| group.transfers.waits(&group.ranks);
         self.groups.values().flat_map(of_group).collect()
@@ -238,7 +241,7 @@ impl Checker {
                     let calls = calls.into_iter().map(|(call, model)| (call.into(), model));
                     return faults::calls_differ(number, name, &ranks, calls);
                 }
-                // The ranks that made other calls have fallen silent since.
+                // The ranks whose calls differ did not answer, so only the hashes can be shown.
                 let has_hash = |&rank| (rank, format!("reported the hash {:016x}", hashes[&rank]));
                 let (last, who) = (collectives - 1, who_did_what(ranks.iter().map(has_hash)));
                 error!(

@@ -12,8 +12,9 @@ use crate::error::Result;
 use crate::world::service::{ServiceClient, ServiceId, ServiceServer};
 use crate::world::{CoordinatorClient, RankList, World, wire};
 
-/// How long a rank waits before it has the checker ask its peers: this much, and [`PER_RANK`] for each
-/// rank of the job. Peers that report by themselves need no asking, and the checker needs time for them.
+/// How long a rank waits before it has the checker ask its peers: this much, and [`PER_RANK`] for
+/// each rank of the job. The pause lets peers report by themselves, and lets the checker work
+/// through their reports.
 const PATIENCE: Duration = Duration::from_micros(500);
 const PER_RANK: Duration = Duration::from_micros(25);
 
@@ -96,7 +97,7 @@ impl Fingerprints {
         }
     }
 
-    /// Returns whether any call is not matched.
+    /// Reports all calls made so far, and returns whether any of them is not matched yet.
     fn report_all(&self) -> bool {
         let made = self.logs.lock().made();
         self.report(&made);

@@ -1,4 +1,5 @@
-//! A rank's side of the checks: the calls that it has made, and which of them are matched. It is pure.
+//! A rank's logs: the calls that it has made on each group, and which of them are matched. This
+//! does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
@@ -17,13 +18,14 @@ pub(super) const REPORT_EVERY: u64 = 1024;
 pub(crate) struct LoggedCall {
     /// For a collective, this must be the same on all members.
     pub description: Arc<str>,
-    /// So must this. It is kept out of the description, which is then the same at every step.
+    /// This too must be the same on all members of a collective. It is kept out of the description,
+    /// so that one description serves every step.
     pub model: Option<ModelTag>,
     /// `None` for a collective.
     pub halves: Option<Halves>,
 }
 
-/// A group's calls up to a certain one.
+/// A point in a group's log. It stands for all calls up to that point.
 #[derive(Clone, Copy)]
 pub(crate) struct LogPosition(GroupId, pub(super) Counts);
 
@@ -41,7 +43,7 @@ struct Log {
     timeout: Duration,
     /// A group of one has nobody to differ from.
     alone: bool,
-    /// Of all collectives so far.
+    /// The running hash of all collectives so far.
     hash: u64,
     made: Counts,
     matched: Counts,
@@ -55,7 +57,8 @@ struct Log {
     collectives: VecDeque<Collective>,
     transfers: VecDeque<Arc<str>>,
     unreported_transfers: Vec<Transfer>,
-    /// What the checker has asked for, and this rank has not reached yet.
+    /// The counts of collectives at which the checker wants a fingerprint, and which this rank has
+    /// not reached yet.
     wanted_fingerprints: BTreeSet<u64>,
     transfers_wanted: bool,
 }
@@ -63,7 +66,7 @@ struct Log {
 struct Collective {
     description: Arc<str>,
     model: Option<ModelTag>,
-    /// Of this collective and all before it.
+    /// The running hash of this collective and all before it.
     hash: u64,
     reported: bool,
 }
@@ -74,7 +77,8 @@ impl Logs {
         self.groups.insert(id, log);
     }
 
-    /// Logs a call. The second mark, if there is one, must be matched before the rank goes on.
+    /// Logs a call, and returns its position. Every [`REPORT_EVERY`] calls it also returns an older
+    /// position, which must be matched before the rank goes on.
     pub fn enter(&mut self, id: GroupId, call: LoggedCall) -> (LogPosition, Option<LogPosition>) {
         let log = self.groups.entry(id).or_default();
         if log.alone {
@@ -95,17 +99,18 @@ impl Logs {
         self.groups.entry(id).or_default().used.extend_to(counts);
     }
 
-    /// The calls that have been made, for each group where some of them are not matched.
+    /// The end of each log that has unmatched calls.
     pub fn made(&self) -> Vec<LogPosition> {
         self.unmatched_among(|log| log.made)
     }
 
-    /// The same for the calls whose results have been taken.
+    /// As [`made`](Self::made), but only up to the last call whose result has been used.
     pub fn used(&self) -> Vec<LogPosition> {
         self.unmatched_among(|log| log.used)
     }
 
-    /// Begins a new step, and returns the unmatched calls that had been used when the last one began.
+    /// Ends a step, and returns the calls that were used by the end of the step before and are
+    /// still unmatched.
     pub fn end_step(&mut self) -> Vec<LogPosition> {
         let positions = self.unmatched_among(|log| log.used_by_last_step);
         self.groups.values_mut().for_each(|log| log.used_by_last_step = log.used);
@@ -142,7 +147,7 @@ impl Logs {
         mem::take(&mut self.outgoing)
     }
 
-    /// It may queue a report.
+    /// Takes in a notice from the checker, which may queue a report in reply.
     pub fn hear(&mut self, notice: Notice) {
         match notice {
             Notice::Matched(all) => {
@@ -192,7 +197,8 @@ impl Logs {
 }
 
 impl Log {
-    /// Returns how many calls of this kind there are now, and whether the checker waits for this one.
+    /// Returns how many collectives, or how many transfers, the log now has, and whether the
+    /// checker has asked for this call.
     fn append(&mut self, LoggedCall { description, model, halves }: LoggedCall) -> (u64, bool) {
         let Some(halves) = halves else {
             self.hash = random(self.hash, stable_hash(description.as_bytes()));
@@ -214,7 +220,8 @@ impl Log {
         (self.made.transfers, self.transfers_wanted)
     }
 
-    /// The fingerprint of so many collectives, unless they are matched or it has been given out before.
+    /// The fingerprint after so many collectives, unless those are matched or that fingerprint has
+    /// been reported.
     fn unreported_fingerprint(&mut self, collectives: u64) -> Option<Fingerprint> {
         let index = collectives.checked_sub(self.matched.collectives + 1)?;
         let last = self.collectives.get_mut(index as usize)?;

@@ -8,7 +8,7 @@ use crate::comm::ModelTag;
 use crate::device::DType;
 use crate::world::RankList;
 
-/// The world rank of a group's first member, and a number that this rank uses once.
+/// The world rank of a group's first member, and a number that that rank gives to no other group.
 pub(crate) type GroupId = (usize, u64);
 
 /// The two sides of a transfer. Each is `None` if the transfer lacks it, or once it is matched.
@@ -20,7 +20,7 @@ pub(crate) struct Halves {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Half {
-    /// A place in the group.
+    /// An index into the group.
     pub peer: usize,
     pub len: usize,
     pub dtype: DType,
@@ -36,7 +36,7 @@ pub(crate) struct Counts {
 /// What a rank tells the checker.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ToChecker {
-    /// With the name and the ranks of a group whose calls are to be checked.
+    /// Announces a group whose calls are to be checked, with its name and its ranks.
     OpenGroup(GroupId, String, RankList),
     Reports(Vec<Report>),
     /// The sender cannot go on until the calls that it has reported are matched.
@@ -48,7 +48,7 @@ pub(crate) enum ToChecker {
 pub(crate) struct Report {
     pub group: GroupId,
     pub fingerprint: Option<Fingerprint>,
-    /// All that the rank has made since its last report.
+    /// The sends and receives that the rank has made since its last report.
     pub transfers: Vec<Transfer>,
 }
 
@@ -79,7 +79,7 @@ pub(crate) enum Notice {
 /// The descriptions of a rank's collectives on one group that are not known to match.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Unmatched {
-    /// The number of the first.
+    /// The index of the first of these calls among the group's collectives.
     pub first: u64,
     pub calls: Vec<(Arc<str>, Option<ModelTag>)>,
 }

@@ -1,13 +1,14 @@
 //! Comparing the calls of a group's members, for a transport that compares nothing itself.
 //!
-//! Each rank keeps a *log* of its calls on each group, with a running hash of the collectives. It goes
-//! on without waiting, and reports a *fingerprint* (a count of collectives, and their hash) at the end of
-//! a step, before it reads a result, and when it has been idle for a while. The coordinator's *checker*
-//! answers once all members have reported the same fingerprint. So a step costs it one message from and
-//! one to each rank, however many calls the step has.
+//! Each rank keeps a *log* of its calls on each group, with a running hash of the collectives. It
+//! goes on without waiting, and reports a *fingerprint* (a count of collectives, and their hash) at
+//! the end of a step, before it reads a result, and when it has been idle for a while. The
+//! coordinator's *checker* answers once all members have reported the same fingerprint. So a step
+//! costs the coordinator one message from and one to each rank, however many calls the step has.
 //!
-//! Members need not report at the same counts. A rank that has to wait says so, and the checker then
-//! asks the others for their hash at its count. The calls' descriptions travel only after a difference.
+//! Members need not report at the same counts. A rank that is blocked says so, and the checker then
+//! asks the other members for their hashes at that rank's count. The calls' descriptions travel
+//! only after a difference.
 //!
 //! Sends and receives differ between members, so no common hash covers them. They ride in the reports,
 //! and the checker pairs them up.

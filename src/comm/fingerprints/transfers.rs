@@ -1,4 +1,5 @@
-//! Pairing up a group's sends and receives, and finding those that can never meet. It is pure.
+//! Pairing up a group's sends and receives, and finding those that can never meet. This does no
+//! I/O.
 //!
 //! A group runs its calls in order, so only the first open transfer of each member can be matched.
 
@@ -11,7 +12,7 @@ use crate::comm::faults::{self, Direction};
 use crate::error::{Error, Result};
 use crate::world::Wait;
 
-/// Members are given by their places in the group.
+/// The open transfers of one group. Members are indices into the group.
 pub(super) struct Transfers {
     members: Vec<Member>,
     /// The members whose first transfers must be looked at again.
@@ -20,16 +21,16 @@ pub(super) struct Transfers {
 
 #[derive(Default)]
 struct Member {
-    /// Its transfers that are not matched.
+    /// The member's transfers that are not matched, oldest first.
     open: VecDeque<Transfer>,
     matched: u64,
-    /// How many collectives it is known to have made.
+    /// How many collectives the member is known to have made.
     collectives: u64,
     /// The members whose first transfers wait for this one.
     awaited_by: BTreeSet<usize>,
-    /// Those of them that hold up a rank, themselves or through others.
+    /// Those of `awaited_by` that are blocked, or that a blocked member waits for in turn.
     blocking_waiters: BTreeSet<usize>,
-    /// Whether its rank cannot go on until its open transfers are matched.
+    /// Whether the member cannot go on until its open transfers are matched.
     is_blocked: bool,
     /// Whether it has been asked for its next transfers.
     is_asked: bool,
@@ -45,7 +46,8 @@ pub(super) enum Event {
 }
 
 impl Member {
-    /// How many collectives come before its first open transfer, or at least before its next.
+    /// How many collectives the member made before its first open transfer. With none open, how
+    /// many it is known to have made.
     fn position(&self) -> u64 {
         self.open.front().map_or(self.collectives, |transfer| transfer.after)
     }
@@ -81,7 +83,8 @@ impl Transfers {
         if !state.open.is_empty() || !state.blocking_waiters.is_empty() {
             self.changed.insert(member);
         }
-        // Those that wait for it may be many. Only this can doom them, and it finds its own matches.
+        // Many members may wait for this one, so they are looked at again only if their wait may
+        // have become hopeless. A new match is found from this member's side.
         if (state.position(), state.has_left) != before {
             self.changed.extend(&state.awaited_by);
         }
@@ -103,7 +106,8 @@ impl Transfers {
         let matched = |member: usize| (member, Event::Matched(self.members[member].matched));
         let mut events = Vec::from_iter(progressed.into_iter().map(matched));
 
-        // What is still open now waits for a peer, and passes its urgency on to that peer.
+        // Each transfer that is still open waits for a peer. If it blocks a rank then so does that
+        // peer, which is asked for its next transfers.
         while let Some(member) = visited.pop_first() {
             let state = &mut self.members[member];
             let blocks_a_rank = state.is_blocked || !state.blocking_waiters.is_empty();

@@ -1,4 +1,5 @@
-//! The calls into MPI. The crate's own requests panic if they are dropped unfinished, as ours may be.
+//! The calls into MPI. They use its C interface, because the `mpi` crate's requests panic if they
+//! are dropped unfinished, as ours may be.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -15,7 +16,7 @@ use crate::comm::call::Kind;
 use crate::device::{Buffer, DType};
 use crate::error::{Result, error};
 
-/// It lasts until MPI is finalized, which may come before a group's thread has dropped it.
+/// A communicator is never freed, because MPI may be finalized before a group's thread drops it.
 pub(super) struct Communicator(ManuallyDrop<SimpleCommunicator>);
 
 // SAFETY: it is only a handle, and the job has checked that MPI gives `MPI_THREAD_MULTIPLE`.
@@ -27,14 +28,15 @@ pub(super) struct Operands {
     pub output: Option<Buffer>,
 }
 
-/// If it is dropped unfinished, its operands are never freed, since MPI may yet use them.
+/// A non-blocking call. If it is dropped unfinished its operands are leaked, since MPI may yet use
+/// them.
 pub(super) struct Request {
     handle: ffi::MPI_Request,
     operands: ManuallyDrop<Operands>,
 }
 
 impl Communicator {
-    /// Its members call this, and nobody else.
+    /// Exactly the given `ranks` call this.
     pub fn new(ranks: &[usize]) -> Result<Self> {
         let world = SimpleCommunicator::world();
         let group = world.group().include(&Vec::from_iter(ranks.iter().map(|&rank| rank as c_int)));
@@ -46,8 +48,9 @@ impl Communicator {
         Ok(Self(ManuallyDrop::new(made)))
     }
 
-    /// A collective takes `count` elements for each member. A transfer has one half, and takes its whole
-    /// operand; with no peer it does nothing. An average is only summed.
+    /// Starts a call. A collective takes `count` elements for each member. A transfer must be only
+    /// a send or only a receive, and takes its whole operand; with no peer it does nothing. An
+    /// average is only summed, and the caller divides.
     pub fn start(&self, kind: Kind, count: usize, mut operands: Operands) -> Result<Request> {
         let (size, me) = (self.0.size() as usize, self.0.rank() as usize);
         let on = |root, blocks| if root == me { blocks } else { 0 };
@@ -114,7 +117,7 @@ impl Communicator {
                 Kind::Transfer { from: Some(from), .. } => {
                     ffi::MPI_Irecv(output, wanted, of, from as c_int, 0, comm, request)
                 }
-                // The headers have been the barrier.
+                // For a barrier, the exchange of headers has done the work already.
                 Kind::Barrier | Kind::Transfer { .. } => 0,
             })?;
             Ok(Request { handle, operands })
@@ -123,7 +126,7 @@ impl Communicator {
 }
 
 impl Request {
-    /// Whether it needs few polls once the peers have come.
+    /// Whether the call is so small that a few polls complete it, once the peers have come.
     pub fn is_brief(&self) -> bool {
         self.operands.input.as_ref().is_some_and(|input| input.len() <= 1024)
     }
@@ -137,7 +140,7 @@ impl Request {
     }
 }
 
-/// 16-bit floats are only ever moved.
+/// MPI has no 16-bit floats. They are widened for reductions, and otherwise moved as integers.
 fn datatype(dtype: DType) -> ffi::MPI_Datatype {
     match dtype {
         DType::F32 => f32::equivalent_datatype(),

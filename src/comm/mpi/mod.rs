@@ -21,8 +21,8 @@ use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
 use crate::world::World;
 
-/// MPI moves data only while it is polled, so a wait sleeps only after this long, and but
-/// briefly unless there is little.
+/// MPI moves data only while it is polled. So a wait polls without sleeping for this long, and then
+/// sleeps only for [`DOZE`] between polls, unless the call is small.
 const POLLING: Duration = Duration::from_millis(2);
 const DOZE: Duration = Duration::from_micros(50);
 
@@ -33,7 +33,8 @@ pub(super) struct Mpi {
 
 impl Mpi {
     pub fn connect(world: &World, members: &Members, purpose: &str) -> Result<Self> {
-        // The next call blocks, so it waits until all are known to be on their way.
+        // Making a communicator blocks with no deadline, so the members first learn that all are on
+        // their way.
         world.meet(&members.ranks, purpose, &())?;
         Ok(Self { communicator: Communicator::new(&members.ranks)?, pool: Pool::new(&Device::CPU) })
     }
@@ -55,7 +56,8 @@ impl Mpi {
         heard.map_or(Ok(Vec::new()), |heard| Ok(heard.as_slice::<u8>()?.as_chunks().0.into()))
     }
 
-    /// The send goes out whole at once, so that it does not depend on the receive.
+    /// The send's header and data are both started at once, so that the send does not depend on the
+    /// receive.
     fn transfer(
         &self,
         active: &ActiveCall<'_>,
@@ -155,7 +157,7 @@ impl Transport for Mpi {
     }
 }
 
-/// MPI does not say who is late, so `awaited` is all who might be.
+/// MPI does not say who is late, so `awaited` has every member that might be.
 fn wait(active: &ActiveCall<'_>, mut request: Request, awaited: &[usize]) -> Result<Operands> {
     let (since, mut looked) = (Instant::now(), Instant::now());
     loop {

@@ -1,11 +1,12 @@
 //! All of a rank's communicators, from their making to their end.
 //!
-//! No call blocks: one may answer "in progress", and its communicator is then polled. Every call is
-//! made under one lock, which is not held between polls. So an abort always gets its turn, and no
-//! call ever sees a communicator that an abort has freed.
+//! No call into NCCL blocks: it may answer "in progress", and its communicator is then polled.
+//! Every call is made under one lock, which is not held between polls. So an abort can always get
+//! the lock, and no call ever sees a communicator that an abort has freed.
 //!
-//! NCCL starts a thread for each call on such a communicator. A blocking one would spare that, but any
-//! of its calls may wait for a peer to connect, and NCCL allows no abort while a call is being made.
+//! NCCL starts a thread for each call on a non-blocking communicator. A blocking communicator would
+//! spare that, but any of its calls may wait for a peer to connect, and NCCL allows no abort while
+//! a call is being made.
 
 #![allow(unsafe_code)]
 
@@ -24,8 +25,9 @@ use crate::device::cuda::{Gpu, poll};
 use crate::error::{Result, error};
 use crate::world::CoordinatorClient;
 
-/// An abort waits for its queued kernels to give up one by one, and its cleaning up may then wait for a
-/// peer that never answers. This is less than the 5 s for which our launcher lets a failed job's ranks live.
+/// How long to wait for an abort. An abort waits for its queued kernels to give up one by one, and
+/// its cleaning up may then wait for a peer that never answers. This is less than the 5 s for which
+/// our launcher lets a failed job's ranks live.
 const ABORT: Duration = Duration::from_secs(3);
 
 pub(super) struct Communicators {
@@ -38,7 +40,7 @@ pub(super) struct Communicators {
     aborted: Once,
 }
 
-/// A place in [`Communicators`].
+/// A communicator, as its index in [`Communicators`].
 #[derive(Clone, Copy)]
 pub(super) struct Comm(usize);
 
@@ -90,7 +92,8 @@ impl Communicators {
 
     /// Makes a communicator of the parent's members that pass this `colour`, in the order of their keys.
     pub fn split(&self, parent: Comm, colour: usize, key: usize, task: Task<'_>) -> Result<Comm> {
-        // Another thread writes this later, perhaps even after we have given up.
+        // A thread of NCCL's writes the child's handle here later, perhaps even after we have given
+        // up.
         let slot: &'static AtomicPtr<ncclComm> = Box::leak(Box::default());
         self.call(parent, task, |f, parent| {
             // SAFETY: The slot is never freed. With no config, the child has its parent's.
@@ -130,7 +133,8 @@ impl Communicators {
     ) -> Result<()> {
         self.gpu.bind()?;
         let status = self.with_live(|live| call(&self.api.functions, live[comm.0].0))?;
-        // A call that is still in progress could yet reach its stream, and its operands.
+        // A call that is still in progress could yet reach its stream and touch its operands, so an
+        // error here aborts.
         self.finish(comm, status, task).inspect_err(|_| self.abort())
     }
 
@@ -145,7 +149,7 @@ impl Communicators {
         if status == SUCCESS { Ok(()) } else { Err(self.fail(status, task.what)) }
     }
 
-    /// Whether it makes sense to go on waiting.
+    /// Fails if the job has failed, or if the task's timeout has passed.
     fn wait_on(&self, waited: Duration, Task { what, timeout }: Task<'_>) -> Result<()> {
         self.client.check()?;
         if waited < timeout {
@@ -155,7 +159,8 @@ impl Communicators {
         }
     }
 
-    /// Fails the job if any communicator has met an error in the background. It stays out of the driver.
+    /// Fails the job if any communicator has met an error in the background. This makes no call to
+    /// the CUDA driver, which could block.
     pub fn check(&self) -> Result<()> {
         let is_error = |status: &c_int| ![SUCCESS, IN_PROGRESS].contains(status);
         let error =
@@ -186,16 +191,19 @@ impl Communicators {
         })
     }
 
-    /// Releases every stream that waits in a collective. What those leave in memory is garbage. A second
-    /// caller too returns only when that is over.
+    /// Aborts all communicators, which releases every stream that waits in a collective. The
+    /// outputs of those collectives are garbage. A second caller also waits until the abort is
+    /// over.
     pub fn abort(&self) {
         self.aborted.call_once(|| {
             let (api, (running, ended)) = (self.api, mpsc::channel::<()>());
             let handles = self.live.lock().take();
-            // All at once, because an abort waits for its kernels, which may be behind another's.
+            // The aborts run in parallel, because each waits for its kernels, which may be queued
+            // behind another communicator's.
             for handle in handles.into_iter().flatten() {
                 let running = running.clone();
-                // It binds no context, which could wait in the driver. NCCL picks the device itself.
+                // The thread binds no CUDA context, since that could block in the driver. NCCL
+                // picks the device itself.
                 let abort = move || {
                     let (handle, _running) = (&handle, &running);
                     // SAFETY: The handle has left the list, so this is its last use.
@@ -211,7 +219,8 @@ impl Communicators {
         });
     }
 
-    /// Ends all cleanly. Every member does this, and in the same order, since each call may wait for them.
+    /// Finalizes and destroys all communicators. Every member does this, and in the same order,
+    /// since each call may wait for the other members.
     pub fn close(&self, timeout: Duration) -> Result<()> {
         let task = Task { what: &"the end of a communicator", timeout };
         for comm in (0..self.with_live(|live| live.len())?).rev().map(Comm) {

@@ -21,14 +21,14 @@ use crate::device::suggest_cpu;
 use crate::error::Result;
 use crate::world::{InFlight, World};
 
-/// It lasts as long as the world, and so do its communicators: ranks drop a group at different times,
-/// but must end its communicator together.
+/// The context lasts as long as the world, and so do its communicators: ranks drop a group at
+/// different times, but must end its communicator together.
 pub(super) struct NcclContext {
     pub comms: Arc<Communicators>,
     pub watchdog: Watchdog,
     pub fingerprints: Arc<Fingerprints>,
     pub in_flight: Arc<InFlight>,
-    /// Held during a launch, so that there is one order of them.
+    /// Held during a launch, so that the launches of all groups have one order.
     pub launching: Mutex<()>,
     /// The stream of all groups, if the user has told NCCL not to order launches across streams.
     shared_stream: Option<Arc<CudaStream>>,
@@ -116,7 +116,8 @@ impl NcclContext {
 impl Drop for NcclContext {
     fn drop(&mut self) {
         let peers = Vec::from_iter(self.peers.lock().iter().copied());
-        // Finalizing may wait for peers with no deadline, so it starts only once all are on their way.
+        // Finalizing may wait for peers with no deadline, so it starts only once all peers have
+        // said goodbye.
         let together = self.comms.client.await_goodbyes(&peers, self.timeout);
         self.watchdog.stop();
         if !together || self.comms.close(self.timeout).is_err() {

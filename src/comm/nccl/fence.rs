@@ -1,4 +1,4 @@
-//! The end of work that a GPU was given and may not have done yet.
+//! A *fence* marks the end of work on a group's stream, which the GPU may not have done yet.
 
 use std::sync::Arc;
 
@@ -17,19 +17,19 @@ pub(in crate::comm) struct Fence {
     pub(super) joined: OnceCell<Result<()>>,
 }
 
-/// What taking the results of some work involves, besides its event.
+/// What must be done before the results of some work are used, besides waiting for its event.
 #[derive(Clone, Default)]
 pub(super) struct Obligations {
     pub calls: Vec<LogPosition>,
-    /// The streams of operands that are users' slices.
+    /// The streams of those operands that are the user's own CUDA slices.
     pub user_streams: Vec<Arc<CudaStream>>,
     /// A barrier is of use only if the host waits for it.
     pub blocks_host: bool,
 }
 
 impl Fence {
-    /// Orders all that the operands' own streams do from now on after the work. That must happen
-    /// before they are used, and before they are freed.
+    /// Makes the main stream, and the streams of the user's slices, wait for the work. That must
+    /// happen before the operands are used, and before they are freed.
     pub fn join(&self) -> Result<()> {
         let Self { gpu, event, fingerprints, obligations, joined } = self;
         let join = || {

@@ -1,4 +1,5 @@
-//! Whether each rank has a GPU to itself. A rank that sees one GPU cannot tell that alone.
+//! Checking that each rank has a GPU to itself. A rank that sees only one GPU cannot tell that
+//! alone.
 
 use std::collections::HashMap;
 
@@ -22,7 +23,8 @@ impl GpuClaim {
         Self { uuid: properties.uuid, shared: sharing() }
     }
 
-    /// The seat that a rank would get, if it has one and all the libraries.
+    /// The claim that a rank would make. It is an error if the rank has no GPU, or lacks one of
+    /// NVIDIA's libraries.
     pub fn find(local_rank: usize) -> Result<Self> {
         let driver = Driver::get()?;
         let properties = driver.properties(driver.ordinal(local_rank)?)?;

@@ -1,9 +1,10 @@
 //! The transport between GPUs.
 //!
 //! The caller's thread launches each call on the group's own stream, in program order, and returns
-//! without waiting. One event leads in from the main stream, and a *fence* leads back out. NCCL
-//! compares nothing and keeps no time, so each call is also logged for the [check of fingerprints](super::fingerprints),
-//! and given to the *watchdog*. What a rank's groups share is its *fabric*.
+//! without waiting. The group's stream first waits for the main stream, and the main stream later
+//! waits for the call's *fence*. NCCL compares no calls and has no timeout, so each call is also
+//! logged for the [check of fingerprints](super::fingerprints), and given to the *watchdog*. All
+//! groups of a rank share one [`NcclContext`].
 
 pub(crate) mod api;
 mod communicators;
@@ -47,11 +48,11 @@ pub(super) struct Nccl {
     route: Route,
     workspace: Workspace,
     descriptions: Descriptions,
-    /// Of the work since [`begin_launch`](Self::begin_launch).
+    /// The obligations of the work since [`begin_launch`](Self::begin_launch).
     obligations: Obligations,
 }
 
-/// What never changes.
+/// Where a group's calls go. This is the part of [`Nccl`] that never changes.
 struct Route {
     members: Arc<Members>,
     context: Arc<NcclContext>,
@@ -84,13 +85,14 @@ impl Nccl {
             descriptions: Descriptions::default(),
             obligations: Obligations::default(),
         };
-        // NCCL connects at the first collective, which should not be one that is meant to overlap.
+        // NCCL makes its connections during the first collective. A barrier takes that delay now,
+        // rather than a call that is meant to overlap computation.
         let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
         nccl.run(&ActiveCall::new(&members, signature, &barrier, 0, Caller::Blocked), barrier)?;
         nccl.fence()?.wait().map(|()| nccl)
     }
 
-    /// Ends the work since the last fence.
+    /// A fence for all work on the stream so far.
     fn fence(&mut self) -> Result<Fence> {
         let (stream, fingerprints) =
             (self.route.stream(), Arc::clone(&self.route.context.fingerprints));
@@ -229,7 +231,8 @@ impl Route {
         let _order = context.launching.lock();
         let since = context.watchdog.wait_for_room()?;
         let record = recorder.begin(call.kind.name(), name.number, call.unit, &name.group.name);
-        // Logged first, because a launch may wait for a peer that is making another call.
+        // The call is logged before its launch, because a launch may wait for a peer that is making
+        // another call.
         let logged = LoggedCall {
             description: Arc::clone(&name.description),
             model: call.model,
@@ -237,10 +240,11 @@ impl Route {
         };
         let position = context.fingerprints.enter(self.id, logged)?;
         let task = Task { what: &name, timeout: *timeout };
-        // The peers now count on this call, so no failure of it is this rank's alone.
+        // The peers now count on this call, so any failure from here on fails the job.
         let fail = |cause| client.fail_as_own_fault(format_args!("failed: {cause}"));
         operation.launch(&context.comms, self.comm, self.stream(), task).map_err(fail)?;
-        // With no event after it, only an abort keeps the call from outliving its operands.
+        // If no event marks the call's end, only an abort keeps the call from outliving its
+        // operands.
         let end =
             self.stream().record_event().map_err(fail).inspect_err(|_| context.comms.abort())?;
         context.watchdog.watch(Watched {

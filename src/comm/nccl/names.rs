@@ -1,4 +1,5 @@
-//! What calls are called, in checks and in errors. A call that was made before makes no new string.
+//! The names of calls, for fingerprints and for errors. A call that was made before makes no new
+//! string.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -8,7 +9,8 @@ use crate::comm::call::Signature;
 use crate::comm::faults;
 use crate::comm::members::Members;
 
-/// The most descriptions that a group keeps. A program whose sizes always change would never reuse one.
+/// The most descriptions that a group keeps. Without a limit, a program whose sizes always change
+/// would fill memory with them.
 const MAX_KEPT: usize = 1 << 16;
 
 /// The descriptions of a group's calls so far.

@@ -79,7 +79,8 @@ impl Operation<'_> {
                     {
                         statuses.push((f.ncclRecv)(to, count, dtype, peer, comm, stream));
                     }
-                    // The group is ended whatever happened in it, or it would swallow this thread's next call.
+                    // `ncclGroupEnd` is called even after an error, or NCCL would take this
+                    // thread's next call into the open group.
                     statuses.push((f.ncclGroupEnd)());
                     statuses
                         .into_iter()
@@ -104,7 +105,7 @@ fn peers(kind: Kind, size: usize) -> [Peers; 2] {
     }
 }
 
-/// An operand's equal slice for each peer. Nothing travels for an empty one.
+/// Cuts an operand into equal slices, one for each peer. An empty operand gives no slices.
 fn slices(
     operand: Option<Operand<'_>>,
     peers: Peers,

@@ -1,4 +1,4 @@
-//! Seeing each call through. NCCL has no timeout, and does not notice every death.
+//! Watching each call until it has ended. NCCL has no timeout, and does not notice every death.
 //!
 //! One thread *retires* the calls that have ended. Another *guards* the rest: it keeps their
 //! deadlines, and aborts. They are two because the driver can block a query for as long as another
@@ -19,7 +19,8 @@ use crate::device::cuda::OrCannot;
 use crate::error::{Error, Result};
 use crate::world::{InFlightGuard, RecordId};
 
-/// How often open calls are looked at while the host waits for room, and otherwise.
+/// How often open calls are polled while the host waits for room in the queue, and how often
+/// otherwise.
 const POLL_WHEN_FULL: Duration = Duration::from_micros(100);
 const POLL: Duration = Duration::from_millis(2);
 /// How often the job's health, NCCL's errors and the deadlines are looked at.
@@ -51,7 +52,7 @@ struct Shared {
     fingerprints: Arc<Fingerprints>,
     /// Oldest first. `None` once the threads have been told to stop, or the job has failed.
     calls: Mutex<Option<VecDeque<Arc<Watched>>>>,
-    /// When the last call began, unless its check has been hurried since.
+    /// When the last call began. `None` once a check has been requested because of [`QUIET`].
     last_call: Mutex<Option<Instant>>,
     /// Wakes the retiring thread, when `calls` is no longer empty and when it becomes full.
     work: Condvar,
@@ -79,7 +80,8 @@ impl Watchdog {
         watchdog.spawn("devicemesh-guard", |shared| {
             shared.guard().unwrap_or_else(|cause| {
                 shared.comms.client.fail(cause);
-                // First, so that the caller has its error while the kernels drain.
+                // This comes before the abort, so that the caller has its error while the kernels
+                // drain.
                 shared.close();
                 shared.comms.abort();
             });
@@ -131,7 +133,7 @@ impl Shared {
     }
 
     fn retire(&self) -> Result<()> {
-        // Only this thread takes calls out, so a place stays that of its call.
+        // Only this thread removes calls, so an index stays valid while the lock is released.
         let call_at = |place| self.calls.lock().as_ref()?.get(place).cloned();
         let (mut last_end, mut busy_groups) = (Instant::now(), Vec::new());
         loop {

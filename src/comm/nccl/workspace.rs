@@ -5,13 +5,13 @@ use crate::device::DType;
 use crate::device::cuda::{Memory, Stream};
 use crate::error::Result;
 
-/// It is used and freed on the group's stream alone, so it needs no events. It only grows, so a steady
-/// step allocates nothing.
+/// The memory is used and freed on the group's stream alone, so it needs no events. It only grows,
+/// so a steady step allocates nothing.
 #[derive(Default)]
 pub(super) struct Workspace(Option<Memory>);
 
 impl Workspace {
-    /// Room for so many elements of each type, with arbitrary contents.
+    /// Cuts out an operand of each wanted length and type, with arbitrary contents.
     pub fn carve<const N: usize>(
         &mut self,
         stream: Stream<'_>,

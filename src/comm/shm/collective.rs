@@ -1,8 +1,10 @@
 //! The collectives' algorithms.
 //!
 //! In a large all-reduce each member reduces its own slice and *pushes* the result into every
-//! buffer, which saves a second, gathering pass. In all else members *pull*: each makes its own
-//! output from what the others offer. Both go a window at a time if any member's data is staged.
+//! member's buffer, which saves a second, gathering pass. In every other call members *pull*: each
+//! makes its own output from what the others offer. A member offers its data by *lending* its
+//! buffer, or by copying the data to its stage. If any member uses its stage, the call goes one
+//! window at a time.
 
 use std::ops::Range;
 
@@ -31,7 +33,7 @@ pub(super) fn run(
     call: &mut Call<'_>,
 ) -> Result<()> {
     let (me, count, bytes) = (waiter.members.me, waiter.signature.count, waiter.signature.bytes());
-    // In place, what a member offers to an all-gather is its own slice.
+    // In an all-gather that works in place, a member's input is its own slice of the output.
     let before = if call.kind == Kind::AllGather { me } else { 0 };
     let in_place =
         || call.output.as_ref().map(|it| it.view().slice(before * count..(before + 1) * count));
@@ -65,7 +67,7 @@ impl DataLocation {
 
 /// The buffers that members lend, as the first step announced them.
 struct Lent<'a> {
-    /// Empty for this member itself, and for those that stage.
+    /// `None` for this member itself, and for the members that use their stages.
     buffers: PerMember<Option<Target<'a>>>,
     any: bool,
     all: bool,
@@ -93,7 +95,7 @@ impl<'a> Lent<'a> {
         Ok(lent)
     }
 
-    /// Cuts `bytes` into what is handled in one go: all of it, unless some member stages.
+    /// Cuts `bytes` into windows. There is only one if all members lend their buffers.
     fn windows(&self, bytes: usize, staged: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let width = if self.all { bytes.max(1) } else { staged };
         (0..bytes).step_by(width).map(move |start| start..bytes.min(start + width))
@@ -113,7 +115,7 @@ fn push(
 ) -> Result<()> {
     let (me, size, signature) = (steps.waiter.members.me, arenas.len(), steps.waiter.signature);
     let bytes = signature.bytes();
-    // Of a window `len` long, the slice that this member reduces, and the rest.
+    // The slice that this member reduces, of a window that is `len` bytes long.
     let mine = |len: usize| {
         let share = len.div_ceil(size).next_multiple_of(LINE);
         len.min(me * share)..len.min((me + 1) * share)
@@ -164,7 +166,7 @@ fn pull(
         Kind::Reduce { root, .. } | Kind::Gather { root } => member != root,
         _ => true,
     };
-    // An input is one block for all, or a block for each member.
+    // A member's input is either one block that all members read, or one block for each member.
     let (blocks, my_block) = match kind {
         Kind::ReduceScatter(_) | Kind::Scatter { .. } | Kind::AllToAll => (size, me),
         _ => (1, 0),
@@ -216,6 +218,7 @@ fn pull(
             Kind::Barrier | Kind::Transfer { .. } => {}
         }
     }
-    // A stage outlasts the call, but a lent buffer must not be reused while others read it.
+    // A stage stays intact after the call, but a lent buffer must not be reused while others read
+    // it.
     if lent.any { steps.release() } else { Ok(()) }
 }

@@ -1,4 +1,8 @@
-//! The layout of a group's shared memory: a bell, then a board for each member.
+//! The layout of a group's shared memory.
+//!
+//! It begins with a *bell*, the futex on which members sleep. Then each member has a *board*, which
+//! only that member writes. A board has *slots*, and a slot has a *post* that says which call its
+//! member is in, a stage for data, and room for the call's unit and tag.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -21,7 +25,7 @@ pub(super) const UNIT_NAME: usize = 192;
 /// The bytes that hold a model's tag, for messages.
 pub(super) const TAG: usize = 64;
 
-/// Processors fetch cache lines in pairs, so what has different writers lies this far apart.
+/// Processors fetch cache lines in pairs, so data with different writers lies this far apart.
 const APART: usize = 128;
 
 const SLOT: usize = (size_of::<Post>() + STAGE + UNIT_NAME + TAG).next_multiple_of(APART);
@@ -34,23 +38,26 @@ const SLOTS: usize = 4;
 struct Bell {
     rings: AtomicU32,
     sleepers: AtomicU32,
-    /// The complement of the earliest step at which a member gave up, so that zero means never.
+    /// The bitwise complement of the earliest step at which a member gave up, so that zero means
+    /// that none has.
     failed: AtomicU64,
 }
 
-/// One cache line, with the stage right behind it, so that a small message takes few misses.
+/// A member's step and call. This is one cache line, with the stage right behind it, so that a
+/// small message takes few cache misses.
 #[repr(C, align(64))]
 pub(super) struct Post {
-    /// Written last, and so publishes the rest of the slot.
+    /// It is written last, and so publishes the rest of the slot.
     pub step: AtomicU64,
     pub call: [AtomicU64; 4],
     pub location: AtomicU64,
 }
 
-/// What one member has done towards one other with sends and receives.
+/// The counts of one member's sends to, and receives from, one other member.
 #[repr(C, align(128))]
 pub(super) struct Pair {
-    /// Sends begun in the high half, receives begun in the low: one load sees both at one moment.
+    /// The sends that have begun, in the high half, and the receives, in the low half. One load
+    /// thus sees both at the same moment.
     pub begun: AtomicU64,
     /// Pieces offered to the other member, and taken from it.
     pub offered: AtomicU64,
@@ -145,7 +152,7 @@ impl GroupMemory {
     /// Sleeps until the bell rings or `nap` has passed, unless `ready` holds already.
     pub fn sleep(&self, nap: Duration, ready: impl Fn() -> bool) {
         let bell = self.bell();
-        // Either a ringer sees this sleeper, or `ready` sees what the ringer stored.
+        // Either the member that rings sees this sleeper, or `ready` sees what that member stored.
         bell.sleepers.fetch_add(1, SeqCst);
         let rings = bell.rings.load(SeqCst);
         if !ready() {

@@ -1,9 +1,10 @@
 //! The transport between processes of one host.
 //!
-//! A group shares one *block* of memory, in which each member has a board that only it posts to.
-//! Members move in *steps*: post the step's number, then wait until all have. The first step of a
-//! call also posts what the call is, which all compare, and where its data is. A library buffer is
-//! used where it lies, in its owner's arena; other memory passes through the board's *stage*.
+//! A group shares one file of [memory](memory), in which each member has a *board* that only it
+//! writes. Members move in *steps*: each posts the step's number on its board, then waits until all
+//! have. The first step of a call also posts what the call is, which all compare, and where its
+//! data is. A library buffer is used where it lies, in its owner's arena. Other memory is copied
+//! through a *stage*, a small buffer on the board.
 
 mod collective;
 mod memory;
@@ -41,7 +42,7 @@ pub(super) struct Shm {
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     arena: FileHandle,
-    /// The first member makes the block.
+    /// The group's memory, which the first member makes.
     memory: Option<FileHandle>,
 }
 
@@ -78,7 +79,8 @@ impl Shm {
             .is_ok_and(|cores| cores.get() >= world.local_size());
 
         let mut shm = Self { memory, arenas, may_spin, step: 0 };
-        // A member's files can be opened only while it keeps them, so none leaves until all have.
+        // A member's files can be opened only while it keeps them open, so no member leaves until
+        // all have opened them.
         let (barrier, signature) = (Call::bare(Kind::Barrier), Signature::of(Kind::Barrier, None));
         ActiveCall::new(members, signature, &barrier, 0, Caller::Blocked)
             .recorded(|active| shm.run(active, barrier))?;
@@ -99,17 +101,20 @@ impl Transport for Shm {
         if matches!(outcome, Ok(Ok(()))) {
             return Ok(());
         }
-        // The mark comes before the operands are given back, for peers that are still reading.
+        // The group is marked as failed before the operands are given back, so that peers which are
+        // still reading them notice.
         self.memory.mark_failed(self.step);
         let _retiring = Retiring(call);
-        // Peers that see the mark wait only briefly for its reason, and retiring can take long.
+        // The job is failed before the operands are retired. Retiring can take long, and peers that
+        // see the mark wait only briefly for its cause.
         outcome
             .unwrap_or_else(|panic| panic::resume_unwind(panic))
             .map_err(|cause| active.members.client.fail(cause))
     }
 }
 
-/// A failed call. Only an all-reduce lets peers write, and a stalled one may yet wake and do so.
+/// Retires the buffer of a failed all-reduce when it is dropped: moves it out of shared memory. A
+/// stalled peer may yet wake and write there. No other call lets peers write.
 struct Retiring<'a>(Call<'a>);
 
 impl Drop for Retiring<'_> {

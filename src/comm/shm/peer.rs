@@ -20,7 +20,8 @@ use crate::error::{Error, Result};
 pub(super) struct FileHandle {
     pid: u32,
     descriptor: i32,
-    /// The device and the inode, since the process may have ended and its id been given to another.
+    /// The file's device and inode. They are checked, since the process may have ended and its id
+    /// been given to another.
     identity: (u64, u64),
 }
 
@@ -55,7 +56,8 @@ pub(super) struct PeerArena {
     mapping: Option<Arc<MmapRaw>>,
 }
 
-/// Shared by all groups, so that a peer costs one descriptor and one set of page tables.
+/// A peer's arena. All groups share it, so that a peer costs one descriptor and one set of page
+/// tables.
 struct Opened {
     file: File,
     latest: Mutex<Option<Arc<MmapRaw>>>,

@@ -19,14 +19,15 @@ const HAS_TAG: u64 = 2;
 /// Where a member's data is to be found.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum DataLocation {
-    /// On its stage, a piece at a time; or it has none to offer.
+    /// On the member's stage, a piece at a time. A member with no data to offer says this too.
     Stage,
-    /// All of it, at this offset in its arena.
+    /// Whole, at this offset in the member's arena.
     Arena(u64),
 }
 
 impl Slot<'_> {
-    /// Says what this member's call is. The post's step must be stored afterwards.
+    /// Posts this member's call, and returns the posted words. The caller must store the post's
+    /// step afterwards.
     pub fn announce(
         self,
         signature: Signature,
@@ -131,7 +132,7 @@ impl<'a> Steps<'a> {
             (0..size).filter(move |&member| memory.slot(member, step).post.step.load(SeqCst) < step)
         };
         let all_here = || behind().next().is_none();
-        // Only the last to come rings, so sleepers wake once a step.
+        // Only the last member to come rings the bell, so sleepers wake once a step.
         if all_here() {
             memory.ring();
             return Ok(());
@@ -139,7 +140,8 @@ impl<'a> Steps<'a> {
         self.waiter.until(all_here, || Ok(behind().collect()))
     }
 
-    /// The step after members have used each other's buffers, which their owners may now take back.
+    /// The last step of a call in which members used each other's buffers. After it, the owners may
+    /// reuse them.
     pub fn release(&mut self) -> Result<()> {
         self.advance()?;
         // A member that gave up may have changed its buffer while this one was still reading it.

@@ -17,7 +17,7 @@ use crate::comm::region::{Source, Target};
 use crate::device::{View, ViewMut, kernels};
 use crate::error::Result;
 
-/// One direction of a transfer. Pieces are counted over the life of the pair.
+/// One direction of a transfer. Pieces are numbered across all transfers between the two members.
 struct HalfTransfer<D> {
     peer: usize,
     data: D,
@@ -48,7 +48,8 @@ pub(super) fn run(
         .zip(output)
         .map(|(peer, data)| HalfTransfer::receiving(waiter, peer, data))
         .transpose()?;
-    // In one change if the peer is the same, or it could take half of a swap for a deadlock.
+    // A send and a receive with the same peer are counted in one store. Otherwise that peer could
+    // see half of a swap, and take it for a deadlock.
     for peer in to.into_iter().chain(from.filter(|_| from != to)) {
         let begun = &waiter.memory.pair(waiter.members.me, peer).begun;
         let (sends, receives) = halves(begun.load(SeqCst));
@@ -139,7 +140,8 @@ impl<'a> HalfTransfer<Source<'a>> {
         Ok(Self::new(peer, message(data), Source::new(data.host_bytes()?), first))
     }
 
-    /// Whether there is a slot for the next piece, or the last piece has been taken.
+    /// Whether the sender can go on: a slot is free for its next piece, or its last piece has been
+    /// taken.
     fn can_send(&self, waiter: &Waiter<'_>) -> bool {
         let untaken =
             self.next - waiter.memory.pair(self.peer, waiter.members.me).taken.load(SeqCst);

@@ -8,7 +8,7 @@ use super::memory::GroupMemory;
 use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
 use crate::error::Result;
 
-/// A few microseconds: what a peer on another core needs to answer.
+/// So many spins take a few microseconds, in which a peer on another core can answer.
 const SPINS: usize = 256;
 
 /// One call's waits.
@@ -27,8 +27,8 @@ impl<'a> Deref for Waiter<'a> {
 }
 
 impl Waiter<'_> {
-    /// Waits until `ready`. Once it has come to sleeping, `awaited` is asked now and then for the
-    /// members that hold it up, or for an error if they never can come.
+    /// Waits until `ready` holds. Between sleeps it calls `awaited`, which returns the members that
+    /// hold up the wait, or an error if they can never come.
     pub fn until(
         &self,
         ready: impl Fn() -> bool,

@@ -1,4 +1,5 @@
-//! A process's one door for data, and the connections that wait there for their groups.
+//! A process's one listener for data connections. An accepted connection waits here until its group
+//! claims it.
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -18,11 +19,12 @@ pub(super) struct Acceptor {
 #[derive(Default)]
 struct Unclaimed {
     issued: u64,
-    /// For each group's ticket, the connections of its members.
+    /// The accepted connections, by their group's ticket and then by the member that made them.
     waiting: HashMap<u64, HashMap<u64, TcpStream>>,
 }
 
-/// A group's place at the switchboard. Callers give its number, and their own as members.
+/// A group's registration with the acceptor. A member that connects gives this number, and its own
+/// index in the group.
 pub(super) struct Ticket {
     pub number: u64,
     pub address: SocketAddr,

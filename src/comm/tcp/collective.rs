@@ -16,18 +16,19 @@ use crate::comm::region::{LINE, Source, Target};
 use crate::device::{DType, View, ViewMut};
 use crate::error::Result;
 
-/// About so many bytes are handled in one go, which bounds the scratch memory and keeps it in cache.
-/// Smaller windows are faster on loopback, but each drains the link, which then idles behind backward.
+/// About so many bytes are handled in one go, which bounds the scratch memory and keeps it in
+/// cache. Smaller windows are faster on loopback. But the network goes idle after each window, and
+/// stays idle while the backward pass has the core.
 const WINDOW: usize = 2 << 20;
-/// In an all-reduce, fewer members take part in a sum than would have less than this each.
+/// An all-reduce cuts no smaller pieces than this, so in a small one some members own nothing.
 const LEAST_PIECE: usize = 4 << 10;
 
-/// For each owner, where its piece lies. They ascend, and do not overlap.
+/// For each owner, the bytes of its piece. The ranges ascend, and do not overlap.
 type Pieces = Vec<Range<usize>>;
 
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// From the members of this one's block.
+    /// The terms that the other members of this member's [block](Routes::block) have sent.
     terms: Vec<u8>,
     /// This block's sums, for each owner that this member collects for.
     sums: Vec<u8>,
@@ -94,7 +95,8 @@ impl Collective<'_> {
         }
     }
 
-    /// For the kinds in which each byte has one destination.
+    /// Runs a gather, a scatter or an all-to-all, in which each byte has one destination and needs
+    /// no relay.
     fn directly(
         &mut self,
         kind: Kind,
@@ -164,7 +166,8 @@ impl Collective<'_> {
         reduce(self.dtype, op, self.routes.size(), &sources, &[result]);
     }
 
-    /// For each block, its sum of this member's piece. `None` stands for this member's own term.
+    /// Returns the terms of this member's piece: one partial sum from each block. `None` stands for
+    /// this member's own data, where its block has no other member.
     fn collect<'s>(
         &mut self,
         op: ReduceOp,
@@ -231,7 +234,7 @@ impl Collective<'_> {
     }
 }
 
-/// At least `count` slots of `pitch` bytes.
+/// Grows `memory` if need be, and cuts it into at least `count` slots of `pitch` bytes.
 fn room(memory: &mut Vec<u8>, count: usize, pitch: usize) -> ChunksExactMut<'_, u8> {
     memory.resize(memory.len().max(count * pitch), 0);
     memory.chunks_exact_mut(pitch)

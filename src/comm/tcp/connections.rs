@@ -19,7 +19,8 @@ use crate::world::{Network, Whereabouts, World};
 
 /// How long one attempt to connect lasts.
 const DIAL: Duration = Duration::from_millis(1500);
-/// A failing rank closes its groups before it says why, and may have much to free in between.
+/// How long a rank that has lost a connection waits to hear the cause. A failing rank closes its
+/// groups before it says why, and may have much to free in between.
 const CAUSE_DELAY: Duration = Duration::from_secs(10);
 
 pub(super) struct Connections {
@@ -46,7 +47,7 @@ struct PeerInfo {
 pub(super) struct Exchange<'a> {
     outgoing: VecDeque<&'a [u8]>,
     incoming: VecDeque<&'a mut [u8]>,
-    /// A header that follows those, and how much of it has come.
+    /// A header that is expected after the incoming data, and how many of its bytes have come.
     header: Option<(Encoded, usize)>,
 }
 
@@ -59,7 +60,7 @@ impl<'a> Exchange<'a> {
         self.incoming.extend((!bytes.is_empty()).then_some(bytes));
     }
 
-    /// Expects a header after all else, unless it does already.
+    /// Expects a header after the incoming data, unless one is expected already.
     pub fn expect_header(&mut self) {
         self.header.get_or_insert((header::BLANK, 0));
     }
@@ -118,7 +119,7 @@ impl Connections {
         Ok(Self { network, ticket, peers })
     }
 
-    /// An idle lane for each member.
+    /// An empty exchange for each member.
     pub fn round<'a>(&self) -> Vec<Exchange<'a>> {
         self.peers.iter().map(|_| Exchange::default()).collect()
     }
@@ -186,18 +187,21 @@ impl Connections {
                     None => unconnected.push(member),
                 }
             }
-            // The door cannot wake us.
+            // A new connection at the acceptor does not end this `poll`, so it is kept short while
+            // one is expected.
             let soon = (since.elapsed() / 8).clamp(Duration::from_micros(100), NAP);
             let nap = Timespec::try_from(if unconnected.is_empty() { NAP } else { soon }).ok();
             if poll(&mut fds, nap.as_ref()).unwrap_or(0) == 0 {
-                // A connected member that has left may still have bytes on their way.
+                // Only unconnected members are checked, since a connected one that has left may
+                // still have bytes on their way.
                 active.expect_present(&unconnected)?;
                 active.keep_waiting(&awaited, since)?;
             }
         }
     }
 
-    /// The later member dials. `None` while the earlier one waits for that.
+    /// The connection to `member`. Of two members, the one with the higher index dials, and the
+    /// other gets `None` until then.
     fn stream(&mut self, active: &ActiveCall<'_>, member: usize) -> Result<Option<&TcpStream>> {
         if self.peers[member].stream.is_none() {
             let stream = match member < active.members.me {

@@ -36,7 +36,8 @@ impl Tcp {
         members: &Members,
         purpose: &str,
     ) -> Result<Self> {
-        // Where TCP is forced on one host, there is nothing to be saved.
+        // Where TCP is forced on a single host, relaying saves nothing, so each member counts as a
+        // host.
         let apart = network.backend == CpuBackend::Tcp && !world.hosts().contains(&1);
         let hosts =
             members.ranks.iter().map(|&rank| if apart { rank } else { world.hosts()[rank] });
@@ -58,7 +59,8 @@ impl Transport for Tcp {
         }
         transfers.expect_none_begun(active)?;
         connections.agree(active)?;
-        // A partial sum of 16-bit floats must be in f32, which pays if it stands for four of them.
+        // A partial sum of 16-bit floats must travel as `f32`, at twice the size. That pays only if
+        // it replaces at least four terms.
         let widens = matches!(active.signature.dtype, DType::BF16 | DType::F16)
             && call.kind.op().is_some_and(|op| !op.keeps_partial_results(active.signature.dtype))
             && routes.block >= 4;

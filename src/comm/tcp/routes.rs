@@ -1,13 +1,13 @@
-//! Who acts for whom, so that few bytes cross between hosts. It is pure.
+//! Which member relays or sums for which, so that few bytes cross between hosts. This does no I/O.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 pub(super) struct Routes {
     pub me: usize,
-    /// For each member.
+    /// The host of each member.
     hosts: Vec<usize>,
-    /// For each host.
+    /// The members on each host.
     residents: HashMap<usize, Vec<usize>>,
     /// The largest power of two such that each aligned run of so many members shares a host. Such a *block*
     /// is a subtree of the sum, so adding it up first changes no bit of the result.
@@ -29,7 +29,8 @@ impl Routes {
         self.hosts.len()
     }
 
-    /// The member on the host of `member` who first has the piece of `owner`, and passes it on there.
+    /// The member that gets the piece of `owner` first on the host of `member`, and passes it on
+    /// there.
     pub fn relay(&self, owner: usize, member: usize) -> usize {
         let there = &self.residents[&self.hosts[member]];
         if self.hosts[owner] == self.hosts[member] { owner } else { there[owner % there.len()] }
@@ -49,7 +50,7 @@ impl Routes {
     }
 }
 
-/// The member of a block who adds up its terms for `owner`.
+/// The member of `block` that adds up the block's terms of the piece of `owner`.
 pub(super) fn collector(owner: usize, block: &Range<usize>) -> usize {
     if block.contains(&owner) { owner } else { block.start + owner % block.len() }
 }

@@ -1,7 +1,8 @@
 //! Sends and receives, which involve two members and leave the others alone.
 //!
-//! Each side announces its halves in a header, and data follows once the matching half has been
-//! announced. So a send and a receive advance apart from each other, and a deadlock is plain to see.
+//! Each side announces its send and its receive in a header. Data follows once the peer has
+//! announced the matching half. So a send and a receive advance independently, and the headers show
+//! a deadlock.
 
 use super::connections::{Connections, Exchange};
 use crate::comm::active_call::ActiveCall;
@@ -11,7 +12,8 @@ use crate::comm::header::{Encoded, Header};
 use crate::device::{View, ViewMut, kernels};
 use crate::error::{Result, error};
 
-/// For each member, the halves that it has announced and that this one has yet to match.
+/// For each member, the send and the receive that it has announced and that this rank has yet to
+/// match.
 pub(super) struct Pairs(Vec<Announced>);
 
 #[derive(Clone, Copy, Default)]
@@ -26,7 +28,7 @@ impl Announced {
     }
 }
 
-/// What a call has yet to begin with one member.
+/// The send to one member, and the receive from it, that a call has yet to begin.
 struct PeerTransfer<'a> {
     peer: usize,
     input: Option<&'a [u8]>,
@@ -38,7 +40,8 @@ impl Pairs {
         Self(vec![Announced::default(); members])
     }
 
-    /// A member that is halfway through a transfer with this one cannot come to a collective.
+    /// Fails if a member is halfway through a `send_recv` with this rank, since that member cannot
+    /// come to a collective.
     pub fn expect_none_begun(&self, active: &ActiveCall<'_>) -> Result<()> {
         let begun = self.0.iter().position(|pair| pair.direction().is_some());
         begun.map_or(Ok(()), |peer| {

@@ -1,7 +1,8 @@
 //! The launchers of a job on several hosts.
 //!
-//! Each is a *node*, and keeps a *line* to the *head*, which runs in that of node 0. The head starts
-//! each attempt, passes on signals and failures, and gives all nodes the same verdict.
+//! Each launcher is a *node*, and keeps a connection to the *rendezvous*, a server in the launcher
+//! of node 0. The rendezvous starts each attempt, passes on signals and failures, and gives all
+//! nodes the same verdict.
 
 mod rendezvous;
 mod wire;
@@ -18,15 +19,16 @@ use crate::error::{Result, error};
 use crate::net::{self, ConnectionId, Reach, Token};
 use crate::world;
 
-/// One launcher's part in it.
+/// One launcher's connection to the rendezvous, and on node 0 the rendezvous itself.
 pub(super) struct Cluster {
-    /// Dropped first, which tells the head to end.
+    /// It is dropped first, which tells the rendezvous on node 0 to end.
     connection: Connection,
     _server: Option<RendezvousServer>,
 }
 
 impl Cluster {
-    /// All that the head says, and its loss, comes as [`Event::Rendezvous`].
+    /// Each message from the rendezvous is sent to `events` as an [`Event::Rendezvous`], and so is
+    /// the loss of the connection.
     pub fn join(
         (host, port): (&str, u16),
         id: &str,
@@ -38,7 +40,7 @@ impl Cluster {
         let listener = match settings.node {
             Some(0) => Some(net::listen(host, port, Reach::AnyHost)?),
             Some(_) => None,
-            // Only the host that the address belongs to can.
+            // Only the host that has the address can listen on it, and that host becomes node 0.
             None => net::listen(host, port, Reach::AnyHost).ok(),
         };
         settings.node = settings.node.or(listener.as_ref().map(|_| 0));

@@ -1,4 +1,4 @@
-//! The one place that decides for all launchers of a job.
+//! The rendezvous, which decides for all launchers of a job when to start, restart and end.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{TcpListener, TcpStream};
@@ -14,7 +14,8 @@ use crate::net::{Listener, Reach, Token};
 use crate::world::store::Server;
 use crate::world::{self, MAX_RANKS};
 
-/// Dropping it waits until it has passed on all that node 0 said before hanging up.
+/// The thread of the rendezvous. Dropping it waits until that thread has passed on node 0's last
+/// messages.
 pub(super) struct RendezvousServer {
     listener: Option<Listener>,
     inputs: Sender<Input>,
@@ -23,7 +24,7 @@ pub(super) struct RendezvousServer {
 
 enum Input {
     Accepted(TcpStream),
-    /// With the number of the line.
+    /// The number of a connection, and a message from it or the reason for its end.
     Heard(usize, Result<ToRendezvous, &'static str>),
     /// Node 0 is leaving.
     Closing,
@@ -140,7 +141,7 @@ impl Rendezvous {
         };
         let host = node.settings.host.clone();
         match heard {
-            // It may be started again, with better flags.
+            // A launcher that leaves before the job starts may be started again, with better flags.
             Err(_) if self.store.is_none() => _ = self.nodes.remove(&number),
             Err(fate) => {
                 let ranks = Vec::from_iter(node.ranks.clone());
@@ -228,7 +229,8 @@ impl Rendezvous {
         Ok(())
     }
 
-    /// The culprit's own launcher knows most, since it alone has seen how the process ended.
+    /// Gives the verdict on an attempt, once all nodes are done. The cause is taken from the
+    /// culprit's own launcher, since that alone has seen how the process ended.
     fn judge(&mut self) {
         if self.over || self.nodes.values().any(|node| node.result.is_none()) {
             return;

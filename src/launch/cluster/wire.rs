@@ -1,4 +1,5 @@
-//! What the launchers of a job say to its head, and the line on which they say it.
+//! The messages between the launchers of a job and the rendezvous, and the connection that carries
+//! them.
 
 use std::io::{self, ErrorKind};
 use std::net::{Shutdown, TcpStream};
@@ -20,7 +21,7 @@ use crate::net::{self, frame};
 #[derive(Serialize, Deserialize)]
 pub(in crate::launch) struct NodeSettings {
     pub host: String,
-    /// `None` takes any that is free.
+    /// `None` takes any node number that is free.
     pub node: Option<usize>,
     pub nodes: usize,
     pub ranks: usize,
@@ -30,12 +31,12 @@ pub(in crate::launch) struct NodeSettings {
 #[derive(Serialize, Deserialize)]
 pub(in crate::launch) enum ToRendezvous {
     Join(NodeSettings),
-    /// The first sign of a failure there.
+    /// The first sign of a failure on the sender's host.
     FirstFailure(Error),
     Signal(i32),
-    /// None of its ranks is left.
+    /// All ranks on the sender's host have ended.
     Done(Result<()>),
-    /// It cannot go on.
+    /// The sending launcher cannot go on.
     Quit(Error),
 }
 
@@ -43,7 +44,7 @@ pub(in crate::launch) enum ToRendezvous {
 pub(in crate::launch) enum FromRendezvous {
     Start(Attempt),
     FirstFailure(Error),
-    /// With the host whose launcher got it.
+    /// A signal, with the host whose launcher got it.
     Signal(i32, String),
     /// All launchers are done. If there are restarts left, a failure is followed by a start.
     Verdict(Result<()>),
@@ -51,11 +52,13 @@ pub(in crate::launch) enum FromRendezvous {
     Abort(Error),
 }
 
-/// A connection on which both sides show signs of life, so that silence means something.
+/// A connection on which both sides send heartbeats, so that silence means that the other side is
+/// lost.
 pub(super) struct Connection(Arc<Mutex<TcpStream>>);
 
 impl Connection {
-    /// `hear` gets each message, and last the other side's fate, which completes "the launcher ...".
+    /// `hear` gets each message. Its last call gets the reason for the connection's end, which
+    /// completes "the launcher ...".
     pub fn open<T: DeserializeOwned>(
         stream: TcpStream,
         timeout: Duration,
@@ -93,7 +96,7 @@ impl Drop for Connection {
     }
 }
 
-/// On the wire, `None` is a sign of life.
+/// On the wire, `None` is a heartbeat.
 fn listen<T: DeserializeOwned>(
     stream: &TcpStream,
     writer: &Mutex<TcpStream>,
@@ -111,7 +114,8 @@ fn listen<T: DeserializeOwned>(
             return Err(ErrorKind::WouldBlock.into());
         }
         if said.elapsed() >= beat {
-            // A peer that has hung up may have left last words, which are yet to be read.
+            // A failed write does not end this loop, since a peer that has hung up may have left
+            // messages to read.
             match frame::send(&*writer.lock(), &None::<()>) {
                 Err(cause) if net::is_unreachable(&cause) => return Err(cause),
                 _ => said = Instant::now(),

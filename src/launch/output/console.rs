@@ -24,9 +24,9 @@ pub(super) struct RankStream {
 
 pub(super) struct Console {
     terminal: bool,
-    /// On the screen, unless it is empty or a line is unfinished.
+    /// The status line. It is on the screen, unless it is empty or another line is unfinished.
     status: Vec<u8>,
-    /// Who is partway through an overlong line.
+    /// The stream that is partway through an overlong line.
     unfinished: Option<RankStream>,
 }
 
@@ -44,7 +44,8 @@ impl Console {
         match piece {
             Piece::Status(status) => self.status = status.into(),
             Piece::Text(text) => {
-                // Making others wait for the end of that line could deadlock the job.
+                // Another stream's unfinished line is broken here, since waiting for its end could
+                // deadlock the job.
                 if self.unfinished != Some(origin) {
                     self.end_line()?;
                 }
@@ -88,7 +89,8 @@ pub(super) enum Stream {
 }
 
 impl Stream {
-    /// Goes around the standard library's locks, which the thread that waits for us may hold.
+    /// Writes without the standard library's locks, which the thread that waits for the job may
+    /// hold.
     fn write(self, bytes: &[u8]) -> Result<(), Stop> {
         let written = match self {
             Self::Stdout => write_all(io::stdout().as_fd(), bytes),

@@ -53,7 +53,7 @@ impl Splitter {
     ) -> Result<(), E> {
         if self.status().is_some() {
             match part {
-                // It was a line after all, whose `\r\n` came in two chunks.
+                // What looked like a status was a line after all, whose `\r\n` came in two chunks.
                 b"\n" => show(Piece::Status(b""))?,
                 _ => self.held.clear(),
             }

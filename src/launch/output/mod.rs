@@ -73,7 +73,7 @@ impl Relay {
             if let Err(stop) = self.relay(&ranks_ended) {
                 let _ = events.send(Event::Stop(stop));
             }
-            // Whatever made it fail has been reported, or has cost no output.
+            // An error here has been reported already, or has cost no output.
             let _ = self.console.finish();
             let _ = events.send(Event::OutputDone);
         })?;
@@ -87,7 +87,7 @@ impl Relay {
         while !self.sources.is_empty() && Instant::now() < deadline {
             self.pump(None, Some(deadline.saturating_duration_since(Instant::now())))?;
         }
-        // A slow reader may have used up the time, and must not cost us what the pipes hold.
+        // A slow reader may have used up the time, so the pipes are emptied once more.
         self.pump(None, Some(Duration::ZERO))?;
         self.sources.iter_mut().try_for_each(|source| source.finish(&mut self.console))
     }

@@ -43,7 +43,8 @@ impl OutputPipe {
         self.open
     }
 
-    /// Passes on all that the pipe holds. It has polled as ready, so holding nothing is its end.
+    /// Passes on all that the pipe holds. `poll` has found the pipe ready, so if it is empty it has
+    /// been closed.
     pub fn forward(&mut self, console: &mut Console) -> Result<(), Stop> {
         let bytes = self.read_available().unwrap_or_default();
         if bytes.is_empty() {

@@ -22,7 +22,7 @@ pub(in crate::world) struct Dispatcher {
 }
 
 impl Dispatcher {
-    /// Connects to the coordinator, and starts the thread. That ends with the connection.
+    /// Connects to the coordinator, and starts the thread. The thread ends with the connection.
     pub fn start(self, to: &Invitation, token: Token, timeout: Duration) -> Result<()> {
         let client = Arc::clone(&self.client);
         let hello =

@@ -28,7 +28,7 @@ pub(super) struct Heard {
 }
 
 impl Inbox {
-    /// For a look or a change that no other thread waits for.
+    /// For reading, or for a change that no other thread waits for.
     pub fn lock(&self) -> MutexGuard<'_, Heard> {
         self.heard.lock()
     }
@@ -39,7 +39,7 @@ impl Inbox {
         result
     }
 
-    /// Has those that wait look again, after a change to something else that they may be waiting for.
+    /// Has waiting threads check their conditions again, after a change outside the inbox.
     pub fn wake_waiters(&self) {
         self.update(|_| ());
     }

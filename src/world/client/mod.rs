@@ -26,7 +26,7 @@ use crate::error::{Error, Result, error};
 /// How long the coordinator may take over an answer that it can give at once.
 const REPLY: Duration = Duration::from_secs(1);
 
-/// Through it a rank fails the job, or learns that another rank has failed or left.
+/// Through this client a rank fails the job, or learns that another rank has failed or left.
 ///
 /// Background work holds this and never a [`World`](super::World), so it cannot put off a goodbye.
 pub(crate) struct CoordinatorClient {

@@ -1,4 +1,5 @@
-//! Finding out from the coordinator why a wait does not end, and what to say if the coordinator itself is silent.
+//! What a rank does when a wait does not end: it asks the coordinator why, and blames rank 0 if the
+//! coordinator is silent.
 
 use std::time::Duration;
 
@@ -7,16 +8,17 @@ use super::{CoordinatorClient, REPLY};
 use crate::error::{Error, Ranks, error};
 use crate::world::wire::ToCoordinator;
 
-/// How long a coordinator that runs may take to show it, on a machine that is short of cores.
+/// How long a live coordinator may take to answer a ping, on a machine that is short of cores.
 const SIGN_OF_LIFE: Duration = Duration::from_secs(2);
-/// How long a coordinator that runs may take to call the roll, perhaps after another's roll call.
+/// How long a live coordinator may take to poll all ranks and fail the job. It may have to finish
+/// an earlier poll first.
 const VERDICT: Duration = Duration::from_secs(4);
-/// How long a rank may take over a report.
+/// How long `devicemesh doctor` waits for a rank's stall report.
 pub(in crate::world) const STALL_REPORT_TIME: Duration = Duration::from_secs(3);
 
 impl CoordinatorClient {
-    /// Fails the job because `call` has passed its deadline. The coordinator works out who is at fault, and
-    /// once it has gone the `awaited` ranks are.
+    /// Fails the job because `call` has passed its deadline. The coordinator works out who is at
+    /// fault. If rank 0 has left, and the coordinator with it, the `awaited` ranks are blamed.
     pub fn give_up(&self, call: &str, awaited: &[usize], waited: Duration) -> Error {
         let timed_out = format!("rank {} timed out after {waited:?}", self.rank);
         self.fail(match self.connection.get().is_none() || self.report_stuck(Some(call), waited) {
@@ -37,7 +39,8 @@ impl CoordinatorClient {
         })
     }
 
-    /// Gives the coordinator time to fail the job, and says whether it answers.
+    /// Tells the coordinator that this rank gives up, and gives it time to fail the job. Returns
+    /// whether the coordinator is alive.
     pub(super) fn report_stuck(&self, call: Option<&str>, waited: Duration) -> bool {
         self.tell(&ToCoordinator::Stuck(call.map(Into::into), waited));
         let answers = self.coordinator_answers();
@@ -52,7 +55,8 @@ impl CoordinatorClient {
         self.fail(self.await_explanation(REPLY, None, &symptom).unwrap_or(symptom))
     }
 
-    /// Waits for the cause of a symptom, though no longer than until the `suspect` has left the job.
+    /// Waits for the coordinator to bring the real cause of a `symptom`. It gives up after
+    /// `patience`, or once the `suspect` has said goodbye.
     pub fn await_explanation(
         &self,
         patience: Duration,
@@ -60,7 +64,8 @@ impl CoordinatorClient {
         symptom: &Error,
     ) -> Option<Error> {
         self.connection.get()?;
-        // A peer that gives up on a silent coordinator has no way to say so.
+        // A peer that gave up on a silent coordinator had no way to say so, so the coordinator's
+        // silence is then the cause.
         if !self.coordinator_answers() {
             if self.has_left(0) {
                 return self.check().err();
@@ -74,7 +79,7 @@ impl CoordinatorClient {
         self.check().err()
     }
 
-    /// Where all ranks are.
+    /// Asks the coordinator where all ranks are.
     pub(in crate::world) fn request_stall_report(&self) -> String {
         if let Err(cause) = self.check() {
             return format!("the job has failed: {cause}");

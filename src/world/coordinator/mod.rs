@@ -1,8 +1,9 @@
 //! The server in rank 0 to which every rank keeps one connection.
 //!
-//! A store cannot tell that a client has died, and a closed connection can. So ranks use the store
-//! only to find the coordinator, which then spreads the first cause of a failure, arranges meetings
-//! and runs the servers of [services](super::service). The [`Membership`] holds what it knows, and one thread serves all connections.
+//! A store cannot tell that a client has died, but a server that sees its connection close can. So
+//! ranks use the store only to find the coordinator, which then spreads the first cause of a
+//! failure, arranges meetings and runs the servers of [services](super::service). The
+//! [`Membership`] holds the coordinator's state, and one thread serves all connections.
 
 mod server;
 

@@ -21,7 +21,8 @@ use crate::net::{self, frame};
 use crate::world::membership::Membership;
 use crate::world::wire::{FromCoordinator, Hello};
 
-/// The key of the socket that announces newcomers. Connections have those after it.
+/// The `epoll` key of the socket that wakes the thread for a new connection. Connections have the
+/// keys after it.
 const WAKER: u64 = 0;
 
 /// What the thread shares with those that wait for a change in it.
@@ -30,9 +31,9 @@ pub(super) struct Shared {
     pub changed: Condvar,
 }
 
-/// Dropping it sends what is still to be said, and closes every connection.
+/// The coordinator's thread. Dropping it sends the remaining messages, and closes every connection.
 pub(super) struct Server {
-    /// A byte here announces a newcomer, and its end stops the thread.
+    /// A byte on this socket announces a new connection, and closing the socket stops the thread.
     waker: UnixStream,
     thread: Option<JoinHandle<()>>,
 }
@@ -49,16 +50,17 @@ struct EventLoop {
 
 struct Connection {
     stream: TcpStream,
-    /// `None` until it has said who it is.
+    /// `None` until the rank has sent its [`Hello`].
     rank: Option<usize>,
-    /// The start of a message.
+    /// The bytes of a message that has not arrived whole.
     received: Vec<u8>,
-    /// What the socket has had no room for.
+    /// The bytes for which the socket has had no room.
     unsent: Vec<u8>,
 }
 
 impl Server {
-    /// The function hands the server a connection that has shown the job's token.
+    /// Starts the thread. The returned function hands it a connection that has passed the
+    /// handshake.
     pub fn start(
         shared: Arc<Shared>,
         timeout: Duration,
@@ -108,7 +110,7 @@ impl EventLoop {
                     return Ok(());
                 }
             }
-            // A connection that cannot be watched closes, and its rank reports that.
+            // A connection that cannot be added to `epoll` is closed, and its rank reports that.
             newcomers.try_iter().for_each(|stream| _ = self.watch(stream));
             wake_up = membership.tick(Instant::now());
             let mail = membership.take_mail();
@@ -159,14 +161,15 @@ impl EventLoop {
             }
             connection.unsent = bytes;
             match connection.flush(&self.epoll, key, false) {
-                // A write takes this error away, and a read would then see a mere end.
+                // The socket gives this error only once. A later read would see a plain end, and
+                // report a death.
                 Err(end) if net::is_unreachable(&end) => {
                     let shared = Arc::clone(&self.shared);
                     self.disconnect(key, &end, &mut shared.membership.lock());
                     let mail = shared.membership.lock().take_mail();
                     self.send(mail);
                 }
-                // Reading finds the end too, after what the rank has said before it.
+                // A later read finds the end too, after the rank's last messages.
                 Err(_) => connection.unsent.clear(),
                 Ok(()) => {}
             }
@@ -175,7 +178,7 @@ impl EventLoop {
 
     fn disconnect(&mut self, key: u64, end: &io::Error, membership: &mut Membership) {
         let Some(Connection { stream, rank, .. }) = self.connections.remove(&key) else { return };
-        // A child process may still hold the socket, which would keep it in the set.
+        // A child process may still hold the socket, which would keep it in the `epoll` set.
         let _ = epoll::delete(&self.epoll, &stream);
         let _ = stream.shutdown(Shutdown::Both);
         rank.into_iter().for_each(|rank| membership.lose(rank, end));
@@ -189,9 +192,10 @@ impl EventLoop {
 }
 
 impl Connection {
-    /// Reads once, and gives the roster each message that is then complete.
+    /// Reads once, and gives the membership each message that is then complete.
     fn receive(&mut self, chunk: &mut [u8], membership: &mut Membership) -> io::Result<()> {
-        // Or the read would send an ACK of its own, which costs as much as the answer that can carry it.
+        // Otherwise the read would send an ACK of its own. That costs as much as the answer, which
+        // can carry the ACK.
         sockopt::set_tcp_quickack(&self.stream, false)?;
         match self.stream.read(chunk) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),

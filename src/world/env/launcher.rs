@@ -1,4 +1,5 @@
-//! The launchers, and each one's names for a rank's place and for where ranks meet.
+//! The launchers, and the variables in which each gives a rank its number and the address of the
+//! store.
 
 use std::fmt;
 
@@ -20,7 +21,7 @@ pub(in crate::world) enum Launcher {
     Torchrun,
     ByHand,
     OpenMpi,
-    /// That of MPICH and of Intel MPI.
+    /// The launcher of MPICH and of Intel MPI.
     Hydra,
     Slurm,
 }
@@ -40,7 +41,7 @@ pub(in crate::world) struct StoreLocation {
     pub port: u16,
     pub hosted_by_launcher: bool,
     pub token: Option<Token>,
-    /// The token again, unless the store is torchrun's, which asks for none.
+    /// The token that the store asks for: the job's, or none if the store is torchrun's.
     pub store_token: Option<Token>,
 }
 
@@ -55,7 +56,8 @@ impl RankInfo {
 }
 
 impl Launcher {
-    /// The innermost: torchrun may run under `srun`, and so may the daemons of `mpirun`.
+    /// The launcher that started this process. If there are several it is the innermost: torchrun
+    /// may run under `srun`, and so may the daemons of `mpirun`.
     pub fn find() -> Option<Self> {
         let has = |name| variable(name).is_some();
         let has_rank = has("RANK") || has("WORLD_SIZE");
@@ -79,7 +81,8 @@ impl Launcher {
             Self::Hydra => {
                 ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"].map(Into::into)
             }
-            // Where the last is no plain number, the ranks count themselves.
+            // `STEP_TASKS_PER_NODE` may be a list such as `4(x2)`. The ranks of a host then count
+            // themselves.
             Self::Slurm => ["PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_TASKS_PER_NODE"]
                 .map(|name| format!("SLURM_{name}")),
             _ => ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"].map(Into::into),
@@ -94,7 +97,7 @@ impl Launcher {
         Ok(RankInfo { rank, size, local_rank, local_size })
     }
 
-    /// `first_host` is that of rank 0, if MPI has told it.
+    /// `first_host` is the name of rank 0's host, if MPI has told it.
     pub fn store_location(
         self,
         place: RankInfo,
@@ -124,7 +127,8 @@ impl Launcher {
         })
     }
 
-    /// One that another job is unlikely to have, and that Linux does not give to outgoing connections.
+    /// A port derived from the job's id. Another job is unlikely to get the same, and Linux does
+    /// not give ports of this range to outgoing connections.
     fn port_of_job(self) -> Option<usize> {
         let name = match self {
             Self::Slurm => [variable("SLURM_JOB_ID")?, variable("SLURM_STEP_ID")?].join("."),

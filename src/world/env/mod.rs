@@ -17,7 +17,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// A year: as good as no deadline, and safe to add to any instant.
 pub(super) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// What carries the groups on CPUs.
+/// Which transports the groups on CPUs use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CpuBackend {
     /// Shared memory for a group inside one host, and TCP for others.

@@ -15,7 +15,7 @@ pub(super) fn variable(name: &str) -> Option<String> {
     env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
 
-/// One that is empty counts as not set.
+/// A variable's value. An empty variable counts as not set.
 pub(crate) fn setting(name: &str) -> Option<String> {
     variable(name).filter(|value| !value.is_empty())
 }

@@ -1,4 +1,5 @@
-//! What the coordinator has yet to send. All that a rank is told in one turn leaves in one write.
+//! What the coordinator has yet to send. All messages to a rank from one pass of the event loop
+//! leave in one write.
 
 use std::mem;
 
@@ -8,7 +9,7 @@ use crate::world::wire::FromCoordinator;
 pub(super) struct Mailbox {
     /// For each rank, its framed messages.
     bytes: Vec<Vec<u8>>,
-    /// The ranks that have any.
+    /// The ranks that have messages.
     addressed: Vec<usize>,
 }
 
@@ -29,7 +30,8 @@ impl Mailbox {
         }
     }
 
-    /// Rank 0's mail is last, because its process may end once it has been answered.
+    /// Rank 0's messages come last, because its process, and the coordinator in it, may end once it
+    /// has been answered.
     pub fn take(&mut self) -> Vec<(usize, Vec<u8>)> {
         self.addressed.sort_by_key(|&rank| rank == 0);
         self.addressed.drain(..).map(|rank| (rank, mem::take(&mut self.bytes[rank]))).collect()

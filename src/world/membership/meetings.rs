@@ -1,4 +1,4 @@
-//! The meetings that some members have come to, and others not yet. It is pure.
+//! The meetings that some members have come to, and others not yet. This does no I/O.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -22,14 +22,14 @@ struct Open {
     /// Each member's note, once it has come.
     notes: HashMap<usize, Option<Vec<u8>>>,
     missing: usize,
-    /// The other meetings that lack a rank which waits in this one.
+    /// The other meetings that are waiting for a rank which is in this one.
     holds_up: HashSet<MeetingId>,
 }
 
 #[derive(Default)]
 struct Rank {
     attends: Option<MeetingId>,
-    /// The open meetings that lack it.
+    /// The open meetings that are waiting for this rank.
     missed_in: Vec<MeetingId>,
     has_left: bool,
 }
@@ -47,7 +47,7 @@ impl Meetings {
         Self { open: BTreeMap::new(), ids: HashMap::new(), last_id: 0, ranks }
     }
 
-    /// Only the first and the last member of a meeting cause work that grows with its size.
+    /// Only the first and the last member to arrive cause work that grows with the meeting's size.
     pub fn arrive(&mut self, rank: usize, meeting: Meeting) -> Result<Option<Complete>> {
         let Meeting { key, note } = meeting;
         let id = match self.ids.get(&key) {

@@ -1,7 +1,8 @@
 //! The coordinator's knowledge: who is here, who waits for whom, and why the job failed.
 //!
-//! It touches no socket. A message from one rank costs the same in a job of any size, except the one
-//! that opens or completes a meeting or a comparison, which costs in step with its members.
+//! This touches no socket. A message from one rank costs the same in a job of any size. The
+//! exception is a message that opens or completes a meeting or a service's comparison, whose cost
+//! is proportional to the number of members.
 
 mod mailbox;
 mod meetings;
@@ -27,7 +28,7 @@ const PAUSE_PER_RANK: Duration = Duration::from_micros(100);
 
 pub(super) struct Membership {
     ranks: Vec<RankState>,
-    /// How many seats are empty, and how many are taken.
+    /// How many ranks have not joined yet, and how many have joined and not left.
     absent: usize,
     present: usize,
     cause: Option<Error>,
@@ -35,7 +36,7 @@ pub(super) struct Membership {
     /// In the order of their ids.
     services: Vec<Box<dyn ServiceServer>>,
     status_poll: StatusPoll,
-    /// The ranks whose goodbyes have not been passed on, and the earliest time for that.
+    /// The ranks whose goodbyes have not been passed on, and the earliest time for passing them on.
     departures: Vec<usize>,
     next_announcement: Instant,
     mailbox: Mailbox,
@@ -44,7 +45,7 @@ pub(super) struct Membership {
 enum RankState {
     Absent,
     Present(Whereabouts),
-    /// A rank that has said goodbye still hears who else has, until it hangs up.
+    /// A rank that has said goodbye still hears of others' goodbyes, until it hangs up.
     Left,
 }
 
@@ -82,7 +83,7 @@ impl Membership {
         self.absent + self.present == 0
     }
 
-    /// Seats a newcomer, or says why the job cannot go on.
+    /// Admits a rank that has connected, or returns why the job cannot go on.
     pub fn admit(&mut self, Hello { rank, size: theirs, whereabouts }: Hello) -> Result<()> {
         let size = self.ranks.len();
         if theirs != size {
@@ -138,7 +139,8 @@ impl Membership {
         self.mark_left(rank);
     }
 
-    /// Does what is due, and returns when it must be called again, if no message comes before.
+    /// Does what is due by `now`, and returns when it must be called again if no message comes
+    /// first.
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
         if !self.departures.is_empty() && now >= self.next_announcement {
             self.announce_departures();
@@ -148,7 +150,7 @@ impl Membership {
         self.advance_status_poll(now).into_iter().chain(announcement).min()
     }
 
-    /// The bytes to send, for each rank that is due any.
+    /// The bytes to send, for each rank that has messages.
     pub fn take_mail(&mut self) -> Vec<(usize, Vec<u8>)> {
         self.mailbox.take()
     }

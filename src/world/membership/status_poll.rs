@@ -1,4 +1,4 @@
-//! Calling the roll, which asks every rank where it is, and what follows from the answers.
+//! The *status poll*, which asks every rank where it is, and what follows from the answers.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -13,7 +13,7 @@ use crate::world::wire::{FromCoordinator, Status};
 /// How long ranks have to answer.
 pub(in crate::world) const POLL_TIME: Duration = Duration::from_secs(1);
 
-/// Why the roll is called.
+/// Why the ranks are polled.
 pub(super) enum PollReason {
     /// `rank` wants to know where all ranks are.
     Report { rank: usize },
@@ -23,11 +23,11 @@ pub(super) enum PollReason {
     Fault { service: ServiceId, question: Vec<u8> },
 }
 
-/// One roll call runs at a time, for all inquiries that came before it began.
+/// One poll runs at a time, and serves all reasons that came before it began.
 #[derive(Default)]
 pub(super) struct StatusPoll {
     queued: Vec<PollReason>,
-    /// Many ranks give up at once, and the first deadline or the first fault serves them all.
+    /// Many ranks give up at once, so only the first deadline and the first fault start a poll.
     has_deadline: bool,
     has_fault: bool,
     running: Option<Running>,
@@ -59,7 +59,7 @@ impl StatusPoll {
         }
     }
 
-    /// No answer of `rank` is waited for any more.
+    /// Stops waiting for the answer of `rank`.
     pub fn excuse(&mut self, rank: usize) {
         if let Some(running) = &mut self.running {
             running.silent.remove(&rank);
@@ -68,7 +68,8 @@ impl StatusPoll {
 }
 
 impl Membership {
-    /// Ends the roll call that is over, and starts the next. Returns the end of the one that then runs.
+    /// Ends the running poll if it is over, and starts the next. Returns the deadline of the poll
+    /// that then runs.
     pub(super) fn advance_status_poll(&mut self, now: Instant) -> Option<Instant> {
         let is_over = |running: &mut Running| running.silent.is_empty() || now >= running.end;
         if let Some(running) = self.status_poll.running.take_if(is_over) {
@@ -97,7 +98,8 @@ impl Membership {
                 PollReason::Report { rank } => {
                     self.mailbox.post([rank], &FromCoordinator::Report(stall_report.in_full()));
                 }
-                // The roll call has brought a fault to light, and that is the better explanation.
+                // The poll has brought a fault to light, which explains more. The deadline waits
+                // for the fault's own poll.
                 deadline @ PollReason::Deadline { .. }
                     if self.status_poll.has_fault && !self.has_failed() =>
                 {

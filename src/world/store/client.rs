@@ -9,10 +9,10 @@ use crate::error::{ensure, error};
 use crate::net::{self, ConnectionId, Token};
 use crate::{Error, Result};
 
-/// How long a listener may take to show that it is a store.
+/// How long the other end may take to show that it is a store.
 const HANDSHAKE: Duration = Duration::from_secs(4);
 
-/// How long it may take to end a wait that has used up its time already.
+/// How long the store may take to cancel a wait that has timed out.
 const CANCEL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Client {

@@ -1,8 +1,8 @@
-//! The key-value store where ranks meet.
+//! The key-value store through which ranks find each other.
 //!
 //! It speaks the protocol of PyTorch's `TCPStore`, so one [`Client`] serves whether the [`Server`]
 //! is our launcher's, rank 0's, or the one that torchrun already runs on `MASTER_PORT`. Ours
-//! stands behind a door, if the job has a token.
+//! requires the handshake of `net`, if the job has a token.
 
 mod client;
 mod launcher;

@@ -2,7 +2,7 @@
 //!
 //! A blob is a `u64` length and that many bytes. Replies carry no tag; they come in request order.
 
-/// What a client says first, to show that it did not dial a wrong number.
+/// What a client sends first, to show that it is a store's client.
 const MAGIC: u32 = 0x3C85_F7CE;
 
 /// PyTorch's limits, so that what works with our server works with torchrun's.

@@ -1,4 +1,4 @@
-//! The store's host: one thread that polls every connection, so a slow client holds up no other.
+//! The store's server: one thread that polls every connection, so a slow client holds up no other.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -23,7 +23,7 @@ const MAX_BYTES: usize = 256 << 20;
 pub(crate) struct Server {
     listener: Listener,
     table: Arc<Mutex<Table>>,
-    /// A byte here announces a newcomer, and its end stops the thread.
+    /// A byte on this socket announces a new connection, and closing the socket stops the thread.
     waker: UnixStream,
     thread: Option<JoinHandle<()>>,
 }
@@ -129,13 +129,13 @@ impl Connection {
         Ok(Self { stream, validated: false, awaited: None, inbox: vec![], outbox: vec![] })
     }
 
-    /// A client is heard only once it has taken its replies, which bounds both buffers.
+    /// A client's requests are read only once it has taken its replies, which bounds both buffers.
     fn interest(&self) -> PollFd<'_> {
         let events = if self.outbox.is_empty() { PollFlags::IN } else { PollFlags::OUT };
         PollFd::new(&self.stream, events)
     }
 
-    /// Does all that needs no waiting.
+    /// Reads, answers and writes as much as it can without waiting.
     fn advance(&mut self, table: &mut Table) -> Result<(), HangUp> {
         if self.outbox.is_empty() {
             let mut chunk = [0; 16 << 10];

@@ -16,7 +16,8 @@ pub(super) fn advice(status: c_int, detail: &str, ranks_on_host: usize) -> Optio
     }
 }
 
-/// The ranks that failed have given their space back by now, so there may be room for one again.
+/// The ranks that failed have freed their space by now, so `/dev/shm` may no longer look full.
+/// NCCL's own text is therefore a sign too.
 fn full_shm(detail: &str) -> Option<String> {
     let free = FreeShm::measure().ok()?;
     let named = detail.contains("/dev/shm") && detail.contains("No space left");

@@ -21,7 +21,8 @@ use crate::device::cuda::driver::majors;
 use crate::device::cuda::library::{LibrarySearch, functions, message};
 use crate::error::{Error, Result, error};
 
-/// 2.26 is the first that can order launches across communicators, but PyTorch saw its non-blocking mode hang.
+/// NCCL 2.26 is the first that can order launches across communicators, but PyTorch saw its
+/// non-blocking mode hang. So 2.27 is required.
 const OLDEST: Version = Version(22_700);
 
 // Addresses on the GPU are `u64`s, which are passed as pointers are.
@@ -54,7 +55,7 @@ pub(crate) struct Api {
     pub(super) functions: Functions,
 }
 
-/// As NCCL encodes it.
+/// A version number, as NCCL encodes it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) struct Version(c_int);
 
@@ -116,7 +117,7 @@ impl Api {
         // SAFETY: It writes one id.
         match unsafe { (self.functions.ncclGetUniqueId)(&raw mut id) } {
             SUCCESS => Ok(id.internal.into()),
-            // No other rank has a part in this.
+            // Making an id involves no other rank, so advice about several ranks does not apply.
             status => Err(self.error(status, "make an id", 1)),
         }
     }
@@ -160,7 +161,8 @@ impl Config {
     pub const NON_BLOCKING: Self = Self {
         size: size_of::<Self>(),
         magic: 0xcafe_beef,
-        // This struct's, and not the library's, or a newer NCCL would read past its end.
+        // The version of this struct's layout. With the library's own version, a newer NCCL would
+        // read past the struct's end.
         version: 22_809,
         blocking: 0,
         cgaClusterSize: UNSET,
