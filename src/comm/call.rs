@@ -63,6 +63,14 @@ impl Kind {
     }
 }
 
+/// The peers of a transfer: one if it sends to the member that it receives from, and otherwise up to two.
+pub(super) fn distinct_peers(
+    to: Option<usize>,
+    from: Option<usize>,
+) -> impl Iterator<Item = usize> {
+    to.into_iter().chain(if from == to { None } else { from })
+}
+
 /// An operation with its operands. One that works in place has only an output.
 pub(crate) struct Call<'a> {
     pub kind: Kind,

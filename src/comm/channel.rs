@@ -129,7 +129,11 @@ impl Channel {
             .and_then(|()| work(self));
         // Work that failed may still have launched something, so it needs its fence too.
         let fenced = self.transport.as_mut().map_or(Ok(None), |it| it.end_launch());
-        let fenced = fenced.map(|fence| _ = fence.map(|fence| outcome.fence.set(fence)));
+        let fenced = fenced.map(|fence| {
+            if let Some(fence) = fence {
+                outcome.fence.get_or_init(|| fence);
+            }
+        });
         let _ = outcome.result.set(result.and(fenced));
     }
 }

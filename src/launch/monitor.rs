@@ -88,7 +88,7 @@ impl<'a> Monitor<'a> {
         }
         // Ranks that all exit with 0 have dealt with whatever they reported.
         let recovered = self.ends.values().filter(|&&end| end == End::SUCCESS).count() == size;
-        let failure = self.failure.take().filter(|_| !recovered);
+        let failure = if recovered { None } else { self.failure.take() };
         let cause = failure.map(|failure| failure.explain(&self.workers.store, &self.ends));
         Outcome { cause: cause.or_else(|| self.failed_save()), stop: self.stop }
     }
@@ -161,9 +161,8 @@ impl<'a> Monitor<'a> {
                 let saves =
                     signal == Signal::TERM && self.workers.store.get(SAVES_ON_SIGTERM).is_some();
                 self.saving |= saves;
-                self.begin_grace(
-                    world::timeout().ok().filter(|_| saves).unwrap_or(GRACE).max(GRACE),
-                );
+                let grace = if saves { world::timeout().unwrap_or(GRACE) } else { GRACE };
+                self.begin_grace(grace.max(GRACE));
             }
             Stop::Elsewhere(_) => self.begin_grace(GRACE),
             Stop::ReaderLeft | Stop::CannotGoOn(_) => self.kill(),
@@ -175,7 +174,10 @@ impl<'a> Monitor<'a> {
     /// The error if the ranks were given time to save and did not end well. Whoever stopped the job
     /// must learn that its last steps may be lost.
     fn failed_save(&self) -> Option<Error> {
-        let stop = self.stop.as_ref().filter(|_| self.saving)?.error();
+        if !self.saving {
+            return None;
+        }
+        let stop = self.stop.as_ref()?.error();
         let ended_badly =
             self.ends.iter().filter(|(_, end)| **end != End::SUCCESS).min_by_key(|it| it.0);
         let (kind, sequel) = match (cause::report(&self.workers.store), ended_badly) {

@@ -61,7 +61,9 @@ impl WorkerGroup {
         };
         cause::watch(&store, token, events.clone())?;
         // A job that fails before it has joined must not leave an older trace as its own.
-        if let Some(file) = job.trace.as_ref().filter(|_| attempt.node == 0) {
+        if attempt.node == 0
+            && let Some(file) = &job.trace
+        {
             replace_trace(file, "")?;
         }
         let logs =

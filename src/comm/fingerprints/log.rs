@@ -189,9 +189,11 @@ impl Logs {
     /// Names the earliest of these calls that is not matched.
     pub fn describe_first_unmatched(&self, LogPosition(id, counts): LogPosition) -> String {
         let Log { name, matched, collectives, transfers, .. } = &self.groups[&id];
-        match collectives.front().filter(|_| counts.collectives > matched.collectives) {
-            Some(call) => faults::describe(&call.description, Some(matched.collectives), name),
-            None => faults::describe(transfers.front().map_or("a call", |it| it), None, name),
+        match collectives.front() {
+            Some(call) if counts.collectives > matched.collectives => {
+                faults::describe(&call.description, Some(matched.collectives), name)
+            }
+            _ => faults::describe(transfers.front().map_or("a call", |it| it), None, name),
         }
     }
 }

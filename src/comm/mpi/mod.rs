@@ -120,14 +120,15 @@ impl Transport for Mpi {
             let mut copy = self.pool.take(travels(view), view.len())?;
             if filled { convert(copy.view_mut(), view).map(|()| copy) } else { Ok(copy) }
         };
-        let in_place = call.input.is_none() && kind.is_collective();
-        let given = call.output.as_ref().map(ViewMut::view);
-        let input = call.input.or(given.filter(|_| in_place && kind.op().is_some()));
-        let count = active.signature.count;
-        let own = given
-            .filter(|_| kind == Kind::AllGather)
-            .map(|all| all.slice(me * count..(me + 1) * count));
-        let input = input.or(own.transpose()?);
+        let (given, count) = (call.output.as_ref().map(ViewMut::view), active.signature.count);
+        // A call that works in place takes its input from its output.
+        let input = match (call.input, given) {
+            (None, Some(data)) if kind.op().is_some() => Some(data),
+            (None, Some(all)) if kind == Kind::AllGather => {
+                Some(all.slice(me * count..(me + 1) * count)?)
+            }
+            (input, _) => input,
+        };
         let operands = Operands {
             input: input.map(|view| copy_of(view, true)).transpose()?,
             output: given
@@ -142,9 +143,7 @@ impl Transport for Mpi {
         };
 
         let has_result = !matches!(kind, Kind::Reduce { root, .. } if root != me);
-        if let Some((result, given)) =
-            output.as_mut().zip(call.output.take()).filter(|_| has_result)
-        {
+        if has_result && let Some((result, given)) = output.as_mut().zip(call.output.take()) {
             if kind.op() == Some(ReduceOp::Avg) {
                 let (dtype, sum) =
                     (result.dtype(), Target::new(result.view_mut().into_host_bytes()?));

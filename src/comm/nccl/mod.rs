@@ -138,11 +138,11 @@ impl Transport for Nccl {
         let signature = active.signature;
         let Self { route, workspace, descriptions, obligations } = self;
         let (stream, Members { ranks, me, .. }) = (route.stream(), &*route.members);
-        let views = [call.input, call.output.as_ref().map(ViewMut::view)];
+        let (given_input, given_output) = (call.input, call.output.as_ref().map(ViewMut::view));
         let averaged = call.kind.op() == Some(ReduceOp::Avg);
 
-        // Host memory is copied to the GPU, and values are cast to their type on the wire. Narrow
-        // ones are widened to be averaged.
+        // The workspace gives room for a *staged* copy of each operand in host memory, and for a
+        // *cast* copy of each that travels as another type. Narrow types are widened to be averaged.
         let on_host = |view: Option<View<'_>>| {
             view.filter(|view| view.gpu_slice().is_none()).map(|view| (view.len(), view.dtype()))
         };
@@ -151,20 +151,25 @@ impl Transport for Nccl {
             let sent = call.wire.unwrap_or(if averaged { dtype.widened() } else { dtype });
             (sent != dtype).then_some((len, sent))
         };
+        // NCCL has no barrier, so that is an all-reduce of one byte.
         let token = (call.kind == Kind::Barrier).then_some((1, DType::U8));
-        let wanted =
-            [on_host(views[0]), on_host(views[1]), recast(views[0]), recast(views[1]), token];
+        let wanted = [
+            on_host(given_input),
+            on_host(given_output),
+            recast(given_input),
+            recast(given_output),
+            token,
+        ];
         let [staged_input, staged_output, cast_input, cast_output, token] =
             workspace.carve(stream, wanted)?;
-        let [input, output] =
-            [(views[0], staged_input), (views[1], staged_output)].map(|(view, staged)| {
-                view.map(|view| {
-                    staged
-                        .map_or_else(|| stream.operand(view).map(|slice| (slice, view.dtype())), Ok)
-                })
-                .transpose()
-            });
-        let (input, output) = (input?, output?);
+        let on_gpu = |given: Option<_>, staged| match (given, staged) {
+            (Some(view), None) => {
+                stream.operand(view).map(|slice| Some((slice, View::dtype(&view))))
+            }
+            _ => Ok(staged),
+        };
+        let (input, output) =
+            (on_gpu(given_input, staged_input)?, on_gpu(given_output, staged_output)?);
         for user_stream in input.iter().chain(&output).filter_map(|(slice, _)| slice.user_stream())
         {
             obligations.user_streams.push(Arc::clone(user_stream.raw));
@@ -172,8 +177,8 @@ impl Transport for Nccl {
         }
         // A call with no input works in place.
         let (given, source, staged, cast) = match input {
-            Some(_) => (views[0], input, staged_input, cast_input),
-            None => (views[1], output, staged_output, cast_output),
+            Some(_) => (given_input, input, staged_input, cast_input),
+            None => (given_output, output, staged_output, cast_output),
         };
         if let Some((given, (staged, _))) = given.zip(staged) {
             stream.upload(staged, given.host_bytes()?)?;
@@ -189,10 +194,13 @@ impl Transport for Nccl {
         };
         let kind = if token.is_some() { Kind::AllReduce(ReduceOp::Max) } else { call.kind };
         let summed = cast_output.or(output).or(token);
-        let own = *me * signature.bytes()..(*me + 1) * signature.bytes();
-        let own = summed
-            .filter(|_| kind == Kind::AllGather)
-            .map(|(slice, dtype)| (slice.slice(own), dtype));
+        // An all-gather that works in place reads this member's slice of its output.
+        let own = match (kind, summed) {
+            (Kind::AllGather, Some((all, dtype))) => {
+                Some((all.slice(*me * signature.bytes()..(*me + 1) * signature.bytes()), dtype))
+            }
+            _ => None,
+        };
         let operation = Operation {
             kind,
             size: ranks.len(),
@@ -205,7 +213,7 @@ impl Transport for Nccl {
 
         let has_result = !matches!(call.kind, Kind::Reduce { root, .. } if root != *me);
         let unfinished = has_result && (averaged || cast_output.is_some());
-        if let Some((output, summed)) = output.zip(summed).filter(|_| unfinished) {
+        if unfinished && let Some((output, summed)) = output.zip(summed) {
             stream.cast(output, summed, if averaged { ranks.len() as f64 } else { 1.0 })?;
         }
         if let Some((output, (staged, _))) = call.output.zip(staged_output) {

@@ -61,7 +61,10 @@ pub(super) fn run(
 impl DataLocation {
     pub fn of(data: View<'_>) -> Self {
         let large = data.len() * data.dtype().size() > SMALL;
-        data.arena_offset().filter(|_| large).map_or(Self::Stage, Self::Arena)
+        match data.arena_offset() {
+            Some(offset) if large => Self::Arena(offset),
+            _ => Self::Stage,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The transport between processes of one host.
 //!
-//! A group shares one file of [memory](memory), in which each member has a *board* that only it
+//! A group shares one file of [memory], in which each member has a *board* that only it
 //! writes. Members move in *steps*: each posts the step's number on its board, then waits until all
 //! have. The first step of a call also posts what the call is, which all compare, and where its
 //! data is. A library buffer is used where it lies, in its owner's arena. Other memory is copied

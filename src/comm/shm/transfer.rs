@@ -11,7 +11,7 @@ use super::memory::STAGE;
 use super::peer::PeerArena;
 use super::step::DataLocation;
 use super::wait::Waiter;
-use crate::comm::call::{Call, Kind, Signature};
+use crate::comm::call::{Call, Kind, Signature, distinct_peers};
 use crate::comm::faults::Direction;
 use crate::comm::region::{Source, Target};
 use crate::device::{View, ViewMut, kernels};
@@ -50,7 +50,7 @@ pub(super) fn run(
         .transpose()?;
     // A send and a receive with the same peer are counted in one store. Otherwise that peer could
     // see half of a swap, and take it for a deadlock.
-    for peer in to.into_iter().chain(from.filter(|_| from != to)) {
+    for peer in distinct_peers(to, from) {
         let begun = &waiter.memory.pair(waiter.members.me, peer).begun;
         let (sends, receives) = halves(begun.load(SeqCst));
         let (sends, receives) = (
@@ -100,11 +100,14 @@ fn refuse_deadlock(waiter: &Waiter<'_>, peer: usize, step: u64) -> Result<()> {
     if !ahead(my_sends, its_receives) && !ahead(my_receives, its_sends) {
         return Ok(());
     }
-    let theirs = match () {
-        () if in_collective => None,
-        () if ahead(its_sends, my_receives) => Some(Direction::Send),
-        () if ahead(its_receives, my_sends) => Some(Direction::Receive),
-        () => return Ok(()),
+    let theirs = if in_collective {
+        None
+    } else if ahead(its_sends, my_receives) {
+        Some(Direction::Send)
+    } else if ahead(its_receives, my_sends) {
+        Some(Direction::Receive)
+    } else {
+        return Ok(());
     };
     Err(waiter.deadlock(peer, theirs))
 }

@@ -6,7 +6,7 @@
 
 use super::connections::{Connections, Exchange};
 use crate::comm::active_call::ActiveCall;
-use crate::comm::call::{Call, Signature};
+use crate::comm::call::{Call, Signature, distinct_peers};
 use crate::comm::faults::Direction;
 use crate::comm::header::{Encoded, Header};
 use crate::device::{View, ViewMut, kernels};
@@ -68,14 +68,11 @@ impl Pairs {
         };
         let mut input = input.map(View::host_bytes).transpose()?;
         let mut output = output.map(ViewMut::into_host_bytes).transpose()?;
-        let mut transfers =
-            Vec::from_iter(to.into_iter().chain(from.filter(|_| from != to)).map(|peer| {
-                PeerTransfer {
-                    peer,
-                    input: input.take_if(|_| to == Some(peer)),
-                    output: output.take_if(|_| from == Some(peer)),
-                }
-            }));
+        let mut transfers = Vec::from_iter(distinct_peers(to, from).map(|peer| PeerTransfer {
+            peer,
+            input: input.take_if(|_| to == Some(peer)),
+            output: output.take_if(|_| from == Some(peer)),
+        }));
         let headers = Vec::from_iter(transfers.iter().map(|transfer| {
             Header::Transfer {
                 sends: transfer.input.map(|_| sent),

@@ -273,9 +273,10 @@ impl Rendezvous {
     }
 
     fn tell(&self, node: &Node, message: &FromRendezvous) {
-        self.connections
-            .get(&node.connection)
-            .filter(|_| !self.over)
-            .inspect(|connection| connection.send(message));
+        if !self.over
+            && let Some(connection) = self.connections.get(&node.connection)
+        {
+            connection.send(message);
+        }
     }
 }

@@ -68,7 +68,7 @@ impl Splitter {
     }
 
     fn status(&self) -> Option<&[u8]> {
-        self.held.strip_suffix(b"\r").filter(|_| self.statuses)
+        if self.statuses { self.held.strip_suffix(b"\r") } else { None }
     }
 }
 

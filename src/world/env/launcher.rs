@@ -116,14 +116,15 @@ impl Launcher {
         let host = setting("MASTER_ADDR").or(implied).ok_or_else(|| self.missing("MASTER_ADDR"))?;
         let port = number("MASTER_PORT", 1..=u16::MAX.into())?.or_else(|| self.port_of_job());
         // Open MPI draws this key for each job.
-        let key = || setting("OMPI_MCA_orte_precondition_transports").filter(|_| !by_torchrun);
-        let token = token().or_else(key).as_deref().map(Token::of);
+        let key = if by_torchrun { None } else { setting("OMPI_MCA_orte_precondition_transports") };
+        let token = token().or(key).as_deref().map(Token::of);
+        let is_torchruns_store = hosted_by_launcher && self != Self::Ours;
         Ok(StoreLocation {
             host: if alone && !hosted_by_launcher { net::on_loopback(&host).into() } else { host },
             port: port.ok_or_else(|| self.missing("MASTER_PORT"))? as u16,
             hosted_by_launcher,
             token,
-            store_token: token.filter(|_| self == Self::Ours || !hosted_by_launcher),
+            store_token: if is_torchruns_store { None } else { token },
         })
     }
 
