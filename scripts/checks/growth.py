@@ -37,13 +37,13 @@ def large_models(_sample: bool) -> None:
 
 
 def steady_steps(_sample: bool) -> None:
-    """A buffer is made by mapping a file, and freed by punching a hole in it."""
+    """A buffer is made by populating pages of a file, and freed by punching a hole in it."""
 
     def calls(strategy: str, steps: int) -> int:
         words = f"bench step --mesh 2x2 --width 256 --strategy {strategy} --steps {steps}".split()
-        command = ["strace", "--follow-forks", "--trace=mmap,fallocate", BINARY, *words]
+        command = ["strace", "--follow-forks", "--trace=madvise,fallocate", BINARY, *words]
         trace = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-        return trace.count("MAP_POPULATE") + trace.count("PUNCH_HOLE")
+        return trace.count("MADV_POPULATE_WRITE") + trace.count("PUNCH_HOLE")
 
     for strategy in "hsdp", "ddp":
         few, many = calls(strategy, 5), calls(strategy, 50)

@@ -4,6 +4,10 @@ use super::Activation;
 use super::sum_tree::{CHUNK, SumTree};
 use crate::device::vectorised;
 
+/// The relative error up to which a row of a cross-entropy keeps its plain `f32` result, and so
+/// the bits that the first release gave it.
+const MAX_SOFTMAX_ERROR: f64 = 1e-4;
+
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-x))
 }
@@ -107,21 +111,32 @@ pub(super) fn cross_entropy(
     targets: &[i32],
     columns: usize,
 ) {
-    let weight = 1.0 / row_losses.len() as f64;
+    let weight = 1.0 / row_losses.len() as f32;
     let rows = dy.chunks_exact_mut(columns).zip(scores.chunks_exact(columns));
     for ((row_loss, (dy, scores)), &target) in row_losses.iter_mut().zip(rows).zip(targets) {
         let target = target.cast_unsigned() as usize;
         // The highest score is subtracted from all, so that no exponential overflows.
         let highest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         dy.iter_mut().zip(scores).for_each(|(dy, score)| *dy = libm::expf(score - highest));
-        // The target's term stays out of the sum. When it is near 1, the loss and its gradient lie in the
-        // other terms, and adding them to it would round them away.
-        let own = f64::from(std::mem::take(&mut dy[target]));
-        let others: f64 = dy.iter().copied().map(f64::from).sum();
-        let factor = weight / (own + others);
-        dy.iter_mut().for_each(|dy| *dy *= factor as f32);
-        dy[target] = (-others * factor) as f32;
-        let log_sum = libm::log1p((own - 1.0) + others);
-        *row_loss = ((log_sum + f64::from(highest - scores[target])) * weight) as f32;
+        let gap = highest - scores[target];
+        // When the target's term is near 1, the loss and its gradient lie in the other terms, and an f32 sum
+        // rounds them away. So those terms are also summed on their own, in f64.
+        let (mut sum, mut others) = (0.0f32, 0.0f64);
+        for (column, &term) in dy.iter().enumerate() {
+            sum += term;
+            others += if column == target { 0.0 } else { f64::from(term) };
+        }
+        let own = f64::from(dy[target]);
+        let error = (f64::from(sum) - (own + others)).abs() + f64::from(f32::EPSILON);
+        if error <= MAX_SOFTMAX_ERROR * others {
+            dy.iter_mut().for_each(|dy| *dy *= weight / sum);
+            dy[target] -= weight;
+            *row_loss = (libm::logf(sum) + gap) * weight;
+        } else {
+            let factor = f64::from(weight) / (own + others);
+            dy.iter_mut().for_each(|dy| *dy *= factor as f32);
+            dy[target] = (-others * factor) as f32;
+            *row_loss = (libm::log1p((own - 1.0) + others) as f32 + gap) * weight;
+        }
     }
 }

@@ -3,8 +3,9 @@
 //! A layer declares its parameters in a [`Units`](crate::model::Units), and holds only their ids.
 //! It computes on a [`Matrix`] with one row for each sample, on whichever device that is. There is
 //! no tape: `backward` takes the input that `forward` had, and the gradient of its output.
-//! Weights that are lent in bf16 are widened, and the layers compute in `f32`. Long sums lose no small
-//! terms: a loss sums each row in `f64`, and the gradients of biases and embeddings are summed as trees.
+//! Weights that are lent in bf16 are widened, and the layers compute in `f32`. Long sums keep their small
+//! terms: a loss sums a row in `f64` where `f32` would lose them, and the gradients of biases and
+//! embeddings are summed as trees.
 //!
 //! ```
 //! use devicemesh::model::Units;

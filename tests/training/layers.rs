@@ -282,6 +282,21 @@ fn many_low_scores_add_up_to_a_loss_and_a_gradient() {
 }
 
 #[test]
+fn a_short_row_s_loss_is_right_however_sure_the_target_is() {
+    on_mesh(&[1], |mesh| {
+        for low in (1..=30).map(|gap| -(gap as f32)) {
+            let scores =
+                Matrix::from_slice(mesh.device(), [1, 256], &[&[0.0][..], &[low; 255]].concat())?;
+            let loss = Loss::cross_entropy(&scores, &Tokens::new(mesh.device(), [0])?)?;
+            let (rest, slope) = (255.0 * f64::from(low).exp(), values(loss.gradient())?[0]);
+            let ratios = [loss.value()? / rest.ln_1p(), f64::from(slope) / (-rest / (1.0 + rest))];
+            assert!(ratios.iter().all(|ratio| (ratio - 1.0).abs() < 1.1e-4), "{ratios:?} at {low}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn other_long_sums_keep_their_small_terms() {
     const TERMS: usize = 20_000;
     // Its square, added to 1 in f32, gives 1.
