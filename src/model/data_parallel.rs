@@ -193,7 +193,8 @@ pub trait DataParallel: Sealed + Send + Sync {
         ArrayD::from_shape_vec(param.global_shape(), values).map_err(|_| param.wrong_axes())
     }
 
-    /// Sets a whole parameter to the `f32` values that the mesh's first rank passes. It is a collective.
+    /// Sets a whole parameter to the `f32` values that the mesh's first rank passes. It is a collective,
+    /// of the tensor-parallel ranks too if the model has [placed](Units::place) parameters.
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
         self.engine().write(self.units().param(param)?, values)
     }

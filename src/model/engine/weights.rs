@@ -136,7 +136,7 @@ impl Engine {
         self.change_weights(|store| {
             let mut whole = vec![0.0_f32; values.len()];
             kernels::copy(whole.as_mut_slice().into(), values)?;
-            for group in sharding.mesh_groups().chain(self.group_with_other_parts(param)) {
+            for group in sharding.mesh_groups().chain(&sharding.tensor_group) {
                 let call = Call::in_place(Kind::Broadcast { root: 0 }, whole.as_mut_slice().into());
                 group.run(call.of_unit(param.name()).of_model(tag))?;
             }
