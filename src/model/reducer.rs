@@ -25,6 +25,8 @@ pub(crate) struct Progress {
     pub shard_reductions: u32,
     /// Those between replicas. Replicas may differ in the other count, under `GradientSync::WithinShard`.
     pub replica_reductions: u32,
+    /// The backwards through a trainable unit since the last step or `zero_grad`.
+    pub backwards: u64,
 }
 
 impl Progress {
@@ -43,7 +45,7 @@ impl Progress {
     /// Forgets all gradients.
     pub fn clear(&mut self) {
         self.flags.clear();
-        (self.shard_reductions, self.replica_reductions) = (0, 0);
+        (self.shard_reductions, self.replica_reductions, self.backwards) = (0, 0, 0);
     }
 }
 

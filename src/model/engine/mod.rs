@@ -92,6 +92,7 @@ impl Engine {
                 tag: ModelTag { model: agreement.number, ..ModelTag::default() },
                 shard_reductions: 0,
                 replica_reductions: 0,
+                backwards: 0,
             },
             reducer: Box::new(reducer),
             stats: StepStats::new(&sharding)?,

@@ -99,6 +99,7 @@ impl Engine {
         progress.phase.accumulate()?;
         for &unit in entered.iter().filter(|&&unit| self.units().trains(unit)) {
             progress.flags.open(unit);
+            progress.backwards += 1;
             reducer.enter(unit, progress)?;
         }
         Ok(())

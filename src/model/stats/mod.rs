@@ -127,27 +127,35 @@ impl StepStats {
         let summed = SAMPLES..self.len_in_use();
         let after = |reductions| ModelTag { reductions, ..tag };
         let between_replicas = after(progress.replica_reductions);
+        let label = if norm == Norm::Measured { "(clip)" } else { "(step)" };
 
         // Replicas with equal gradients sum first, so that the squares are counted once.
         let groups = &sharding.groups;
         if let (Some(group), None) = (&groups.replicate, &groups.optimizer) {
-            self.sum(group, summed.clone(), between_replicas)?;
+            self.sum(group, summed.clone(), label, between_replicas)?;
         }
         if norm == Norm::Measured {
             self.measure(reducer)?;
         }
         match (&groups.optimizer, &groups.shard) {
-            (Some(group), _) => self.sum(group, summed.clone(), between_replicas)?,
+            (Some(group), _) => self.sum(group, summed.clone(), label, between_replicas)?,
             (_, Some(group)) => {
-                self.sum(group, summed.clone(), after(progress.shard_reductions))?
+                self.sum(group, summed.clone(), label, after(progress.shard_reductions))?
             }
             _ => {}
         }
         match (&sharding.tensor_group, &sharding.units.tensor_group) {
-            (Some(group), _) => self.sum(group, SQUARES..summed.end, between_replicas)?,
+            (Some(group), _) => {
+                // Nothing else would show that one member has dropped gradients, or divides by another count.
+                let (backwards, samples) = (progress.backwards, self.samples);
+                let label = format!(
+                    "{label} after {backwards} backwards of units and {samples} counted samples"
+                );
+                self.sum(group, SQUARES..summed.end, &label, between_replicas)?
+            }
             // With no placement, the members may have different parameters.
             (_, Some(group)) if norm == Norm::Measured => {
-                self.sum(group, SQUARES..SQUARES + 1, ModelTag { settings: 0, ..tag })?
+                self.sum(group, SQUARES..SQUARES + 1, label, ModelTag { settings: 0, ..tag })?
             }
             _ => {}
         }
@@ -207,8 +215,13 @@ impl StepStats {
         kernels::add_squares(self.buffer.view_mut().slice(to..to + 1)?, values)
     }
 
-    fn sum(&mut self, group: &Group, range: Range<usize>, tag: ModelTag) -> Result<()> {
-        let label = if self.norm == Norm::Measured { "(clip)" } else { "(step)" };
+    fn sum(
+        &mut self,
+        group: &Group,
+        range: Range<usize>,
+        label: &str,
+        tag: ModelTag,
+    ) -> Result<()> {
         let summed = self.buffer.view_mut().slice(range)?;
         let call = Call::in_place(Kind::AllReduce(ReduceOp::Sum), summed);
         self.sharding.waits.count(|| group.run(call.of_unit(label).of_model(tag)))

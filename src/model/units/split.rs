@@ -9,7 +9,7 @@ use crate::model::{Param, ParamId};
 impl Units {
     /// Says how the members of `group` hold a parameter, which was declared with its whole shape. Each is
     /// then lent its own [part](Param::part) of the weights and of the gradient. Parameters that stay whole must
-    /// have the same gradients on all members.
+    /// have the same gradients on all members; each step compares their counts of backwards and of samples.
     ///
     /// Initial values, the gradient norm, `read`, `write`, checkpoints and exports are those of the whole
     /// tensor, on any mesh. Build the strategy on the mesh's other dimensions; the members of `group` then
