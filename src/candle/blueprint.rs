@@ -9,7 +9,7 @@ use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::{SimpleBackend, VarBuilder};
 use parking_lot::Mutex;
 
-use super::LIKELY;
+use super::LOST_GRADIENT;
 use crate::model::{BufferId, Init, Param, ParamId, UnitId, Units};
 
 /// The description of a candle model, as its constructors give it. It holds no weights.
@@ -18,36 +18,36 @@ use crate::model::{BufferId, Init, Param, ParamId, UnitId, Units};
 /// cheap, and ask for the same names each time. To it, `contains_tensor` is always false.
 pub struct Blueprint {
     units: Units,
-    known: HashMap<String, Entry>,
+    known: HashMap<String, TensorSpec>,
     modules: HashMap<String, UnitId>,
     buffer_names: Vec<String>,
 }
 
 /// A part of a model whose weights are lent together, and its constructor. A [`Trainer`](super::Trainer) runs it.
 pub struct Block<M> {
-    pub(super) plan: Arc<Plan>,
+    pub(super) spec: Arc<BlockSpec>,
     pub(super) build: Arc<Build<M>>,
 }
 
 type Build<M> = dyn Fn(VarBuilder<'_>) -> Result<M> + Send + Sync;
 
-pub(super) struct Plan {
+pub(super) struct BlockSpec {
     pub name: String,
     /// Whether it is a whole model, whose gradients leave one by one.
     pub is_whole: bool,
     /// Its own, and those of the weights that it shares with earlier blocks.
     pub units: Vec<UnitId>,
-    pub entries: HashMap<String, Entry>,
+    pub tensors: HashMap<String, TensorSpec>,
 }
 
 #[derive(Clone)]
-pub(super) struct Entry {
-    pub id: Id,
+pub(super) struct TensorSpec {
+    pub source: Source,
     pub shape: Shape,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Id {
+pub(super) enum Source {
     Param(ParamId),
     Buffer(BufferId),
 }
@@ -105,42 +105,42 @@ impl Blueprint {
     }
 
     fn add<M>(&mut self, name: String, is_whole: bool, build: Arc<Build<M>>) -> Result<Block<M>> {
-        let mut plan = Plan { name, is_whole, units: Vec::new(), entries: HashMap::new() };
-        if !is_whole && self.modules.contains_key(&plan.name) {
-            bail!("two blocks are named {:?}", plan.name);
+        let mut spec = BlockSpec { name, is_whole, units: Vec::new(), tensors: HashMap::new() };
+        if !is_whole && self.modules.contains_key(&spec.name) {
+            bail!("two blocks are named {:?}", spec.name);
         }
         build(VarBuilder::from_backend(
-            Box::new(Survey(Mutex::new((self, &mut plan)))),
+            Box::new(ShapeRecorder(Mutex::new((self, &mut spec)))),
             DType::F32,
             Device::Cpu,
         ))?;
-        Ok(Block { plan: Arc::new(plan), build })
+        Ok(Block { spec: Arc::new(spec), build })
     }
 
-    fn declare(&mut self, plan: &Plan, name: &str, shape: Shape, init: Init) -> Entry {
+    fn declare(&mut self, spec: &BlockSpec, name: &str, shape: Shape, init: Init) -> TensorSpec {
         if self.buffer_names.iter().any(|suffix| name.ends_with(suffix)) {
-            return Entry {
-                id: Id::Buffer(self.units.add_buffer(name, shape.dims(), init)),
+            return TensorSpec {
+                source: Source::Buffer(self.units.add_buffer(name, shape.dims(), init)),
                 shape,
             };
         }
-        let module = if plan.is_whole {
+        let module = if spec.is_whole {
             name.rsplit_once('.').map_or(name, |(module, _)| module)
         } else {
-            &plan.name
+            &spec.name
         };
         let unit =
             *self.modules.entry(module.into()).or_insert_with(|| self.units.add_unit(module));
         let param = self.units.add_param(unit, name, shape.dims(), init);
-        self.units.expect_gradient(param, Some(LIKELY));
-        Entry { id: Id::Param(param), shape }
+        self.units.expect_gradient(param, Some(LOST_GRADIENT));
+        TensorSpec { source: Source::Param(param), shape }
     }
 }
 
 /// Notes what a constructor asks for.
-struct Survey<'a>(Mutex<(&'a mut Blueprint, &'a mut Plan)>);
+struct ShapeRecorder<'a>(Mutex<(&'a mut Blueprint, &'a mut BlockSpec)>);
 
-impl SimpleBackend for Survey<'_> {
+impl SimpleBackend for ShapeRecorder<'_> {
     fn get(
         &self,
         shape: Shape,
@@ -149,10 +149,10 @@ impl SimpleBackend for Survey<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let (blueprint, plan) = &mut *self.0.lock();
+        let (blueprint, spec) = &mut *self.0.lock();
         let known = blueprint.known.get(name).cloned();
         let entry = known
-            .unwrap_or_else(|| blueprint.declare(plan, name, shape.clone(), init_of(hint, &shape)));
+            .unwrap_or_else(|| blueprint.declare(spec, name, shape.clone(), init_of(hint, &shape)));
         if entry.shape != shape {
             bail!(
                 "{name:?} is asked for with shape {:?}, and with {:?}",
@@ -160,12 +160,12 @@ impl SimpleBackend for Survey<'_> {
                 shape.dims()
             );
         }
-        if let Id::Param(param) = entry.id {
+        if let Source::Param(param) = entry.source {
             let unit = blueprint.units.param(param)?.unit();
-            plan.units.extend((!plan.units.contains(&unit)).then_some(unit));
+            spec.units.extend((!spec.units.contains(&unit)).then_some(unit));
         }
         blueprint.known.insert(name.into(), entry.clone());
-        plan.entries.insert(name.into(), entry);
+        spec.tensors.insert(name.into(), entry);
         Tensor::zeros((), dtype, device)?.broadcast_as(shape)
     }
 
@@ -204,7 +204,7 @@ impl Default for Blueprint {
 
 impl<M> Clone for Block<M> {
     fn clone(&self) -> Self {
-        Self { plan: Arc::clone(&self.plan), build: Arc::clone(&self.build) }
+        Self { spec: Arc::clone(&self.spec), build: Arc::clone(&self.build) }
     }
 }
 
@@ -216,6 +216,6 @@ impl fmt::Debug for Blueprint {
 
 impl<M> fmt::Debug for Block<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Block({:?})", self.plan.name)
+        write!(f, "Block({:?})", self.spec.name)
     }
 }

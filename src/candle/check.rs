@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{LIKELY, Trainer};
+use super::{LOST_GRADIENT, Trainer};
 use crate::hash::random;
 use crate::model::Param;
 
@@ -49,7 +49,7 @@ pub(super) fn gradients(
         wrong.extend(fault?);
     }
     if !wrong.is_empty() {
-        bail!("gradients differ from finite differences: {}; {LIKELY}", wrong.join(", "));
+        bail!("gradients differ from finite differences: {}; {LOST_GRADIENT}", wrong.join(", "));
     }
     Ok(())
 }

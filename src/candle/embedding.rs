@@ -48,7 +48,7 @@ impl Module for Embedding {
         })?;
         let rows = bridge::tensor(bridge::copy_of(trainer.device(), rows.view())?, &shape)
             .to_dtype(trainer.dtype())?;
-        let Some(anchor) = table.announce()? else { return Ok(rows) };
+        let Some(anchor) = table.register_use()? else { return Ok(rows) };
         let table = table.clone();
         node([anchor; 2], storage_of(&rows)?, &shape, move |_, dy| {
             let dy = bridge::matrix(dy)?;

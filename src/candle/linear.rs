@@ -7,7 +7,7 @@ use candle_nn::{Init, VarBuilder, init};
 
 use super::bridge;
 use super::node::{node, storage_of};
-use super::scope::{Handle, Weight};
+use super::scope::{ParamRef, Weight};
 use crate::device::{self, ViewMut};
 use crate::model::Write;
 use crate::nn::{Factor, multiply_on};
@@ -52,7 +52,7 @@ impl Module for Linear {
     }
 }
 
-fn forward(weight: &Handle, x: &Tensor) -> Result<Tensor> {
+fn forward(weight: &ParamRef, x: &Tensor) -> Result<Tensor> {
     let ((outputs, inputs), dtype) = (weight.shape.dims2()?, weight.scope.trainer.dtype());
     if (x.dim(D::Minus1)?, x.dtype()) != (inputs, dtype) {
         bail!(
@@ -63,7 +63,7 @@ fn forward(weight: &Handle, x: &Tensor) -> Result<Tensor> {
     }
     let leading = &x.dims()[..x.rank() - 1];
     let rows = x.detach().reshape((leading.iter().product::<usize>(), inputs))?;
-    let (y, anchor) = (times(&rows, weight, true)?, weight.announce()?);
+    let (y, anchor) = (times(&rows, weight, true)?, weight.register_use()?);
     let (trained, tracked, shape, weight) =
         (anchor.is_some(), x.track_op(), x.shape().clone(), weight.clone());
     node([x, anchor.unwrap_or(x)], y, &[leading, &[outputs]].concat(), move |_, dy| {
@@ -81,7 +81,7 @@ fn forward(weight: &Handle, x: &Tensor) -> Result<Tensor> {
 }
 
 /// A matrix times the weight, or times its transpose.
-fn times(left: &Tensor, weight: &Handle, transposed: bool) -> Result<candle_core::Storage> {
+fn times(left: &Tensor, weight: &ParamRef, transposed: bool) -> Result<candle_core::Storage> {
     if left.dtype() != DType::F32 {
         // Our products are in f32. This copy lasts for one product only.
         let copy = weight.copy()?;

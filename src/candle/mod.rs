@@ -28,11 +28,11 @@ mod blueprint;
 mod bridge;
 mod check;
 mod embedding;
+mod invocation;
 mod linear;
 mod node;
 mod norm;
 pub mod ops;
-mod run;
 mod scope;
 mod trainer;
 
@@ -45,7 +45,7 @@ pub use self::norm::{LayerNorm, RmsNorm};
 pub use self::trainer::{Activations, Trainer};
 
 /// Completes an error about a gradient that is missing.
-const LIKELY: &str = "candle has no backward for RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim, sdpa, \
+const LOST_GRADIENT: &str = "candle has no backward for RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim, sdpa, \
      rope, rope_i and rope_thd, and does not say so; use those of devicemesh::candle";
 
 impl From<crate::Error> for candle_core::Error {

@@ -15,7 +15,7 @@ use candle_nn::Init;
 use candle_nn::var_builder::{SimpleBackend, VarBuilder};
 use parking_lot::Mutex;
 
-use super::blueprint::{Id, Plan};
+use super::blueprint::{BlockSpec, Source};
 use super::node::node;
 use super::{Trainer, bridge};
 use crate::device::{View, ViewMut, kernels};
@@ -23,28 +23,28 @@ use crate::model::{BufferId, DataParallel, Param, ParamId, Params, Write};
 
 pub(super) struct Scope {
     pub trainer: Trainer,
-    pub plan: Arc<Plan>,
+    pub spec: Arc<BlockSpec>,
     lent: Mutex<Option<Params>>,
-    notes: Mutex<Notes>,
+    state: Mutex<ScopeState>,
 }
 
 /// The values with which a run found its buffers, so that it can be repeated.
-pub(super) type Found = HashMap<String, Tensor>;
+pub(super) type BufferSnapshot = HashMap<String, Tensor>;
 
 #[derive(Default)]
-struct Notes {
+struct ScopeState {
     /// For each parameter, the nodes that may yet add to its gradient.
     awaited: HashMap<ParamId, usize>,
     written: HashSet<ParamId>,
     ready: HashSet<ParamId>,
     buffers: Vec<(BufferId, Tensor)>,
-    found: Found,
+    found: BufferSnapshot,
     copied_a_matrix: bool,
 }
 
 /// A parameter of a scope.
 #[derive(Clone)]
-pub(super) struct Handle {
+pub(super) struct ParamRef {
     pub scope: Arc<Scope>,
     param: ParamId,
     pub shape: Shape,
@@ -53,13 +53,13 @@ pub(super) struct Handle {
 /// What one of our layers gets from a builder, which need not be ours.
 #[derive(Clone)]
 pub(super) enum Weight {
-    Lent(Handle),
+    Lent(ParamRef),
     Owned(Tensor),
 }
 
 thread_local! {
     /// `Some` while a handle is wanted. A `VarBuilder` can return nothing but tensors.
-    static WANTED: RefCell<Option<Option<Handle>>> = const { RefCell::new(None) };
+    static WANTED: RefCell<Option<Option<ParamRef>>> = const { RefCell::new(None) };
 }
 
 impl Weight {
@@ -71,16 +71,21 @@ impl Weight {
 }
 
 impl Scope {
-    pub fn new(trainer: &Trainer, plan: &Arc<Plan>, lent: Params, found: Found) -> Arc<Self> {
-        let (trainer, plan) = (trainer.clone(), Arc::clone(plan));
-        let notes = Mutex::new(Notes { found, ..Notes::default() });
-        Arc::new(Self { trainer, plan, lent: Mutex::new(Some(lent)), notes })
+    pub fn new(
+        trainer: &Trainer,
+        spec: &Arc<BlockSpec>,
+        lent: Params,
+        found: BufferSnapshot,
+    ) -> Arc<Self> {
+        let (trainer, spec) = (trainer.clone(), Arc::clone(spec));
+        let state = Mutex::new(ScopeState { found, ..ScopeState::default() });
+        Arc::new(Self { trainer, spec, lent: Mutex::new(Some(lent)), state })
     }
 
     pub fn builder(self: &Arc<Self>) -> VarBuilder<'static> {
-        let lender = Lender { scope: Arc::clone(self), made: Mutex::default() };
+        let backend = ScopeBackend { scope: Arc::clone(self), made: Mutex::default() };
         VarBuilder::from_backend(
-            Box::new(lender),
+            Box::new(backend),
             self.trainer.dtype(),
             self.trainer.device().clone(),
         )
@@ -92,21 +97,21 @@ impl Scope {
     }
 
     pub fn copied_a_matrix(&self) -> bool {
-        self.notes.lock().copied_a_matrix
+        self.state.lock().copied_a_matrix
     }
 
-    pub fn found(&self) -> Found {
-        self.notes.lock().found.clone()
+    pub fn found(&self) -> BufferSnapshot {
+        self.state.lock().found.clone()
     }
 
     /// The variables that stand for the buffers.
     pub fn buffers(&self) -> Vec<Tensor> {
-        self.notes.lock().buffers.iter().map(|(_, variable)| variable.clone()).collect()
+        self.state.lock().buffers.iter().map(|(_, variable)| variable.clone()).collect()
     }
 
     /// Keeps what the module has done to its buffers.
     pub fn store_buffers(&self) -> Result<()> {
-        for (id, values) in &self.notes.lock().buffers {
+        for (id, values) in &self.state.lock().buffers {
             bridge::read(values, |values| {
                 Ok(self.model().buffer(*id)?.view_mut().copy_from(&values)?)
             })?;
@@ -116,22 +121,22 @@ impl Scope {
 
     /// The block's own trainable parameters that have had no gradient.
     pub fn unwritten(&self) -> Vec<&str> {
-        let notes = self.notes.lock();
+        let state = self.state.lock();
         let wanting = |param: &&Param| {
-            self.plan.entries.contains_key(param.name()) && !notes.written.contains(&param.id())
+            self.spec.tensors.contains_key(param.name()) && !state.written.contains(&param.id())
         };
         self.trainable().filter(wanting).map(Param::name).collect()
     }
 
     /// Ends the block's backward.
     pub fn finish(&self) -> Result<()> {
-        let notes = self.notes.lock();
-        let mut rest = self.trainable().map(Param::id).filter(|param| !notes.ready.contains(param));
+        let state = self.state.lock();
+        let mut rest = self.trainable().map(Param::id).filter(|param| !state.ready.contains(param));
         Ok(rest.try_for_each(|param| self.model().gradient_ready(param))?)
     }
 
     fn trainable(&self) -> impl Iterator<Item = &Param> {
-        self.plan
+        self.spec
             .units
             .iter()
             .rev()
@@ -143,12 +148,12 @@ impl Scope {
     }
 }
 
-impl Handle {
+impl ParamRef {
     pub fn read<T>(&self, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
         let Some(lent) = &*self.scope.lent.lock() else {
             bail!(
                 "a layer of block {:?} was used after the block had run; its weights are gone",
-                self.scope.plan.name
+                self.scope.spec.name
             )
         };
         read(lent.get(self.param)?)
@@ -162,10 +167,10 @@ impl Handle {
 
     /// Announces a node that will [add to the gradient](Self::write), if one is wanted. That node needs
     /// the variable that is returned.
-    pub fn announce(&self) -> Result<Option<&Tensor>> {
+    pub fn register_use(&self) -> Result<Option<&Tensor>> {
         let wanted = !self.scope.trainer.evaluates
             && self.scope.model().units().param(self.param)?.is_trainable();
-        *self.scope.notes.lock().awaited.entry(self.param).or_default() += usize::from(wanted);
+        *self.scope.state.lock().awaited.entry(self.param).or_default() += usize::from(wanted);
         Ok(wanted.then(|| self.scope.trainer.anchor()))
     }
 
@@ -177,12 +182,12 @@ impl Handle {
         write(memory, mode)?;
         drop(gradient);
 
-        let notes = &mut *scope.notes.lock();
-        let awaited = notes.awaited.entry(self.param).or_default();
+        let state = &mut *scope.state.lock();
+        let awaited = state.awaited.entry(self.param).or_default();
         *awaited = awaited.saturating_sub(1);
-        notes.written.insert(self.param);
-        let leaves_early = scope.plan.is_whole && model.engine().takes_any_order();
-        if leaves_early && *awaited == 0 && notes.ready.insert(self.param) {
+        state.written.insert(self.param);
+        let leaves_early = scope.spec.is_whole && model.engine().takes_any_order();
+        if leaves_early && *awaited == 0 && state.ready.insert(self.param) {
             model.gradient_ready(self.param)?;
         }
         Ok(())
@@ -197,8 +202,8 @@ impl Handle {
 
     /// A copy whose gradient comes back here.
     fn hooked(self) -> Result<Tensor> {
-        self.scope.notes.lock().copied_a_matrix |= self.shape.rank() > 1;
-        let Some(anchor) = self.announce()?.cloned() else { return self.copy() };
+        self.scope.state.lock().copied_a_matrix |= self.shape.rank() > 1;
+        let Some(anchor) = self.register_use()?.cloned() else { return self.copy() };
         let (storage, shape) =
             (self.read(|values| bridge::copy_of(anchor.device(), values))?, self.shape.clone());
         node([&anchor; 2], storage, shape.dims(), move |_, gradient| {
@@ -208,13 +213,13 @@ impl Handle {
 }
 
 /// What is behind the builder that a constructor gets.
-struct Lender {
+struct ScopeBackend {
     scope: Arc<Scope>,
     /// A tied weight is copied once. These refer to the scope, so it cannot hold them.
     made: Mutex<HashMap<String, Tensor>>,
 }
 
-impl SimpleBackend for Lender {
+impl SimpleBackend for ScopeBackend {
     fn get(
         &self,
         shape: Shape,
@@ -224,30 +229,30 @@ impl SimpleBackend for Lender {
         device: &Device,
     ) -> Result<Tensor> {
         let scope = &self.scope;
-        let Some(entry) = scope.plan.entries.get(name).filter(|entry| entry.shape == shape) else {
+        let Some(entry) = scope.spec.tensors.get(name).filter(|entry| entry.shape == shape) else {
             bail!(
                 "the constructor of block {:?} asks for {name:?} of shape {:?}, and did not at first",
-                scope.plan.name,
+                scope.spec.name,
                 shape.dims()
             )
         };
-        let handle = |param| Handle { scope: Arc::clone(scope), param, shape: shape.clone() };
-        if let (Id::Param(param), true) = (entry.id, WANTED.with_borrow(Option::is_some)) {
+        let handle = |param| ParamRef { scope: Arc::clone(scope), param, shape: shape.clone() };
+        if let (Source::Param(param), true) = (entry.source, WANTED.with_borrow(Option::is_some)) {
             WANTED.set(Some(Some(handle(param))));
             return Ok(scope.trainer.anchor().detach());
         }
         let mut made = self.made.lock();
         if !made.contains_key(name) {
-            let tensor = match entry.id {
-                Id::Param(param) => handle(param).hooked()?,
-                Id::Buffer(id) => {
+            let tensor = match entry.source {
+                Source::Param(param) => handle(param).hooked()?,
+                Source::Buffer(id) => {
                     let now = bridge::copy_of(device, scope.model().buffer(id)?.view())?;
-                    let notes = &mut *scope.notes.lock();
+                    let state = &mut *scope.state.lock();
                     let values =
-                        notes.found.entry(name.into()).or_insert(bridge::tensor(now, shape.dims()));
+                        state.found.entry(name.into()).or_insert(bridge::tensor(now, shape.dims()));
                     // A module that makes a `Var` of this shares its memory.
                     let variable = Var::from_tensor(&values.to_dtype(dtype)?)?.into_inner();
-                    notes.buffers.push((id, variable.clone()));
+                    state.buffers.push((id, variable.clone()));
                     variable
                 }
             };

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
 use parking_lot::Mutex;
 
 use super::scope::Scope;
-use super::{Block, bridge, check, run};
+use super::{Block, bridge, check, invocation};
 use crate::model::DataParallel;
 
 /// Runs the blocks of a model under its strategy. Optimizers, clipping and checkpoints take that strategy
@@ -104,7 +104,7 @@ impl Trainer {
         let compute = move |scope: &Arc<Scope>, inputs: &[Tensor]| {
             compute(&build(scope.builder())?, inputs.try_into().expect("a run keeps its inputs"))
         };
-        run::forward(self, &block.plan, &inputs, Box::new(compute))
+        invocation::forward(self, &block.spec, &inputs, Box::new(compute))
     }
 
     /// Adds the gradient of `loss` to the model's, in place of `loss.backward()`. Each block's leaves as
@@ -112,7 +112,7 @@ impl Trainer {
     ///
     /// The clip or step that follows is an error if a trainable weight has had no gradient on any rank.
     pub fn backward(&self, loss: &Tensor) -> Result<()> {
-        run::expect_no_other_variable(loss, &[self.anchor().clone()], "the loss")?;
+        invocation::expect_no_other_variable(loss, &[self.anchor().clone()], "the loss")?;
         *self.shared.backward.lock() = Some(Backward::default());
         let result = loss.backward();
         let recomputed = self.shared.backward.lock().take().unwrap_or_default().recomputed;
@@ -173,7 +173,7 @@ impl Trainer {
         if inside != Some(ptr::from_ref(scope).addr()) {
             bail!(
                 "a weight of block {:?} reached the loss by another way than the block's result",
-                scope.plan.name
+                scope.spec.name
             );
         }
         Ok(())

@@ -9,17 +9,17 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor, Var, bail};
 use parking_lot::Mutex;
 
-use super::blueprint::Plan;
+use super::blueprint::BlockSpec;
 use super::node::{node, storage_of};
-use super::scope::{Found, Scope};
-use super::{Activations, LIKELY, Trainer};
+use super::scope::{BufferSnapshot, Scope};
+use super::{Activations, LOST_GRADIENT, Trainer};
 use crate::model::{Params, Pass, UnitId};
 
 type Compute = dyn Fn(&Arc<Scope>, &[Tensor]) -> Result<Tensor> + Send + Sync;
 
-struct Run {
+struct Invocation {
     trainer: Trainer,
-    plan: Arc<Plan>,
+    spec: Arc<BlockSpec>,
     compute: Box<Compute>,
     /// The model's steps before this run.
     updates: u64,
@@ -32,14 +32,14 @@ struct Run {
 struct Saved {
     /// Those that need a gradient are variables: candle gets that of a merely detached one wrong.
     inputs: Vec<Tensor>,
-    buffers: Found,
+    buffers: BufferSnapshot,
     /// `None` if it is to be recomputed.
     graph: Option<(Arc<Scope>, Tensor)>,
 }
 
 pub(super) fn forward(
     trainer: &Trainer,
-    plan: &Arc<Plan>,
+    spec: &Arc<BlockSpec>,
     given: &[&Tensor],
     compute: Box<Compute>,
 ) -> Result<Tensor> {
@@ -48,19 +48,19 @@ pub(super) fn forward(
     let learns = |unit: &UnitId| model.units().trainable_len(unit.index()) > 0;
     // A frozen block before all trainable ones has no backward.
     let trains = !trainer.evaluates
-        && (plan.units.iter().any(learns) || given.iter().any(|x| is_tracked(x)));
-    let lent = model.unshard(&plan.units, if trains { Pass::Forward } else { Pass::Evaluate })?;
+        && (spec.units.iter().any(learns) || given.iter().any(|x| is_tracked(x)));
+    let lent = model.unshard(&spec.units, if trains { Pass::Forward } else { Pass::Evaluate })?;
     let _span = crate::model::spans::compute(model.mesh(), Pass::Forward, &lent);
     let boundary = |x: &&Tensor| match trains && is_tracked(x) {
         true => Var::from_tensor(&x.detach()).map(Var::into_inner),
         false => Ok(x.detach()),
     };
     let inputs = given.iter().map(boundary).collect::<Result<Vec<_>>>()?;
-    let (scope, output) = enter(trainer, plan, (lent, Found::new()), &inputs, &compute)?;
+    let (scope, output) = enter(trainer, spec, (lent, BufferSnapshot::new()), &inputs, &compute)?;
     if !trainer.evaluates {
         let mut known = [inputs.clone(), scope.buffers()].concat();
         known.extend(trains.then(|| trainer.anchor().clone()));
-        expect_no_other_variable(&output, &known, format_args!("block {:?}", plan.name))?;
+        expect_no_other_variable(&output, &known, format_args!("block {:?}", spec.name))?;
         scope.store_buffers()?;
     }
     if !trains {
@@ -69,16 +69,16 @@ pub(super) fn forward(
 
     let is_sharded = model.engine().is_sharded();
     let recomputes = match trainer.activations {
-        Activations::Auto => is_sharded && !plan.is_whole && scope.copied_a_matrix(),
+        Activations::Auto => is_sharded && !spec.is_whole && scope.copied_a_matrix(),
         Activations::Keep => false,
         Activations::Recompute => true,
     };
     let (storage, shape) = (storage_of(&output)?, output.shape().clone());
     let tapped = Vec::from_iter((0..inputs.len()).filter(|&at| inputs[at].is_variable()));
-    let updates = model.engine().version_of(&plan.units)?;
-    let run = Arc::new(Run {
+    let updates = model.engine().version_of(&spec.units)?;
+    let run = Arc::new(Invocation {
         trainer: trainer.clone(),
-        plan: Arc::clone(plan),
+        spec: Arc::clone(spec),
         compute,
         updates,
         gradients: Mutex::default(),
@@ -122,40 +122,40 @@ pub(super) fn expect_no_other_variable(
 /// Computes with the weights, and returns them.
 fn enter(
     trainer: &Trainer,
-    plan: &Arc<Plan>,
-    (lent, buffers): (Params, Found),
+    spec: &Arc<BlockSpec>,
+    (lent, buffers): (Params, BufferSnapshot),
     inputs: &[Tensor],
     compute: &Compute,
 ) -> Result<(Arc<Scope>, Tensor)> {
-    let scope = Scope::new(trainer, plan, lent, buffers);
+    let scope = Scope::new(trainer, spec, lent, buffers);
     let output = compute(&scope, inputs);
     scope.set_lent(None);
     Ok((scope, output?))
 }
 
-impl Run {
+impl Invocation {
     fn backward(&self, result: &Tensor, gradient: &Tensor) -> Result<()> {
-        let Self { trainer, plan, compute, .. } = self;
-        trainer.expect_in_backward(&plan.name)?;
+        let Self { trainer, spec, compute, .. } = self;
+        trainer.expect_in_backward(&spec.name)?;
         let Some(Saved { inputs, buffers, graph }) = self.saved.lock().take() else {
             bail!(
                 "block {:?} has had its backward, and its graph is gone; add the losses up, and call backward once",
-                plan.name
+                spec.name
             )
         };
-        if trainer.model().engine().version_of(&plan.units)? != self.updates {
+        if trainer.model().engine().version_of(&spec.units)? != self.updates {
             bail!(
                 "a step has changed the weights since block {:?} ran; call backward before the step",
-                plan.name
+                spec.name
             );
         }
-        let lent = trainer.model().unshard(&plan.units, Pass::Backward)?;
+        let lent = trainer.model().unshard(&spec.units, Pass::Backward)?;
         let _span = crate::model::spans::compute(trainer.model().mesh(), Pass::Backward, &lent);
         let (scope, output) = match graph {
             Some(graph) => graph,
-            None => enter(trainer, plan, (lent.clone(), buffers), &inputs, compute).and_then(
+            None => enter(trainer, spec, (lent.clone(), buffers), &inputs, compute).and_then(
                 |(scope, output)| {
-                    trainer.compare(&plan.name, result, &output).map(|()| (scope, output))
+                    trainer.compare(&spec.name, result, &output).map(|()| (scope, output))
                 },
             )?,
         };
@@ -169,8 +169,8 @@ impl Run {
             inputs.iter().position(|input| input.is_variable() && found.get(input).is_none())
         {
             bail!(
-                "block {:?} gives no gradient to its input {at}, nor to its weights {:?}: {LIKELY}. If that is meant, detach the input",
-                plan.name,
+                "block {:?} gives no gradient to its input {at}, nor to its weights {:?}: {LOST_GRADIENT}. If that is meant, detach the input",
+                spec.name,
                 scope.unwritten()
             );
         }
@@ -181,6 +181,6 @@ impl Run {
 
     fn gradient_of(&self, input: usize) -> Result<Tensor> {
         let gradient = self.gradients.lock().get_mut(input).and_then(Option::take);
-        gradient.map_or_else(|| bail!("block {:?} has not had its backward", self.plan.name), Ok)
+        gradient.map_or_else(|| bail!("block {:?} has not had its backward", self.spec.name), Ok)
     }
 }
