@@ -46,7 +46,10 @@ impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let y = match &self.weight {
             Weight::Lent(weight) => forward(weight, x),
-            Weight::Owned(weight) => candle_nn::Linear::new(weight.clone(), None).forward(x),
+            // The stock layer's result is wrong for a transposed input; see `ops::matmul`.
+            Weight::Owned(weight) => {
+                candle_nn::Linear::new(weight.clone(), None).forward(&x.contiguous()?)
+            }
         }?;
         self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
     }

@@ -6,6 +6,7 @@ mod hub;
 mod misuse;
 mod mock_hub;
 mod model;
+mod operations;
 mod schedule;
 
 use std::fmt::Debug;

@@ -1,11 +1,10 @@
-//! candle's fused operations, with the backward that they lack. They have the same arguments.
+//! Operations that run as one kernel, with a backward of our own.
 
 use candle_core::{D, DType, Result, Tensor, bail};
-pub use candle_nn::ops::{layer_norm_slow as layer_norm, rms_norm_slow as rms_norm};
 use candle_nn::rotary_emb;
 
-use super::bridge;
-use super::node::{node, storage_of};
+use crate::candle::bridge;
+use crate::candle::node::{node, storage_of};
 use crate::nn::Loss;
 
 /// The softmax along the last dimension.
@@ -16,18 +15,18 @@ pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// The rotary embedding of `[batch, heads, positions, width]` that pairs the halves of the width. The
-/// tables get no gradient, here or in the other two.
+/// The rotary embedding of `[batch, heads, positions, width]` that pairs the halves of the width.
+/// `cos` and `sin` get no gradient.
 pub fn rope(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     rotate(rotary_emb::rope, x, cos, sin)
 }
 
-/// The rotary embedding that pairs neighbours.
+/// As [`rope`], but it pairs neighbouring elements.
 pub fn rope_i(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     rotate(rotary_emb::rope_i, x, cos, sin)
 }
 
-/// As [`rope`], of `[batch, positions, heads, width]`.
+/// As [`rope`], for an input of `[batch, positions, heads, width]`.
 pub fn rope_thd(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     rotate(rotary_emb::rope_thd, x, cos, sin)
 }
@@ -40,14 +39,15 @@ fn rotate(
 ) -> Result<Tensor> {
     let (cos, sin) = (cos.detach(), sin.detach());
     let y = fused(&x.detach().contiguous()?, &cos, &sin)?;
-    // The transpose of a rotation is the one by the opposite angle.
+    // The transpose of a rotation is the rotation by the opposite angle.
     node([x; 2], storage_of(&y)?, y.dims(), move |_, dy| {
         fused(&dy.contiguous()?, &cos, &sin.neg()?).map(Some)
     })
 }
 
 /// The mean of `-log softmax(scores)[target]`, in `f32`, where `targets` lacks the last dimension of
-/// `scores`. It makes one pass over the scores and keeps one copy, where candle's takes many.
+/// `scores`. It makes one pass over the scores and keeps one tensor of their size, where candle's needs
+/// several of each.
 pub fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
     if scores.dims().split_last().is_none_or(|(_, leading)| leading != targets.dims()) {
         bail!(
