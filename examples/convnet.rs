@@ -1,5 +1,5 @@
 //! Trains a convolutional network of candle's stock modules, unchanged, with DDP. It learns whether
-//! the stripe in a noisy picture lies or stands.
+//! the stripe in a noisy picture is horizontal or vertical.
 
 mod common;
 
@@ -36,14 +36,16 @@ impl Net {
             head: candle_nn::linear(8, 2, vb.pp("head"))?,
         })
     }
+}
 
-    fn forward(&self, pictures: &Tensor, train: bool) -> Result<Tensor> {
+impl ModuleT for Net {
+    fn forward_t(&self, pictures: &Tensor, train: bool) -> Result<Tensor> {
         let features = self.norm.forward_t(&self.conv.forward(pictures)?, train)?.relu()?;
         self.head.forward(&features.mean((2, 3))?)
     }
 }
 
-/// The pictures of these numbers, and their classes.
+/// The pictures with these indices, and their classes.
 fn pictures(numbers: &[usize], device: &Device) -> Result<(Tensor, Tensor)> {
     let picture = |&number: &usize| {
         (0..SIDE * SIDE).map(move |pixel| {
@@ -68,13 +70,13 @@ fn main() -> launch::Exit {
 
         for batch in Sampler::new(&mesh, PICTURES, 64, SamplerConfig::default())?.take(60) {
             let (x, classes) = pictures(&batch.indices, trainer.device())?;
-            let scores = trainer.run(&net, [&x], |net, [x]| net.forward(x, true))?;
+            let scores = trainer.forward_t(&net, &x)?;
             trainer.backward(&loss::cross_entropy(&scores, &classes)?)?;
             optimizer.step(&model)?;
         }
 
         let (x, classes) = pictures(&Vec::from_iter(PICTURES..PICTURES + 200), trainer.device())?;
-        let scores = trainer.evaluating().run(&net, [&x], |net, [x]| net.forward(x, false))?;
+        let scores = trainer.evaluating().forward_t(&net, &x)?;
         let right = scores.argmax(1)?.eq(&classes)?.to_dtype(DType::U32)?.sum_all()?;
         if mesh.rank() == 0 {
             println!("{} of 200 new pictures are right", right.to_scalar::<u32>()?);

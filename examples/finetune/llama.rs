@@ -45,9 +45,10 @@ impl Llama {
 
     pub fn positions(&self, trainer: &Trainer, len: usize) -> Result<Positions> {
         let (device, dtype) = (trainer.device(), trainer.dtype());
-        let places = Tensor::arange(0, len as u32, device)?.to_dtype(DType::F32)?.unsqueeze(1)?;
+        let positions =
+            Tensor::arange(0, len as u32, device)?.to_dtype(DType::F32)?.unsqueeze(1)?;
         let angles =
-            places.broadcast_mul(&Tensor::from_iter(self.config.frequencies(), device)?)?;
+            positions.broadcast_mul(&Tensor::from_iter(self.config.frequencies(), device)?)?;
         Ok(Positions {
             cos: angles.cos()?.to_dtype(dtype)?,
             sin: angles.sin()?.to_dtype(dtype)?,
@@ -59,19 +60,21 @@ impl Llama {
     pub fn loss(
         &self,
         trainer: &Trainer,
-        at: &Positions,
+        positions: &Positions,
         tokens: &Tensor,
         next: &Tensor,
     ) -> Result<Tensor> {
         let mut x = trainer.forward(&self.embedding, tokens)?;
         if let Some(padding) = self.config.padding {
+            // As in `transformers`, looking up the padding token gives its row no gradient.
             let is_padding = tokens.eq(padding)?.unsqueeze(2)?.broadcast_as(x.shape())?;
             x = is_padding.where_cond(&x.detach(), &x)?;
         }
+        let Positions { cos, sin, mask } = positions;
         for layer in &self.layers {
-            x = trainer.run(layer, [&x, &at.cos, &at.sin, &at.mask], Layer::forward)?;
+            x = trainer.run(layer, [&x, cos, sin, mask], Layer::forward)?;
         }
-        // The scores are the largest tensor, and never leave the block.
+        // The scores are the largest tensor. With the loss inside the block, they are not copied out of it.
         trainer.run(&self.head, [&x, next], |(norm, head), [x, next]| {
             ops::cross_entropy(&x.apply(norm)?.apply(head)?, next)
         })

@@ -10,18 +10,22 @@ use candle_nn::var_builder::{SimpleBackend, VarBuilder};
 use parking_lot::Mutex;
 
 use super::LOST_GRADIENT;
-use crate::model::{BufferId, Init, Param, ParamId, UnitId, Units};
+use crate::error::error;
+use crate::model::{BufferId, DataParallel, Init, Param, ParamId, UnitId, Units};
 
 /// The description of a candle model, as its constructors give it. It holds no weights.
 ///
 /// A constructor runs here once, on placeholders, and again for every use of its block. So it must be
-/// cheap, and ask for the same names each time. To it, `contains_tensor` is always false.
+/// cheap, and ask for the same names each time. Its builder's `contains_tensor` is always false.
 pub struct Blueprint {
     units: Units,
-    known: HashMap<String, TensorSpec>,
-    modules: HashMap<String, UnitId>,
-    buffer_names: Vec<String>,
+    tensors: HashMap<String, TensorSpec>,
+    units_by_name: HashMap<String, UnitId>,
+    /// The endings of buffers' names, besides [`BATCH_NORM_BUFFERS`].
+    buffer_suffixes: Vec<String>,
 }
+
+const BATCH_NORM_BUFFERS: [&str; 2] = ["running_mean", "running_var"];
 
 /// A part of a model whose weights are lent together, and its constructor. A [`Trainer`](super::Trainer) runs it.
 pub struct Block<M> {
@@ -31,13 +35,21 @@ pub struct Block<M> {
 
 type Build<M> = dyn Fn(VarBuilder<'_>) -> Result<M> + Send + Sync;
 
+/// What a block's constructor has asked for.
 pub(super) struct BlockSpec {
     pub name: String,
-    /// Whether it is a whole model, whose gradients leave one by one.
+    /// Whether the block is a whole model. Its gradients are then marked ready one by one.
     pub is_whole: bool,
-    /// Its own, and those of the weights that it shares with earlier blocks.
+    /// The block's own units, and the units of weights that it shares with earlier blocks.
     pub units: Vec<UnitId>,
     pub tensors: HashMap<String, TensorSpec>,
+}
+
+impl BlockSpec {
+    /// The trainable parameters of the block's units, from the last unit to the first.
+    pub fn trainable<'a>(&'a self, model: &'a dyn DataParallel) -> impl Iterator<Item = &'a Param> {
+        self.units.iter().rev().flat_map(|unit| model.units().trainable_of(unit.index()))
+    }
 }
 
 #[derive(Clone)]
@@ -55,8 +67,12 @@ pub(super) enum Source {
 impl Blueprint {
     /// A model with nothing in it yet.
     pub fn new() -> Self {
-        let buffer_names = ["running_mean", "running_var"].map(String::from).into();
-        Self { units: Units::new(), known: HashMap::new(), modules: HashMap::new(), buffer_names }
+        Self {
+            units: Units::new(),
+            tensors: HashMap::new(),
+            units_by_name: HashMap::new(),
+            buffer_suffixes: Vec::new(),
+        }
     }
 
     /// Adds a block as one unit. Add blocks in the order in which forward uses them. The builder is at
@@ -69,8 +85,8 @@ impl Blueprint {
         self.add(name.into(), false, Arc::new(build))
     }
 
-    /// Adds an unchanged model, with a unit for each module. Under DDP its buckets leave in the middle of
-    /// backward. Under HSDP all of it would be gathered at once, so mark [blocks](Self::block) there.
+    /// Adds an unchanged model, with a unit for each module. Under DDP, gradients are reduced while
+    /// backward goes on. Under HSDP the whole model would be gathered at once, so use [blocks](Self::block).
     pub fn whole<M>(
         &mut self,
         build: impl Fn(VarBuilder<'_>) -> Result<M> + Send + Sync + 'static,
@@ -78,35 +94,79 @@ impl Blueprint {
         self.add("the model".into(), true, Arc::new(build))
     }
 
-    /// In the blocks that follow, tensors whose names end so are [buffers](Units::add_buffer), as batch
-    /// norm's statistics are by default. What a module does to one as a `Var` is kept.
+    /// In the blocks that are added later, tensors whose names end in `suffix` are
+    /// [buffers](Units::add_buffer), as batch norm's statistics are by default. A module changes a buffer
+    /// by making a `Var` of it and setting that. While training, it gets the buffer in `f32` even where the
+    /// weights are `bf16`, so that small changes are not rounded away.
+    ///
+    /// If no buffer ends in `suffix`, building a strategy from the units is an error.
     pub fn treat_as_buffer(&mut self, suffix: impl Into<String>) {
-        self.buffer_names.push(suffix.into());
+        self.buffer_suffixes.push(suffix.into());
     }
 
-    /// Leaves out of training those parameters so far whose names are chosen.
+    /// Leaves out of training the parameters whose names are `chosen`, among those added so far.
+    ///
+    /// If none is chosen, building a strategy from the units is an error.
     pub fn freeze(&mut self, chosen: impl Fn(&str) -> bool) {
-        self.chosen(chosen).into_iter().for_each(|param| self.units.freeze(param));
+        for param in self.choose("freeze", chosen) {
+            self.units.freeze(param);
+        }
     }
 
-    /// Lets the chosen parameters so far go without a gradient in a step, as an expert may. For any other
-    /// that is an error.
+    /// As [`freeze`](Self::freeze), and stores the parameters in `dtype`, as [`Units::freeze_as`] does.
+    /// Blocks still compute in the trainer's type: a `bf16` weight is widened for each use.
+    pub fn freeze_as(&mut self, chosen: impl Fn(&str) -> bool, dtype: crate::DType) {
+        for param in self.choose("freeze_as", chosen) {
+            self.units.freeze_as(param, dtype);
+        }
+    }
+
+    /// Lets the parameters whose names are `chosen`, among those added so far, go without a gradient in a
+    /// step, as an expert's may. For any other trainable parameter, such a step is an error.
+    ///
+    /// If none is chosen, building a strategy from the units is an error.
     pub fn allow_unused(&mut self, chosen: impl Fn(&str) -> bool) {
-        self.chosen(chosen).into_iter().for_each(|param| self.units.expect_gradient(param, None));
+        for param in self.choose("allow_unused", chosen) {
+            self.units.expect_gradient(param, None);
+        }
     }
 
     /// The description to build a strategy from.
     pub fn units(&self) -> Units {
-        self.units.clone()
+        let mut units = self.units.clone();
+        for suffix in &self.buffer_suffixes {
+            let matches = |(name, tensor): (&String, &TensorSpec)| {
+                matches!(tensor.source, Source::Buffer(_)) && name.ends_with(suffix)
+            };
+            if !self.tensors.iter().any(matches) {
+                units.note_mistake(error!(
+                    Invalid,
+                    "`Blueprint::treat_as_buffer({suffix:?})` matched no tensor; call it before adding the block that has the buffer"
+                ));
+            }
+        }
+        units
     }
 
-    fn chosen(&self, chosen: impl Fn(&str) -> bool) -> Vec<ParamId> {
-        self.units.params().iter().filter(|param| chosen(param.name())).map(Param::id).collect()
+    /// The parameters whose names are `chosen`. Choosing none is noted as a mistake in the call of `method`.
+    fn choose(&mut self, method: &str, chosen: impl Fn(&str) -> bool) -> Vec<ParamId> {
+        let params = self.units.params();
+        let ids = Vec::from_iter(params.iter().filter(|param| chosen(param.name())).map(Param::id));
+        if ids.is_empty() {
+            let examples = Vec::from_iter(params.iter().take(4).map(Param::name));
+            let mistake = error!(
+                Invalid,
+                "`Blueprint::{method}` matched none of the {} parameters added so far, which have names like {examples:?}; correct the pattern, or call it after adding the blocks",
+                params.len()
+            );
+            self.units.note_mistake(mistake);
+        }
+        ids
     }
 
     fn add<M>(&mut self, name: String, is_whole: bool, build: Arc<Build<M>>) -> Result<Block<M>> {
         let mut spec = BlockSpec { name, is_whole, units: Vec::new(), tensors: HashMap::new() };
-        if !is_whole && self.modules.contains_key(&spec.name) {
+        if !is_whole && self.units_by_name.contains_key(&spec.name) {
             bail!("two blocks are named {:?}", spec.name);
         }
         build(VarBuilder::from_backend(
@@ -118,7 +178,9 @@ impl Blueprint {
     }
 
     fn declare(&mut self, spec: &BlockSpec, name: &str, shape: Shape, init: Init) -> TensorSpec {
-        if self.buffer_names.iter().any(|suffix| name.ends_with(suffix)) {
+        if BATCH_NORM_BUFFERS.iter().any(|suffix| name.ends_with(suffix))
+            || self.buffer_suffixes.iter().any(|suffix| name.ends_with(suffix))
+        {
             return TensorSpec {
                 source: Source::Buffer(self.units.add_buffer(name, shape.dims(), init)),
                 shape,
@@ -130,14 +192,14 @@ impl Blueprint {
             &spec.name
         };
         let unit =
-            *self.modules.entry(module.into()).or_insert_with(|| self.units.add_unit(module));
+            *self.units_by_name.entry(module.into()).or_insert_with(|| self.units.add_unit(module));
         let param = self.units.add_param(unit, name, shape.dims(), init);
         self.units.expect_gradient(param, Some(LOST_GRADIENT));
         TensorSpec { source: Source::Param(param), shape }
     }
 }
 
-/// Notes what a constructor asks for.
+/// The backend of a constructor's first builder. It records each name and shape, and returns placeholders.
 struct ShapeRecorder<'a>(Mutex<(&'a mut Blueprint, &'a mut BlockSpec)>);
 
 impl SimpleBackend for ShapeRecorder<'_> {
@@ -150,7 +212,7 @@ impl SimpleBackend for ShapeRecorder<'_> {
         device: &Device,
     ) -> Result<Tensor> {
         let (blueprint, spec) = &mut *self.0.lock();
-        let known = blueprint.known.get(name).cloned();
+        let known = blueprint.tensors.get(name).cloned();
         let entry = known
             .unwrap_or_else(|| blueprint.declare(spec, name, shape.clone(), init_of(hint, &shape)));
         if entry.shape != shape {
@@ -162,9 +224,11 @@ impl SimpleBackend for ShapeRecorder<'_> {
         }
         if let Source::Param(param) = entry.source {
             let unit = blueprint.units.param(param)?.unit();
-            spec.units.extend((!spec.units.contains(&unit)).then_some(unit));
+            if !spec.units.contains(&unit) {
+                spec.units.push(unit);
+            }
         }
-        blueprint.known.insert(name.into(), entry.clone());
+        blueprint.tensors.insert(name.into(), entry.clone());
         spec.tensors.insert(name.into(), entry);
         Tensor::zeros((), dtype, device)?.broadcast_as(shape)
     }
@@ -178,7 +242,7 @@ impl SimpleBackend for ShapeRecorder<'_> {
     }
 }
 
-/// candle's generator cannot be seeded, so values come from ours.
+/// The library's initialiser for the same distribution. candle's random numbers cannot be seeded on the CPU.
 fn init_of(hint: candle_nn::Init, shape: &Shape) -> Init {
     match hint {
         candle_nn::Init::Const(value) => Init::Constant(value as f32),

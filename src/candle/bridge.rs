@@ -1,4 +1,4 @@
-//! candle's memory as the library's views, with no copy.
+//! Conversions between candle's devices and tensors and the library's.
 
 use candle_core::{CpuStorage, DType as Type, Result, Storage, Tensor, bail};
 use half::bf16;
@@ -8,7 +8,7 @@ use crate::device::{AsView, AsViewMut};
 use crate::device::{DType, Device, View, ViewMut, kernels};
 use crate::nn::{Matrix, Tokens};
 
-/// The same device, and on a GPU the same stream.
+/// candle's handle for `device`. On a GPU it uses the library's stream.
 pub(super) fn device_of(device: &Device) -> Result<candle_core::Device> {
     #[cfg(feature = "candle-cuda")]
     if let Some(gpu) = device.gpu() {
@@ -26,7 +26,7 @@ pub(super) fn type_of(dtype: DType) -> Type {
     if dtype == DType::BF16 { Type::BF16 } else { Type::F32 }
 }
 
-/// Lends a tensor's elements as `f32`, row-major. They are copied only if they are not that already.
+/// Lends a tensor's elements as `f32`, row-major. They are copied only if their type or layout differs.
 pub(super) fn read<T>(tensor: &Tensor, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
     let tensor = tensor.detach().to_dtype(Type::F32)?.contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();
@@ -39,7 +39,7 @@ pub(super) fn read<T>(tensor: &Tensor, read: impl FnOnce(View<'_>) -> Result<T>)
     }
 }
 
-/// New memory of `f32` or `bf16`, which `fill` finds zeroed.
+/// Allocates zeroed storage of `f32` or `bf16`, and has `fill` write to it.
 pub(super) fn storage(
     device: &candle_core::Device,
     (dtype, len): (DType, usize),
@@ -69,8 +69,18 @@ pub(super) fn storage(
     if dtype == DType::BF16 { of!(bf16, BF16) } else { of!(f32, F32) }
 }
 
-pub(super) fn copy_of(device: &candle_core::Device, values: View<'_>) -> Result<Storage> {
-    storage(device, (values.dtype(), values.len()), |copy| Ok(kernels::copy(copy, values)?))
+/// Copies `values` into new storage of `dtype`. Both types are `f32` or `bf16`.
+pub(super) fn copy_as(
+    device: &candle_core::Device,
+    values: View<'_>,
+    dtype: DType,
+) -> Result<Storage> {
+    storage(device, (dtype, values.len()), |copy| Ok(convert(copy, values)?))
+}
+
+/// Copies elements, and casts them if the types differ.
+pub(super) fn convert(to: ViewMut<'_>, from: View<'_>) -> crate::Result<()> {
+    if to.dtype() == from.dtype() { kernels::copy(to, from) } else { kernels::cast(to, from, 1.0) }
 }
 
 /// A tensor with no history.
@@ -78,7 +88,7 @@ pub(super) fn tensor(storage: Storage, shape: &[usize]) -> Tensor {
     Tensor::from_storage(storage, shape, candle_core::op::BackpropOp::none(), false)
 }
 
-/// A copy, with a row for each index of the other dimensions than the last.
+/// Copies a tensor into a matrix whose columns are the tensor's last dimension.
 pub(super) fn matrix(tensor: &Tensor) -> Result<Matrix> {
     let columns = tensor.dim(candle_core::D::Minus1)?;
     read(tensor, |values| {
@@ -88,10 +98,14 @@ pub(super) fn matrix(tensor: &Tensor) -> Result<Matrix> {
     })
 }
 
-/// The ids pass through the host, which checks their range.
+/// Copies token ids by way of the host, where their range is checked.
 pub(super) fn tokens(ids: &Tensor, device: &Device) -> Result<Tokens> {
+    Ok(Tokens::new(device, ids_on_host(ids)?)?)
+}
+
+pub(super) fn ids_on_host(ids: &Tensor) -> Result<Vec<i64>> {
     if !ids.dtype().is_int() {
         bail!("ids must be integers, not {:?}", ids.dtype());
     }
-    Ok(Tokens::new(device, ids.flatten_all()?.to_dtype(Type::I64)?.to_vec1::<i64>()?)?)
+    ids.flatten_all()?.to_dtype(Type::I64)?.to_vec1()
 }

@@ -1,14 +1,14 @@
-//! A table with one row for each token, read where it is lent.
+//! An embedding that reads its table in the strategy's memory.
 
 use std::fmt;
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
 use super::bridge;
 use super::node::{node, storage_of};
-use super::scope::Weight;
-use crate::device::kernels;
+use super::weight::Weight;
+use crate::device::{DType, View, kernels};
 use crate::model::Write;
 use crate::nn::{self, Matrix};
 
@@ -44,15 +44,20 @@ impl Module for Embedding {
         let (tokens, mut rows) =
             (bridge::tokens(ids, device)?, Matrix::blank(device, [ids.elem_count(), self.width])?);
         table.read(|values| {
+            // On a GPU a kernel for each row would be too slow.
+            if values.dtype() == DType::BF16 && trainer.device().is_cpu() {
+                return widen_rows(&mut rows, values, ids);
+            }
             Ok(nn::look_up(&mut rows, nn::Weight::widened(values)?.view(), &tokens)?)
         })?;
-        let rows = bridge::tensor(bridge::copy_of(trainer.device(), rows.view())?, &shape)
-            .to_dtype(trainer.dtype())?;
+        let rows =
+            bridge::tensor(bridge::copy_as(trainer.device(), rows.view(), DType::F32)?, &shape)
+                .to_dtype(trainer.dtype())?;
         let Some(anchor) = table.register_use()? else { return Ok(rows) };
         let table = table.clone();
         node([anchor; 2], storage_of(&rows)?, &shape, move |_, dy| {
             let dy = bridge::matrix(dy)?;
-            table.write(|mut sum, mode| {
+            table.write_gradient(|mut sum, mode| {
                 if mode == Write::Fill {
                     kernels::zero(sum.view_mut())?;
                 }
@@ -61,6 +66,21 @@ impl Module for Embedding {
             Ok(None)
         })
     }
+}
+
+/// Widens each id's row of a `bf16` table into `rows`. The table may be the model's largest weight, so
+/// this does not widen all of it.
+fn widen_rows(rows: &mut Matrix, table: View<'_>, ids: &Tensor) -> Result<()> {
+    let width = rows.shape()[1];
+    let count = table.len() / width.max(1);
+    let row = |index: usize| index * width..(index + 1) * width;
+    for (index, id) in bridge::ids_on_host(ids)?.into_iter().enumerate() {
+        let Some(id) = usize::try_from(id).ok().filter(|&id| id < count) else {
+            bail!("there is no token {id} among {count} rows of the embedding")
+        };
+        bridge::convert(rows.view_mut().slice(row(index))?, table.slice(row(id))?)?;
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Embedding {

@@ -1,4 +1,4 @@
-//! `y = x Wᵀ + b`, on the lent weight itself.
+//! `y = x Wᵀ + b`, computed on the weight in the strategy's memory.
 
 use std::fmt;
 
@@ -7,8 +7,8 @@ use candle_nn::{Init, VarBuilder, init};
 
 use super::bridge;
 use super::node::{node, storage_of};
-use super::scope::{ParamRef, Weight};
-use crate::device::{self, ViewMut};
+use super::weight::{ParamRef, Weight};
+use crate::device::{self, View, ViewMut};
 use crate::model::Write;
 use crate::nn::{Factor, multiply_on};
 
@@ -24,20 +24,28 @@ pub struct Linear {
 impl Linear {
     /// As `candle_nn::linear`.
     pub fn new(inputs: usize, outputs: usize, builder: VarBuilder<'_>) -> Result<Self> {
-        let (layer, bound) = (
-            Self::no_bias(inputs, outputs, builder.clone())?,
-            (inputs.max(1) as f64).sqrt().recip(),
-        );
-        let bias =
-            builder.get_with_hints(outputs, "bias", Init::Uniform { lo: -bound, up: bound })?;
-        Ok(Self { bias: Some(bias), ..layer })
+        let bound = (inputs.max(1) as f64).sqrt().recip();
+        let bias = Init::Uniform { lo: -bound, up: bound };
+        Self::with_init(inputs, outputs, init::DEFAULT_KAIMING_NORMAL, Some(bias), builder)
     }
 
-    /// As `candle_nn::linear_no_bias`. With the builder of an embedding, it is a head that is tied to it.
+    /// As `candle_nn::linear_no_bias`. Given an embedding's builder, it is a head tied to that embedding.
     pub fn no_bias(inputs: usize, outputs: usize, builder: VarBuilder<'_>) -> Result<Self> {
+        Self::with_init(inputs, outputs, init::DEFAULT_KAIMING_NORMAL, None, builder)
+    }
+
+    /// A layer whose weight, and bias if it has one, start as given. LoRA's second matrix, for one,
+    /// starts as `Init::Const(0.0)`. A tied weight starts as the first layer that names it asks.
+    pub fn with_init(
+        inputs: usize,
+        outputs: usize,
+        weight: Init,
+        bias: Option<Init>,
+        builder: VarBuilder<'_>,
+    ) -> Result<Self> {
         Ok(Self {
-            weight: Weight::of(&builder, (outputs, inputs), init::DEFAULT_KAIMING_NORMAL)?,
-            bias: None,
+            weight: Weight::of(&builder, (outputs, inputs), weight)?,
+            bias: bias.map(|init| builder.get_with_hints(outputs, "bias", init)).transpose()?,
         })
     }
 }
@@ -73,24 +81,24 @@ fn forward(weight: &ParamRef, x: &Tensor) -> Result<Tensor> {
         let dy = dy.reshape((rows.dim(0)?, outputs))?;
         let dx = tracked.then(|| times(&dy, &weight, false)).transpose()?;
         match (trained, dtype) {
-            (true, DType::F32) => weight.write(|sum, mode| {
+            (true, DType::F32) => weight.write_gradient(|sum, mode| {
                 factor(&dy, |dy| factor(&rows, |x| multiply((sum, mode), dy.transposed(), x)))
             })?,
-            (true, _) => weight.add(&dy.t()?.matmul(&rows)?)?,
+            (true, _) => weight.add_gradient(&dy.t()?.matmul(&rows)?)?,
             (false, _) => {}
         }
         Ok(dx.map(|dx| bridge::tensor(dx, shape.dims())))
     })
 }
 
-/// A matrix times the weight, or times its transpose.
+/// A matrix times the weight, or times the weight's transpose.
 fn times(left: &Tensor, weight: &ParamRef, transposed: bool) -> Result<candle_core::Storage> {
     if left.dtype() != DType::F32 {
-        // Our products are in f32. This copy lasts for one product only.
-        let copy = weight.copy()?;
+        // The library multiplies only f32, so candle does this product, on a copy that lasts no longer.
+        let copy = weight.copy_as(device::DType::BF16)?;
         return storage_of(&left.matmul(&if transposed { copy.t()? } else { copy })?);
     }
-    weight.read(|values| {
+    let product_with = |values: View<'_>| {
         let right = Factor::new(values, weight.shape.dims2()?.into())?;
         let right = if transposed { right.transposed() } else { right };
         bridge::storage(
@@ -98,7 +106,13 @@ fn times(left: &Tensor, weight: &ParamRef, transposed: bool) -> Result<candle_co
             (device::DType::F32, left.dim(0)? * right.shape[1]),
             |product| factor(left, |left| multiply((product, Write::Fill), left, right)),
         )
-    })
+    };
+    if weight.lent_dtype()? == device::DType::F32 {
+        weight.read(product_with)
+    } else {
+        // A frozen weight that is stored in bf16 is widened for this product only.
+        bridge::read(&weight.copy_as(device::DType::F32)?, product_with)
+    }
 }
 
 fn factor<T>(matrix: &Tensor, lend: impl FnOnce(Factor<'_>) -> Result<T>) -> Result<T> {

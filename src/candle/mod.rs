@@ -1,9 +1,9 @@
 //! DDP and HSDP for models that are written with [candle](candle_core).
 //!
 //! A [`Blueprint`] runs your constructors once to learn the parameters, and gives a [`Block`] for each.
-//! A [`Trainer`] runs a block: it has the strategy lend the weights, builds the module from them in a
-//! *scope*, and makes the whole *run* one *node* of candle's graph. So blocks combine like any other
-//! operation, and the library learns when each one's backward begins and ends.
+//! A [`Trainer`] runs a block: it gets the weights from the strategy, builds the module from them, and
+//! makes the whole computation one custom operation in candle's graph. So blocks combine like any other
+//! operation, and the library learns when each block's backward begins and ends.
 //!
 //! ```
 //! use devicemesh::candle::candle_core::Tensor;
@@ -24,9 +24,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod backward;
 mod blueprint;
 mod bridge;
 mod check;
+mod dropout;
 mod embedding;
 mod invocation;
 mod linear;
@@ -35,27 +37,32 @@ mod norm;
 pub mod ops;
 mod scope;
 mod trainer;
+mod weight;
 
 pub use {candle_core, candle_nn};
 
 pub use self::blueprint::{Block, Blueprint};
+pub use self::dropout::Dropout;
 pub use self::embedding::Embedding;
 pub use self::linear::Linear;
 pub use self::norm::{LayerNorm, RmsNorm};
 pub use self::trainer::{Activations, Trainer};
 
-/// Completes an error about a gradient that is missing.
-const LOST_GRADIENT: &str = "candle has no backward for RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim, sdpa, \
-     rope, rope_i and rope_thd, and does not say so; use those of devicemesh::candle";
+/// The possible causes, for an error about a gradient that is missing altogether.
+const LOST_GRADIENT: &str = "either the loss does not depend on them, or an operation on the way to the loss \
+     passes no gradient on. Among those are detach, rounding, a product with the number 0 and in-place writes; \
+     also, candle has no backward for RmsNorm, LayerNorm, rms_norm, layer_norm, softmax_last_dim, rope, rope_i, \
+     rope_thd, fused attention and quantized products. devicemesh::candle has replacements for most";
 
 impl From<crate::Error> for candle_core::Error {
     fn from(error: crate::Error) -> Self {
-        // The one variant that shows its contents unchanged, and gives them back.
+        // `Io` is the only variant that prints the inner error unchanged, and lets it be downcast again.
         Self::Io(std::io::Error::other(error))
     }
 }
 
-/// One that began as the library's has its kind and rank again. Any other is [`Invalid`](crate::ErrorKind::Invalid).
+/// An error that began in the library gets its kind and rank back. Any other error is
+/// [`Invalid`](crate::ErrorKind::Invalid).
 impl From<candle_core::Error> for crate::Error {
     fn from(error: candle_core::Error) -> Self {
         let ours = match &error {

@@ -1,14 +1,16 @@
-//! A result that has been computed already, with a backward of our own.
+//! A node of candle's graph whose value is computed already, and whose backward is a closure.
 
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp2, Layout, Result, Shape, Storage, Tensor, bail,
 };
 use parking_lot::Mutex;
 
-/// A tensor of `storage` that depends on `input`. `backward` maps it and its gradient to the gradient of
-/// `input`, which it may leave out only if that is a variable or has no history.
+/// A tensor of `storage` that depends on `input`. `backward` gets that tensor and its gradient, and
+/// returns the gradient of `input`. It may return `None` only if `input` is a variable or has no history;
+/// otherwise candle panics.
 ///
-/// candle calls it only if a variable is behind `input` or `anchor`.
+/// candle calls `backward` only if `input` or `anchor` depends on a variable. So a variable as `anchor`
+/// makes sure of the call. `anchor` gets no gradient.
 pub(super) fn node(
     [input, anchor]: [&Tensor; 2],
     storage: Storage,

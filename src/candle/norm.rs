@@ -1,11 +1,11 @@
-//! The norms, with a backward.
+//! Normalisation layers that have a backward.
 
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
 use super::ops;
 
-/// As `candle_nn::RmsNorm`, which passes no gradient on.
+/// Replaces `candle_nn::RmsNorm`, which has no backward.
 #[derive(Clone, Debug)]
 pub struct RmsNorm {
     weight: Tensor,
@@ -28,7 +28,7 @@ impl Module for RmsNorm {
     }
 }
 
-/// As `candle_nn::LayerNorm`, which passes no gradient on.
+/// Replaces `candle_nn::LayerNorm`, which has no backward.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Tensor,

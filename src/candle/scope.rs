@@ -1,14 +1,8 @@
-//! The weights of one run of a block, and the way of their gradients back to the strategy.
-//!
-//! # The life of a weight
-//!
-//! A candle tensor owns its memory, so a stock module gets a *copy*, with a hook for its gradient. A
-//! clone that someone keeps is only a stale copy. Our own layers get a *handle*, and look their weight
-//! up in the lent unit each time; once that has gone back, they fail.
+//! What a block's module sees while it is built and run: its weights, its buffers and its dropout keys.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
 use candle_nn::Init;
@@ -16,74 +10,70 @@ use candle_nn::var_builder::{SimpleBackend, VarBuilder};
 use parking_lot::Mutex;
 
 use super::blueprint::{BlockSpec, Source};
-use super::node::node;
+use super::weight::ParamRef;
 use super::{Trainer, bridge};
-use crate::device::{View, ViewMut, kernels};
-use crate::model::{BufferId, DataParallel, Param, ParamId, Params, Write};
+use crate::device::{self, View};
+use crate::model::{BufferId, DataParallel, Param, ParamId, Params};
 
+/// The state of one computation of a block. A block that is recomputed gets a second scope.
 pub(super) struct Scope {
     pub trainer: Trainer,
     pub spec: Arc<BlockSpec>,
+    /// The block's weights, during its forward and its backward.
     lent: Mutex<Option<Params>>,
     state: Mutex<ScopeState>,
 }
 
-/// The values with which a run found its buffers, so that it can be repeated.
-pub(super) type BufferSnapshot = HashMap<String, Tensor>;
+/// What a block must be given again, besides its inputs and weights, to repeat its result.
+#[derive(Clone, Default)]
+pub(super) struct Replay {
+    /// The buffers' values before the block changed them, by name.
+    buffers: HashMap<String, Tensor>,
+    /// The key of each dropout mask, in the order of use.
+    dropout_keys: Vec<u64>,
+}
 
 #[derive(Default)]
 struct ScopeState {
-    /// For each parameter, the nodes that may yet add to its gradient.
-    awaited: HashMap<ParamId, usize>,
-    written: HashSet<ParamId>,
-    ready: HashSet<ParamId>,
+    replay: Replay,
+    /// How many of the replay's dropout keys this scope has used.
+    masks_drawn: usize,
+    /// The variables that stand for the buffers.
     buffers: Vec<(BufferId, Tensor)>,
-    found: BufferSnapshot,
-    copied_a_matrix: bool,
+    /// For each parameter, how many nodes have yet to write to its gradient.
+    writes_due: HashMap<ParamId, usize>,
+    written: HashSet<ParamId>,
+    marked_ready: HashSet<ParamId>,
+    copies: MatrixCopies,
 }
 
-/// A parameter of a scope.
-#[derive(Clone)]
-pub(super) struct ParamRef {
-    pub scope: Arc<Scope>,
-    param: ParamId,
-    pub shape: Shape,
-}
-
-/// What one of our layers gets from a builder, which need not be ours.
-#[derive(Clone)]
-pub(super) enum Weight {
-    Lent(ParamRef),
-    Owned(Tensor),
+/// Which copies of weight matrices a block's graph holds. Stock modules make them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct MatrixCopies {
+    pub any: bool,
+    /// Whether one is an `f32` copy of a matrix that is stored in `bf16`.
+    pub widened: bool,
 }
 
 thread_local! {
-    /// `Some` while a handle is wanted. A `VarBuilder` can return nothing but tensors.
-    static WANTED: RefCell<Option<Option<ParamRef>>> = const { RefCell::new(None) };
-}
-
-impl Weight {
-    pub fn of(builder: &VarBuilder<'_>, shape: (usize, usize), init: Init) -> Result<Self> {
-        WANTED.set(Some(None));
-        let tensor = builder.get_with_hints(shape, "weight", init);
-        WANTED.take().flatten().map_or(tensor.map(Self::Owned), |handle| Ok(Self::Lent(handle)))
-    }
+    /// Set by a scope's builder whenever it is asked `contains_tensor`; see [`Scope::behind`].
+    static ASKED: RefCell<Option<(Weak<Scope>, String)>> = const { RefCell::new(None) };
 }
 
 impl Scope {
-    pub fn new(
-        trainer: &Trainer,
-        spec: &Arc<BlockSpec>,
-        lent: Params,
-        found: BufferSnapshot,
-    ) -> Arc<Self> {
-        let (trainer, spec) = (trainer.clone(), Arc::clone(spec));
-        let state = Mutex::new(ScopeState { found, ..ScopeState::default() });
-        Arc::new(Self { trainer, spec, lent: Mutex::new(Some(lent)), state })
+    pub fn new(trainer: &Trainer, spec: &Arc<BlockSpec>, replay: Replay) -> Arc<Self> {
+        let state = Mutex::new(ScopeState { replay, ..ScopeState::default() });
+        Arc::new(Self {
+            trainer: trainer.clone(),
+            spec: Arc::clone(spec),
+            lent: Mutex::default(),
+            state,
+        })
     }
 
+    /// The builder for the block's constructor.
     pub fn builder(self: &Arc<Self>) -> VarBuilder<'static> {
-        let backend = ScopeBackend { scope: Arc::clone(self), made: Mutex::default() };
+        let backend = ScopeBackend { scope: Arc::clone(self), tensors: Mutex::default() };
         VarBuilder::from_backend(
             Box::new(backend),
             self.trainer.dtype(),
@@ -91,17 +81,77 @@ impl Scope {
         )
     }
 
-    /// Returns the weights to the strategy, or gives them to this scope again.
-    pub fn set_lent(&self, lent: Option<Params>) {
-        *self.lent.lock() = lent;
+    /// The scope that made `builder`, if one did, and the full name that `name` has there.
+    ///
+    /// A `VarBuilder` hides its backend and returns only tensors. So this asks it a harmless question, and
+    /// our backend answers through a thread-local.
+    pub fn behind(builder: &VarBuilder<'_>, name: &str) -> Option<(Arc<Self>, String)> {
+        ASKED.set(None);
+        builder.contains_tensor(name);
+        let (scope, full_name) = ASKED.take()?;
+        Some((scope.upgrade()?, full_name))
     }
 
-    pub fn copied_a_matrix(&self) -> bool {
-        self.state.lock().copied_a_matrix
+    /// Lets the block's layers read the weights while `compute` runs.
+    pub fn with_weights<T>(&self, weights: Params, compute: impl FnOnce() -> T) -> T {
+        /// Gives the weights back even after a panic.
+        struct GiveBack<'a>(&'a Mutex<Option<Params>>);
+
+        impl Drop for GiveBack<'_> {
+            fn drop(&mut self) {
+                *self.0.lock() = None;
+            }
+        }
+
+        *self.lent.lock() = Some(weights);
+        let _give_back = GiveBack(&self.lent);
+        compute()
     }
 
-    pub fn found(&self) -> BufferSnapshot {
-        self.state.lock().found.clone()
+    pub fn read<T>(&self, param: ParamId, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
+        let Some(lent) = &*self.lent.lock() else {
+            bail!(
+                "a layer of block {:?} was used after the block had run; its weights are gone",
+                self.spec.name
+            )
+        };
+        read(lent.get(param)?)
+    }
+
+    /// The parameter or buffer of this name, which the constructor must have asked the blueprint for.
+    pub fn source_of(&self, name: &str, shape: &Shape) -> Result<Source> {
+        match self.spec.tensors.get(name) {
+            Some(tensor) if tensor.shape == *shape => Ok(tensor.source),
+            _ => bail!(
+                "the constructor of block {:?} asks for {name:?} of shape {:?}, and did not when the block was added",
+                self.spec.name,
+                shape.dims()
+            ),
+        }
+    }
+
+    pub fn note_copied_matrix(&self, widened: bool) {
+        let copies = &mut self.state.lock().copies;
+        copies.any = true;
+        copies.widened |= widened;
+    }
+
+    pub fn matrix_copies(&self) -> MatrixCopies {
+        self.state.lock().copies
+    }
+
+    pub fn replay(&self) -> Replay {
+        self.state.lock().replay.clone()
+    }
+
+    /// The key of the next dropout mask: a new one from `draw`, or the earlier one if the block is recomputed.
+    pub fn dropout_key(&self, draw: impl FnOnce() -> Result<u64>) -> Result<u64> {
+        let ScopeState { replay, masks_drawn, .. } = &mut *self.state.lock();
+        if *masks_drawn == replay.dropout_keys.len() {
+            replay.dropout_keys.push(draw()?);
+        }
+        *masks_drawn += 1;
+        Ok(replay.dropout_keys[*masks_drawn - 1])
     }
 
     /// The variables that stand for the buffers.
@@ -109,7 +159,7 @@ impl Scope {
         self.state.lock().buffers.iter().map(|(_, variable)| variable.clone()).collect()
     }
 
-    /// Keeps what the module has done to its buffers.
+    /// Writes the buffers back to the model, with any changes that the module has made.
     pub fn store_buffers(&self) -> Result<()> {
         for (id, values) in &self.state.lock().buffers {
             bridge::read(values, |values| {
@@ -119,28 +169,56 @@ impl Scope {
         Ok(())
     }
 
-    /// The block's own trainable parameters that have had no gradient.
+    /// Counts one more node that will write to a parameter's gradient.
+    pub fn expect_write(&self, param: ParamId) {
+        *self.state.lock().writes_due.entry(param).or_default() += 1;
+    }
+
+    /// Notes that a node has written to a parameter's gradient. In a whole model, the last write marks the
+    /// gradient ready, so that its reduction overlaps the rest of backward.
+    pub fn note_write(&self, param: ParamId) -> Result<()> {
+        let state = &mut *self.state.lock();
+        let due = state.writes_due.entry(param).or_default();
+        *due = due.saturating_sub(1);
+        state.written.insert(param);
+        let may_be_early = self.spec.is_whole && self.trainer.engine().takes_any_order();
+        if may_be_early && *due == 0 && state.marked_ready.insert(param) {
+            self.model().gradient_ready(param)?;
+        }
+        Ok(())
+    }
+
+    /// The names of the block's trainable parameters that have had no gradient.
     pub fn unwritten(&self) -> Vec<&str> {
         let state = self.state.lock();
-        let wanting = |param: &&Param| {
+        let is_unwritten = |param: &&Param| {
             self.spec.tensors.contains_key(param.name()) && !state.written.contains(&param.id())
         };
-        self.trainable().filter(wanting).map(Param::name).collect()
+        self.spec.trainable(self.model()).filter(is_unwritten).map(Param::name).collect()
     }
 
-    /// Ends the block's backward.
-    pub fn finish(&self) -> Result<()> {
+    /// Marks ready each gradient of the block's units that is not marked yet.
+    pub fn finish_backward(&self) -> Result<()> {
         let state = self.state.lock();
-        let mut rest = self.trainable().map(Param::id).filter(|param| !state.ready.contains(param));
-        Ok(rest.try_for_each(|param| self.model().gradient_ready(param))?)
+        for param in self.spec.trainable(self.model()) {
+            if !state.marked_ready.contains(&param.id()) {
+                self.model().gradient_ready(param.id())?;
+            }
+        }
+        Ok(())
     }
 
-    fn trainable(&self) -> impl Iterator<Item = &Param> {
-        self.spec
-            .units
-            .iter()
-            .rev()
-            .flat_map(|unit| self.model().units().trainable_of(unit.index()))
+    /// A copy of a buffer, as a variable. A module's `Var::from_tensor` of it then shares its memory.
+    fn buffer(&self, id: BufferId, name: &str, shape: &Shape, dtype: DType) -> Result<Tensor> {
+        let state = &mut *self.state.lock();
+        if !state.replay.buffers.contains_key(name) {
+            let buffer = self.model().buffer(id)?;
+            let copy = bridge::copy_as(self.trainer.device(), buffer.view(), device::DType::F32)?;
+            state.replay.buffers.insert(name.into(), bridge::tensor(copy, shape.dims()));
+        }
+        let variable = Var::from_tensor(&state.replay.buffers[name].to_dtype(dtype)?)?.into_inner();
+        state.buffers.push((id, variable.clone()));
+        Ok(variable)
     }
 
     fn model(&self) -> &dyn DataParallel {
@@ -148,124 +226,43 @@ impl Scope {
     }
 }
 
-impl ParamRef {
-    pub fn read<T>(&self, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
-        let Some(lent) = &*self.scope.lent.lock() else {
-            bail!(
-                "a layer of block {:?} was used after the block had run; its weights are gone",
-                self.scope.spec.name
-            )
-        };
-        read(lent.get(self.param)?)
-    }
-
-    /// A copy with no history.
-    pub fn copy(&self) -> Result<Tensor> {
-        let storage = self.read(|values| bridge::copy_of(self.scope.trainer.device(), values))?;
-        Ok(bridge::tensor(storage, self.shape.dims()))
-    }
-
-    /// Announces a node that will [add to the gradient](Self::write), if one is wanted. That node needs
-    /// the variable that is returned.
-    pub fn register_use(&self) -> Result<Option<&Tensor>> {
-        let wanted = !self.scope.trainer.evaluates
-            && self.scope.model().units().param(self.param)?.is_trainable();
-        *self.scope.state.lock().awaited.entry(self.param).or_default() += usize::from(wanted);
-        Ok(wanted.then(|| self.scope.trainer.anchor()))
-    }
-
-    pub fn write(&self, write: impl FnOnce(ViewMut<'_>, Write) -> Result<()>) -> Result<()> {
-        let (scope, model) = (&*self.scope, self.scope.model());
-        scope.trainer.expect_in_backward_of(scope)?;
-        let mut gradient = model.gradient(self.param)?;
-        let (memory, mode) = gradient.overwrite()?;
-        write(memory, mode)?;
-        drop(gradient);
-
-        let state = &mut *scope.state.lock();
-        let awaited = state.awaited.entry(self.param).or_default();
-        *awaited = awaited.saturating_sub(1);
-        state.written.insert(self.param);
-        let leaves_early = scope.spec.is_whole && model.engine().takes_any_order();
-        if leaves_early && *awaited == 0 && state.ready.insert(self.param) {
-            model.gradient_ready(self.param)?;
-        }
-        Ok(())
-    }
-
-    pub fn add(&self, gradient: &Tensor) -> Result<()> {
-        let add = |sum: ViewMut<'_>, mode, term: View<'_>| {
-            if mode == Write::Fill { kernels::copy(sum, term) } else { kernels::add(sum, term) }
-        };
-        bridge::read(gradient, |term| self.write(|sum, mode| Ok(add(sum, mode, term)?)))
-    }
-
-    /// A copy whose gradient comes back here.
-    fn hooked(self) -> Result<Tensor> {
-        self.scope.state.lock().copied_a_matrix |= self.shape.rank() > 1;
-        let Some(anchor) = self.register_use()?.cloned() else { return self.copy() };
-        let (storage, shape) =
-            (self.read(|values| bridge::copy_of(anchor.device(), values))?, self.shape.clone());
-        node([&anchor; 2], storage, shape.dims(), move |_, gradient| {
-            self.add(gradient).map(|()| None)
-        })
-    }
-}
-
-/// What is behind the builder that a constructor gets.
+/// The backend of the builder that a constructor gets from a trainer.
 struct ScopeBackend {
     scope: Arc<Scope>,
-    /// A tied weight is copied once. These refer to the scope, so it cannot hold them.
-    made: Mutex<HashMap<String, Tensor>>,
+    /// The tensors handed out so far, so that a tied weight is copied only once. Their hooks own the
+    /// scope, so keeping them in the scope would leak it.
+    tensors: Mutex<HashMap<String, Tensor>>,
 }
 
 impl SimpleBackend for ScopeBackend {
-    fn get(
-        &self,
-        shape: Shape,
-        name: &str,
-        _: Init,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Tensor> {
+    fn get(&self, shape: Shape, name: &str, _: Init, dtype: DType, _: &Device) -> Result<Tensor> {
         let scope = &self.scope;
-        let Some(entry) = scope.spec.tensors.get(name).filter(|entry| entry.shape == shape) else {
-            bail!(
-                "the constructor of block {:?} asks for {name:?} of shape {:?}, and did not at first",
-                scope.spec.name,
-                shape.dims()
-            )
-        };
-        let handle = |param| ParamRef { scope: Arc::clone(scope), param, shape: shape.clone() };
-        if let (Source::Param(param), true) = (entry.source, WANTED.with_borrow(Option::is_some)) {
-            WANTED.set(Some(Some(handle(param))));
-            return Ok(scope.trainer.anchor().detach());
-        }
-        let mut made = self.made.lock();
-        if !made.contains_key(name) {
-            let tensor = match entry.source {
-                Source::Param(param) => handle(param).hooked()?,
-                Source::Buffer(id) => {
-                    let now = bridge::copy_of(device, scope.model().buffer(id)?.view())?;
-                    let state = &mut *scope.state.lock();
-                    let values =
-                        state.found.entry(name.into()).or_insert(bridge::tensor(now, shape.dims()));
-                    // A module that makes a `Var` of this shares its memory.
-                    let variable = Var::from_tensor(&values.to_dtype(dtype)?)?.into_inner();
-                    state.buffers.push((id, variable.clone()));
-                    variable
+        let source = scope.source_of(name, &shape)?;
+        // Training writes buffers back, so a half-precision copy would round them for good. Evaluation
+        // does not, and there stock batch norm needs its statistics in the type of its input.
+        let stays_f32 = matches!(source, Source::Buffer(_))
+            && matches!(dtype, DType::BF16 | DType::F16)
+            && scope.trainer.is_training;
+        let dtype = if stays_f32 { DType::F32 } else { dtype };
+        let mut tensors = self.tensors.lock();
+        if !tensors.contains_key(name) {
+            let tensor = match source {
+                Source::Param(param) => {
+                    ParamRef { scope: Arc::clone(scope), param, shape }.copy_with_hook()?
                 }
+                Source::Buffer(id) => scope.buffer(id, name, &shape, dtype)?,
             };
-            made.insert(name.into(), tensor);
+            tensors.insert(name.into(), tensor);
         }
-        made[name].to_dtype(dtype)
+        tensors[name].to_dtype(dtype)
     }
 
     fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> Result<Tensor> {
         bail!("{name:?} is asked for without its shape, which devicemesh needs")
     }
 
-    fn contains_tensor(&self, _: &str) -> bool {
+    fn contains_tensor(&self, name: &str) -> bool {
+        ASKED.set(Some((Arc::downgrade(&self.scope), name.into())));
         false
     }
 }

@@ -1,78 +1,121 @@
 //! The handle through which blocks run.
 
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
-use candle_core::{DType, Device, Module, Result, Tensor, Var, bail};
-use parking_lot::Mutex;
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Module, ModuleT, Result, Tensor, Var, bail};
+use parking_lot::{Mutex, MutexGuard};
 
+use super::backward::{self, OpenForwards, UserVariables};
+use super::dropout::Samples;
 use super::scope::Scope;
 use super::{Block, bridge, check, invocation};
-use crate::model::DataParallel;
+use crate::model::{DataParallel, Engine};
 
-/// Runs the blocks of a model under its strategy. Optimizers, clipping and checkpoints take that strategy
-/// itself. Clones are cheap, and may differ in their settings.
+/// Runs the blocks of a model under its strategy. Optimizers, clipping and checkpoints take the strategy
+/// itself, not the trainer. Clones are cheap, and may differ in their settings.
 #[derive(Clone)]
 pub struct Trainer {
     shared: Arc<Shared>,
-    pub(super) evaluates: bool,
+    /// The `train` flag that blocks get.
+    pub(super) is_training: bool,
+    pub(super) gradients: Gradients,
     pub(super) activations: Activations,
+    pub(super) samples: Option<Arc<Samples>>,
 }
 
 /// What becomes of a block's graph between its forward and its backward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activations {
-    /// It is kept, unless it would keep copies of sharded matrices. Stock modules make those, and
-    /// [`Linear`](super::Linear) and [`Embedding`](super::Embedding) do not.
+    /// The graph is kept, unless the block has a stock layer whose matrix is sharded or is frozen in
+    /// `bf16`. Such a block runs again in backward, so that no copy of its weights outlives it.
+    /// [`Linear`](super::Linear) and [`Embedding`](super::Embedding) keep no copies.
     #[default]
     Auto,
-    /// It is kept, with any such copies.
+    /// The graph is kept, with the stock layers' copies of their weights.
     Keep,
-    /// Only the inputs are kept, and backward runs the block again. It must give the same result, so
-    /// dropout is an error.
+    /// Only the inputs are kept, and backward runs the block again. It must give the same result, so it
+    /// needs our [`Dropout`](super::Dropout) and not candle's.
     Recompute,
+}
+
+/// Which gradients the backward of a trainer's blocks computes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Gradients {
+    /// There is no backward. Blocks keep no graph, and change no buffer.
+    None,
+    /// Those of the inputs alone.
+    Inputs,
+    /// Those of the inputs and of the trainable weights.
+    All,
 }
 
 struct Shared {
     model: Box<dyn DataParallel>,
     device: Device,
-    /// The variable behind every weight, which makes candle call their backward.
+    /// A scalar variable that all our nodes depend on. candle runs the backward of a node only if that
+    /// node depends on a variable.
     anchor: Var,
-    backward: Mutex<Option<Backward>>,
-}
-
-#[derive(Default)]
-struct Backward {
-    /// The address of the scope whose turn it is.
-    inside: Option<usize>,
-    /// For each block that ran again, how many elements of its result differed.
-    recomputed: Vec<(String, Tensor)>,
+    open_forwards: Mutex<OpenForwards>,
 }
 
 impl Trainer {
     /// `model` is a strategy that was built from a [`Blueprint`](super::Blueprint)'s units.
     pub fn new(model: &(impl DataParallel + Clone + 'static)) -> Result<Self> {
         let device = bridge::device_of(model.mesh().device())?;
-        if model.engine().param_dtype() == crate::DType::BF16 && device.is_cpu() {
+        let anchor = Var::zeros((), DType::F32, &device)?;
+        let shared = Shared {
+            model: Box::new(model.clone()),
+            device,
+            anchor,
+            open_forwards: Mutex::default(),
+        };
+        let trainer = Self {
+            shared: Arc::new(shared),
+            is_training: true,
+            gradients: Gradients::All,
+            activations: Activations::Auto,
+            samples: None,
+        };
+        if trainer.dtype() == DType::BF16 && trainer.device().is_cpu() {
             bail!("candle cannot multiply bf16 matrices on the cpu; use f32 there");
         }
-        let anchor = Var::zeros((), DType::F32, &device)?;
-        let shared =
-            Shared { model: Box::new(model.clone()), device, anchor, backward: Mutex::default() };
-        Ok(Self { shared: Arc::new(shared), evaluates: false, activations: Activations::Auto })
+        Ok(trainer)
     }
 
-    /// A trainer whose blocks keep no graph and change no buffer, for passes with no backward.
+    /// A trainer for passes with no backward. Its blocks get `train = false`, keep no graph, and change
+    /// no buffer.
     #[must_use]
     pub fn evaluating(&self) -> Self {
-        Self { evaluates: true, ..self.clone() }
+        Self { is_training: false, ..self.forward_only() }
     }
 
-    /// A trainer whose blocks treat their activations so.
+    /// A trainer whose blocks pass gradients on to their inputs, and add none to the model's weights. Run
+    /// a discriminator so for its generator's loss, or a classifier for the gradient of its input.
+    ///
+    /// The `train` flag stays as it is, so call [`evaluating`](Self::evaluating) first to turn it off.
+    #[must_use]
+    pub fn without_weight_gradients(&self) -> Self {
+        Self { gradients: Gradients::Inputs, ..self.clone() }
+    }
+
+    /// A trainer whose blocks keep or recompute their graphs as `activations` says.
     #[must_use]
     pub fn with_activations(&self, activations: Activations) -> Self {
         Self { activations, ..self.clone() }
+    }
+
+    /// A trainer for one microbatch, which [`Dropout`](super::Dropout) needs. `samples` has a number for
+    /// each of its samples, in the order of their rows. The numbers must not depend on which rank or
+    /// microbatch has the sample: use [`Batch::indices`](crate::data::Batch::indices), or a slice of it.
+    ///
+    /// Two calls with the same numbers in one step give the same masks. For two different masks on one
+    /// sample, run the block twice with the same trainer.
+    #[must_use]
+    pub fn with_samples(&self, samples: &[usize]) -> Self {
+        Self { samples: Some(Samples::new(samples)), ..self.clone() }
     }
 
     /// The mesh's device, on which all tensors belong.
@@ -82,12 +125,18 @@ impl Trainer {
 
     /// The type of the weights that blocks get.
     pub fn dtype(&self) -> DType {
-        bridge::type_of(self.model().engine().param_dtype())
+        bridge::type_of(self.engine().param_dtype())
     }
 
     /// Runs a block that is a [`Module`].
     pub fn forward<M: Module + 'static>(&self, block: &Block<M>, x: &Tensor) -> Result<Tensor> {
         self.run(block, [x], |module, [x]| module.forward(x))
+    }
+
+    /// Runs a block that is a [`ModuleT`]. Its `train` flag is true unless the trainer is
+    /// [`evaluating`](Self::evaluating).
+    pub fn forward_t<M: ModuleT + 'static>(&self, block: &Block<M>, x: &Tensor) -> Result<Tensor> {
+        self.run_t(block, [x], |module, [x], train| module.forward_t(x, train))
     }
 
     /// Builds a block's module, and has `compute` use it. Every tensor that needs a gradient must be among
@@ -100,97 +149,96 @@ impl Trainer {
         inputs: [&Tensor; N],
         compute: impl Fn(&M, &[Tensor; N]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let build = Arc::clone(&block.build);
-        let compute = move |scope: &Arc<Scope>, inputs: &[Tensor]| {
-            compute(&build(scope.builder())?, inputs.try_into().expect("a run keeps its inputs"))
-        };
-        invocation::forward(self, &block.spec, &inputs, Box::new(compute))
+        self.run_t(block, inputs, move |module, inputs, _| compute(module, inputs))
     }
 
-    /// Adds the gradient of `loss` to the model's, in place of `loss.backward()`. Each block's leaves as
-    /// its backward ends.
+    /// As [`run`](Self::run), and `compute` also gets the `train` flag of [`forward_t`](Self::forward_t).
+    pub fn run_t<M: 'static, const N: usize>(
+        &self,
+        block: &Block<M>,
+        inputs: [&Tensor; N],
+        compute: impl Fn(&M, &[Tensor; N], bool) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let [output] = self.run_many(block, inputs, move |module, inputs, train| {
+            Ok([compute(module, inputs, train)?])
+        })?;
+        Ok(output)
+    }
+
+    /// As [`run_t`](Self::run_t), for a block with several results, such as a router's output and its
+    /// balancing loss. The loss need not use them all, and some may be integers.
+    pub fn run_many<M: 'static, const N: usize, const K: usize>(
+        &self,
+        block: &Block<M>,
+        inputs: [&Tensor; N],
+        compute: impl Fn(&M, &[Tensor; N], bool) -> Result<[Tensor; K]> + Send + Sync + 'static,
+    ) -> Result<[Tensor; K]> {
+        let build = Arc::clone(&block.build);
+        let compute = move |scope: &Arc<Scope>, inputs: &[Tensor]| {
+            let inputs = inputs.try_into().expect("an invocation keeps all its inputs");
+            compute(&build(scope.builder())?, inputs, scope.trainer.is_training).map(Vec::from)
+        };
+        let outputs = invocation::forward(self, &block.spec, &inputs, Box::new(compute))?;
+        Ok(outputs.try_into().expect("an invocation returns all its outputs"))
+    }
+
+    /// Adds the gradient of `loss` to the model's, in place of `loss.backward()`. Each block's gradient
+    /// starts to be reduced as soon as that block's backward ends.
+    ///
+    /// If `loss` passes through another model's blocks, that model's weights get their gradients too,
+    /// unless its blocks ran [`without_weight_gradients`](Self::without_weight_gradients).
     ///
     /// The clip or step that follows is an error if a trainable weight has had no gradient on any rank.
+    /// It is also an error if this call fails or panics halfway, until `zero_grad` is called.
     pub fn backward(&self, loss: &Tensor) -> Result<()> {
-        invocation::expect_no_other_variable(loss, &[self.anchor().clone()], "the loss")?;
-        *self.shared.backward.lock() = Some(Backward::default());
-        let result = loss.backward();
-        let recomputed = self.shared.backward.lock().take().unwrap_or_default().recomputed;
-        let result = result.and_then(|_| {
-            for (block, excess) in recomputed {
-                if excess.to_scalar::<f32>()? > 0.0 {
-                    bail!(
-                        "block {block:?} gave another result when it ran again for backward, as it does with \
-                         dropout; run it with Activations::Keep"
-                    );
-                }
-            }
-            Ok(self.model().finish_backward()?)
-        });
-        result.inspect_err(|_| self.model().engine().spoil_gradients())
+        backward::run(self, loss, UserVariables::Refused).map(drop)
+    }
+
+    /// As [`backward`](Self::backward), for a loss that also depends on `Var`s of your own, and returns
+    /// their gradients. Those are of this rank's loss alone: they are neither reduced nor clipped.
+    pub fn backward_with_vars(&self, loss: &Tensor) -> Result<GradStore> {
+        backward::run(self, loss, UserVariables::Allowed)
     }
 
     /// Compares the gradient of `loss` with finite differences, and names each parameter where they
-    /// disagree. That finds a gradient that is only partly lost, as a fused projection's can be.
+    /// disagree. That finds a backward that is wrong, and a gradient that is only partly lost.
     ///
     /// It takes 16 forward passes for each parameter, so use a small model, in `f32` on a mesh of one rank.
-    /// `loss` must be deterministic. Earlier gradients are discarded.
+    /// `loss` must be deterministic, which it is with our [`Dropout`](super::Dropout). Earlier gradients
+    /// are discarded, and the check counts as a step that changes no weight.
     pub fn check_gradients(&self, loss: impl Fn(&Self) -> Result<Tensor>) -> Result<()> {
         check::gradients(self, &loss)
+    }
+
+    /// A trainer with no backward, and the same `train` flag.
+    pub(super) fn forward_only(&self) -> Self {
+        Self { gradients: Gradients::None, ..self.clone() }
+    }
+
+    /// A trainer for the same samples, which draws this step's dropout masks again from the first.
+    pub(super) fn restarting_dropout(&self) -> Self {
+        self.samples
+            .as_ref()
+            .map_or_else(|| self.clone(), |samples| self.with_samples(&samples.numbers))
     }
 
     pub(super) fn model(&self) -> &dyn DataParallel {
         &*self.shared.model
     }
 
+    pub(super) fn engine(&self) -> &Engine {
+        self.shared.model.engine()
+    }
+
     pub(super) fn anchor(&self) -> &Tensor {
         &self.shared.anchor
     }
 
-    /// Fails unless it is the turn of the user's own graph.
-    pub(super) fn expect_in_backward(&self, block: &str) -> Result<()> {
-        match self.shared.backward.lock().as_ref().map(|state| state.inside) {
-            None => bail!("call `Trainer::backward(&loss)` in place of `loss.backward()`"),
-            Some(Some(_)) => bail!(
-                "the result of block {block:?} is captured or made by another block's closure; run it outside, and pass it as an input"
-            ),
-            Some(None) => Ok(()),
-        }
-    }
-
-    /// Runs the backward of one scope.
-    pub(super) fn inside<T>(&self, scope: &Scope, backward: impl FnOnce() -> T) -> T {
-        let set =
-            |inside| self.shared.backward.lock().iter_mut().for_each(|state| state.inside = inside);
-        set(Some(ptr::from_ref(scope).addr()));
-        let result = backward();
-        set(None);
-        result
-    }
-
-    pub(super) fn expect_in_backward_of(&self, scope: &Scope) -> Result<()> {
-        let inside = self.shared.backward.lock().as_ref().and_then(|state| state.inside);
-        if inside != Some(ptr::from_ref(scope).addr()) {
-            bail!(
-                "a weight of block {:?} reached the loss by another way than the block's result",
-                scope.spec.name
-            );
-        }
-        Ok(())
-    }
-
-    /// Notes both results of a block. They are compared at the end, since a GPU would have to stop for it.
-    pub(super) fn compare(&self, block: &str, first: &Tensor, second: &Tensor) -> Result<()> {
-        let (first, second) = (first.to_dtype(DType::F32)?, second.detach().to_dtype(DType::F32)?);
-        // Element by element, since a mask's huge values would drown a sum. A NaN counts as the same.
-        let differs = (&first - second)?.abs()?.gt(&first.abs()?.affine(1e-4, 1e-6)?)?;
-        let excess = differs.to_dtype(DType::F32)?.sum_all()?;
-        self.shared
-            .backward
-            .lock()
-            .iter_mut()
-            .for_each(|state| state.recomputed.push((block.into(), excess.clone())));
-        Ok(())
+    pub(super) fn open_forwards(&self) -> Result<MutexGuard<'_, OpenForwards>> {
+        let step = self.engine().steps()?;
+        let mut open = self.shared.open_forwards.lock();
+        open.move_to_step(step);
+        Ok(open)
     }
 }
 

@@ -7,8 +7,8 @@ use devicemesh::candle::candle_nn::{self, Init, VarBuilder};
 use devicemesh::candle::{Activations, Blueprint, Linear, RmsNorm, Trainer, ops};
 use devicemesh::{DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig};
 
-use crate::candle::assert_says;
 use crate::candle::model::{Layers, batch};
+use crate::candle::{assert_says, under_both};
 use crate::common::Outcome;
 use crate::training::support::{assert_close, descend, fine, noise, on_mesh, read, weights};
 
@@ -45,11 +45,11 @@ fn assert_as_candle_alone(
 }
 
 /// Each kind of layer, with each choice of frozen weights.
-fn each_variant(main: impl Fn(&DeviceMesh, Layers, &str) -> Outcome + Sync) {
+fn each_variant(main: impl Fn(&DeviceMesh, Layers, Option<&str>) -> Outcome + Sync) {
     on_mesh(&[2, 2], |mesh| {
         for layers in [Layers::Stock, Layers::Ours] {
-            ["none", "table", "a.", "b.weight"]
-                .iter()
+            [None, Some("table"), Some("a."), Some("b.weight")]
+                .into_iter()
                 .try_for_each(|frozen| main(mesh, layers, frozen))?;
         }
         Ok(())
@@ -61,7 +61,9 @@ fn an_unchanged_model_trains_as_under_candle_alone() {
     each_variant(|mesh, layers, frozen| {
         let mut blueprint = Blueprint::new();
         let whole = blueprint.whole(move |vb| layers.whole(vb))?;
-        blueprint.freeze(|name| name.starts_with(frozen));
+        if let Some(prefix) = frozen {
+            blueprint.freeze(|name| name.starts_with(prefix));
+        }
         let loss = |trainer: &Trainer, batch: &[Tensor; 3]| {
             trainer.run(&whole, batch.each_ref(), |whole, batch| whole.loss(batch))
         };
@@ -77,7 +79,9 @@ fn blocks_train_as_under_candle_alone() {
     each_variant(|mesh, layers, frozen| {
         let mut blueprint = Blueprint::new();
         let blocks = layers.blocks(&mut blueprint)?;
-        blueprint.freeze(|name| name.starts_with(frozen));
+        if let Some(prefix) = frozen {
+            blueprint.freeze(|name| name.starts_with(prefix));
+        }
         for activations in [Activations::Auto, Activations::Keep, Activations::Recompute] {
             let loss = |trainer: &Trainer, batch: &_| {
                 blocks.loss(&trainer.with_activations(activations), batch)
@@ -234,6 +238,68 @@ fn a_block_that_runs_again_finds_its_buffers_as_it_did_at_first() {
             assert_eq!(model.clip_grad_norm(1.0)?, expected);
             model.zero_grad()?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_numeric_check_blames_no_operation_that_it_has_not_seen() {
+    under_both(&[1], |mesh, strategy| {
+        let mut blueprint = Blueprint::new();
+        let scale = blueprint.block("scale", |vb| vb.get_with_hints((), "w", Init::Const(1.0)))?;
+        let (model, trainer) = strategy.build(mesh, &blueprint)?;
+        let x = Tensor::new(&[[[[1.0_f32, 2.0], [3.0, 4.0]]]], trainer.device())?;
+        let scaled = |trainer: &Trainer| trainer.run(&scale, [&x], |w, [x]| x.broadcast_mul(w));
+
+        let stock = trainer.check_gradients(|trainer| scaled(trainer)?.max_pool2d(2));
+        let said = stock.unwrap_err().to_string();
+        assert!(said.contains(r#""w" by 75%"#) && said.contains("candle::ops"), "{said}");
+        assert!(!said.contains("Norm"), "{said}");
+
+        let pooled = |trainer: &Trainer| ops::max_pool2d(&scaled(trainer)?, 2);
+        trainer.check_gradients(pooled)?;
+        trainer.backward(&pooled(&trainer)?)?;
+        assert_eq!(model.clip_grad_norm(1.0)?, 4.0);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_train_flag_reaches_modules_and_closures() {
+    under_both(&[1], |mesh, strategy| {
+        let mut blueprint = Blueprint::new();
+        let norm = blueprint.block("norm", |vb| candle_nn::batch_norm(1, 0.0, vb))?;
+        let (_, trainer) = strategy.build(mesh, &blueprint)?;
+        let x = Tensor::new(&[[8.0_f32], [12.0]], trainer.device())?;
+        let by_module =
+            |trainer: &Trainer| trainer.forward_t(&norm, &x)?.flatten_all()?.to_vec1::<f32>();
+        let by_closure = |trainer: &Trainer| {
+            let y = trainer.run_t(&norm, [&x], |norm, [x], train| norm.forward_t(x, train))?;
+            y.flatten_all()?.to_vec1::<f32>()
+        };
+        // Evaluation uses the running statistics, which start as a mean of 0 and a variance of 1.
+        assert_eq!(
+            [by_module(&trainer.evaluating())?, by_closure(&trainer.evaluating())?],
+            [[8.0, 12.0]; 2]
+        );
+        assert_eq!([by_module(&trainer)?, by_closure(&trainer)?], [[-1.0, 1.0]; 2]);
+
+        // The finite differences are taken in training mode too.
+        trainer.check_gradients(|trainer| trainer.forward_t(&norm, &x)?.exp()?.sum_all())?;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_linear_layer_starts_as_it_is_told() {
+    under_both(&[2], |mesh, strategy| {
+        let mut blueprint = Blueprint::new();
+        blueprint.whole(|vb| {
+            Linear::with_init(2, 1, Init::Const(0.0), None, vb.pp("a"))?;
+            Linear::with_init(1, 2, Init::Const(2.0), Some(Init::Const(3.0)), vb.pp("b"))
+        })?;
+        let (model, _) = strategy.build(mesh, &blueprint)?;
+        assert_eq!(weights(&*model)?, [0.0, 0.0, 2.0, 2.0, 3.0, 3.0]);
         Ok(())
     });
 }

@@ -1,12 +1,15 @@
 //! What would lose a gradient, or reach weights that are gone.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use devicemesh::candle::candle_core::{Module, Tensor, Var};
 use devicemesh::candle::{Activations, Blueprint, Linear, Trainer, candle_nn};
+use devicemesh::checkpoint::{self, Checkpoints, Pretrained, State};
 use devicemesh::{DType, DataParallel, Ddp, Hsdp, HsdpConfig};
 
-use crate::candle::assert_says;
+use crate::candle::{assert_says, under_both};
 use crate::common::Outcome;
 use crate::training::support::{descend, fine, hsdp, noise, on_mesh, weights};
 
@@ -181,4 +184,94 @@ fn the_library_s_errors_come_back_out_of_candle_s() {
     let ours = devicemesh::World::on_threads(1, |world| world.abort("a cause")).unwrap().remove(0);
     let theirs = devicemesh::candle::candle_core::Error::from(ours.clone());
     assert_eq!((theirs.to_string(), theirs.into()), (ours.to_string(), ours));
+}
+
+#[test]
+fn a_pattern_that_matches_nothing_is_an_error() {
+    type Mistake = fn(&mut Blueprint);
+    let mistakes: [(Mistake, &str); 4] = [
+        (
+            |it| it.freeze(|name| name == "weights"),
+            r#"freeze` matched none of the 2 parameters added so far, which have names like ["weight", "bias"]"#,
+        ),
+        (|it| it.freeze_as(|name| name == "weights", DType::BF16), "freeze_as` matched none"),
+        (|it| it.allow_unused(|name| name == "weights"), "allow_unused` matched none"),
+        (|it| it.treat_as_buffer("bias"), r#"treat_as_buffer("bias")` matched no tensor"#),
+    ];
+    under_both(&[1], |mesh, strategy| {
+        for (mistake, words) in mistakes {
+            let mut blueprint = Blueprint::new();
+            blueprint.block("block", |vb| Linear::new(3, 3, vb))?;
+            mistake(&mut blueprint);
+            assert_says(strategy.build(mesh, &blueprint).map(drop), words);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_caught_panic_in_backward_leaves_the_step_refused() {
+    under_both(&[1], |mesh, strategy| {
+        let mut blueprint = Blueprint::new();
+        let first = blueprint.block("first", |vb| Linear::new(3, 3, vb.pp("first")))?;
+        let last = blueprint.block("last", |vb| Linear::new(3, 3, vb.pp("last")))?;
+        let (model, trainer) = strategy.build(mesh, &blueprint)?;
+        let (trainer, before) =
+            (trainer.with_activations(Activations::Recompute), weights(&*model)?);
+        let loss = |panics_in_backward: bool| {
+            let has_run = AtomicBool::new(false);
+            let x = trainer.run(&first, [&input(&trainer)?], move |layer, [x]| {
+                assert!(
+                    !(has_run.swap(true, Ordering::Relaxed) && panics_in_backward),
+                    "on purpose"
+                );
+                x.apply(layer)
+            })?;
+            Outcome::Ok(trainer.forward(&last, &x)?.sum_all()?)
+        };
+
+        let failing = loss(true)?;
+        assert!(catch_unwind(AssertUnwindSafe(|| trainer.backward(&failing))).is_err());
+        // A good microbatch after it must not make the half-written gradients look complete.
+        assert_says(trainer.backward(&loss(false)?), "failed halfway");
+        assert_says(descend(&*model), "failed halfway");
+        assert_eq!(weights(&*model)?, before);
+
+        model.zero_grad()?;
+        assert_says(loss(false)?.backward(), "in place of `loss.backward()`");
+        trainer.backward(&loss(false)?)?;
+        descend(&*model)?;
+        assert_ne!(weights(&*model)?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backward_after_the_weights_were_replaced_is_refused() {
+    under_both(&[1], |mesh, strategy| {
+        let mut blueprint = Blueprint::new();
+        let block = blueprint.block("block", |vb| Linear::new(3, 3, vb))?;
+        let (model, trainer) = strategy.build(mesh, &blueprint)?;
+        let (model, folder) = (&*model, tempfile::tempdir()?);
+        let saved = Checkpoints::new(folder.path()).save(0, State::of(model))?;
+        let replacements: [&dyn Fn() -> devicemesh::Result<()>; 3] = [
+            &|| model.write(model.units().find("bias")?, [1.0_f32; 3].as_slice().into()),
+            &|| checkpoint::load(&saved, State::of(model)).map(drop),
+            &|| Pretrained::new(&saved).load(model).map(drop),
+        ];
+        let loss = || Outcome::Ok(trainer.forward(&block, &input(&trainer)?)?.sum_all()?);
+        for replace in replacements {
+            let outdated = loss()?;
+            replace()?;
+            assert_says(trainer.backward(&outdated), "`write` or `Pretrained` has");
+            model.zero_grad()?;
+
+            // An outdated forward that is never differentiated does not stand in the way of a new one.
+            loss()?;
+            replace()?;
+            trainer.backward(&loss()?)?;
+            descend(model)?;
+        }
+        Ok(())
+    });
 }

@@ -200,7 +200,6 @@ impl Engine {
 /// What the adapter for candle asks.
 #[cfg(feature = "candle")]
 impl Engine {
-    #[allow(dead_code)]
     pub(crate) fn seed(&self) -> u64 {
         self.run_identity().seed
     }
