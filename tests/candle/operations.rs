@@ -322,6 +322,20 @@ fn each_faulty_operation_has_a_replacement_with_its_result_and_the_right_backwar
         let (expected, found) = (stock(&inputs)?, ours(&inputs)?);
         assert_eq!(found.dims(), expected.dims(), "{name}");
         assert_close(&found.flatten_all()?.to_vec1()?, &expected.flatten_all()?.to_vec1()?, 1e-4);
+
+        // A rank's share of a batch of signals or images may be empty.
+        if shapes[0].len() > 2 && fault != Backward::Missing {
+            let mut inputs = inputs
+                .iter()
+                .map(|x| Var::from_tensor(x).map(Var::into_inner))
+                .collect::<Result<Vec<_>>>()?;
+            inputs[0] = inputs[0].narrow(0, 0, 0)?;
+            let empty = ours(&inputs).and_then(|y| y.sum_all()?.backward().map(|_| y));
+            let shape = empty.map(|y| y.dims().to_vec()).map_err(|error| error.to_string());
+            if shape != Ok([&[0], &expected.dims()[1..]].concat()) {
+                surprises.push(format!("{name}: ours gives {shape:?} for an empty batch"));
+            }
+        }
     }
     assert!(surprises.is_empty(), "{surprises:#?}");
     Ok(())

@@ -21,6 +21,7 @@ mod pooling;
 mod products;
 mod upsampling;
 
+use candle_core::{Result, Tensor};
 pub use candle_nn::ops::{layer_norm_slow as layer_norm, rms_norm_slow as rms_norm};
 
 pub use self::activation::{mish, selu};
@@ -31,3 +32,15 @@ pub use self::products::{conv_transpose1d, conv1d, conv2d, matmul};
 pub use self::upsampling::{
     upsample_bilinear2d, upsample_bilinear2d_with_scale, upsample_nearest1d, upsample_nearest2d,
 };
+
+/// Applies `operation` to a batch, which may be empty as a rank's share can be. Some of candle's kernels
+/// fail or panic on an empty batch, so they get one sample of zeros, whose result is dropped.
+fn even_if_empty(
+    batch: &Tensor,
+    operation: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    match batch.dim(0)? {
+        0 => operation(&batch.pad_with_zeros(0, 0, 1)?)?.narrow(0, 0, 0),
+        _ => operation(batch),
+    }
+}

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor, ToUsize2};
 
-use super::{max, unfold};
+use super::{even_if_empty, max, unfold};
 
 /// As [`Tensor::max_pool2d`], whose gradient is too small by the area of the window. Of several equal
 /// elements in a window, only one gets the gradient.
@@ -13,7 +13,7 @@ pub fn max_pool2d(x: &Tensor, size: impl ToUsize2) -> Result<Tensor> {
 
 /// As [`Tensor::max_pool2d_with_stride`], whose backward fails unless the stride is the window's size.
 pub fn max_pool2d_with_stride<T: ToUsize2>(x: &Tensor, size: T, stride: T) -> Result<Tensor> {
-    max(&windows(x, size.to_usize2(), stride.to_usize2())?, 4)
+    even_if_empty(x, |x| max(&windows(x, size.to_usize2(), stride.to_usize2())?, 4))
 }
 
 /// As [`Tensor::avg_pool2d`], whose gradient is wrong when the window's size does not divide the image's.

@@ -2,6 +2,8 @@
 
 use candle_core::{Result, Tensor, bail};
 
+use super::even_if_empty;
+
 /// As [`Tensor::matmul`], whose result is wrong on the CPU when `left` is a batch of transposed matrices
 /// and `right` is one matrix broadcast over that batch. `candle_nn::Linear` makes that product for a
 /// transposed input.
@@ -50,7 +52,7 @@ pub fn conv2d(
         let padded = covered.pad_with_zeros(dim, padding, padding)?;
         covered = padded.narrow(dim, 0, len - (len - window) % stride)?;
     }
-    covered.conv2d(kernel, 0, stride, dilation, groups)
+    even_if_empty(&covered, |x| x.conv2d(kernel, 0, stride, dilation, groups))
 }
 
 /// As [`Tensor::conv_transpose1d`], whose backward is an error. On the CPU its result is wrong too, for
@@ -71,13 +73,15 @@ pub fn conv_transpose1d(
             "an input of {channels} channels does not fit a kernel for {kernel_channels} in {groups} groups"
         );
     }
-    let mut outputs = Vec::new();
-    for (x, kernel) in x.chunk(groups, 1)?.iter().zip(kernel.chunk(groups, 0)?) {
-        let image =
-            x.unsqueeze(2)?.conv_transpose2d(&kernel.unsqueeze(2)?, 0, 0, stride, dilation)?;
-        outputs.push(image.squeeze(2)?);
-    }
-    let uncropped = Tensor::cat(&outputs, 1)?.pad_with_zeros(2, 0, output_padding)?;
+    let uncropped = even_if_empty(x, |x| {
+        let mut outputs = Vec::new();
+        for (x, kernel) in x.chunk(groups, 1)?.iter().zip(kernel.chunk(groups, 0)?) {
+            let image =
+                x.unsqueeze(2)?.conv_transpose2d(&kernel.unsqueeze(2)?, 0, 0, stride, dilation)?;
+            outputs.push(image.squeeze(2)?);
+        }
+        Tensor::cat(&outputs, 1)?.pad_with_zeros(2, 0, output_padding)
+    })?;
     let Some(len) = uncropped.dim(2)?.checked_sub(2 * padding) else {
         bail!("a padding of {padding} is more than half of the output, {:?}", uncropped.dims())
     };
