@@ -145,3 +145,18 @@ fn the_coordinator_serves_more_ranks_than_it_may_open_files_at_first_or_names_th
         "320 ranks need 352 open files, but the limit is 256; raise it with `ulimit -n`",
     );
 }
+
+#[test]
+fn adapters_beside_a_frozen_model_are_all_that_trains() {
+    let of =
+        |flags| json(&format!("optimizer tests/reference/llama/tied --steps 1 {flags}")).remove(0);
+    let (whole, adapted) = (of("--muon"), of("--lora 1"));
+    assert_eq!(
+        (figure(&whole, "frozen"), figure(&adapted, "frozen")),
+        (0.0, figure(&whole, "trainable"))
+    );
+    assert!(
+        (1.0..figure(&adapted, "frozen") / 4.0).contains(&figure(&adapted, "trainable")),
+        "{adapted}"
+    );
+}

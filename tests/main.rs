@@ -20,6 +20,7 @@ mod launcher;
 mod layout;
 mod mesh;
 mod misuse;
+mod placement;
 #[cfg(feature = "cli")]
 mod plan;
 #[cfg(feature = "cli")]

@@ -68,3 +68,9 @@ def python_with(*packages: str) -> Path:
             output(sys.executable, "-m", "venv", str(programs.parent))
         output(f"{programs}/pip", "install", "--quiet", "--disable-pip-version-check", *packages)
     return programs
+
+
+def weights_file() -> str:
+    """The real model's safetensors, which are downloaded if need be."""
+    fetch = f"import huggingface_hub as hub; print(hub.hf_hub_download('{MODEL}', 'model.safetensors'))"
+    return output(f"{python_with('huggingface_hub')}/python", "-c", fetch).strip()

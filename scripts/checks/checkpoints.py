@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import BINARY, MODEL, bench_step, example, losses, output, python_with, ranks_of, require
+from . import BINARY, MODEL, bench_step, example, losses, output, python_with, ranks_of, require, weights_file
 
 
 def train(folder: str | Path, flags: str, name: str = "hsdp") -> list[str]:
@@ -185,8 +185,7 @@ def python_s_files(_sample: bool) -> None:
 
 
 def real_model(_sample: bool) -> None:
-    fetch = f"import huggingface_hub as hub; print(hub.hf_hub_download('{MODEL}', 'model.safetensors'))"
-    file = output(f"{python_with('huggingface_hub')}/python", "-c", fetch).strip()
+    file = weights_file()
     counts = [round_trip(file, f"--mesh 2x2 {flag}") for flag in ("", "--bf16")]
     require(counts == [134_515_008] * 2, f"{MODEL} goes in on 2x2, and comes out equal in f32 and in bf16")
 

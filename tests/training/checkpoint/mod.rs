@@ -1,6 +1,7 @@
 //! Saving, resuming, and loading pretrained weights.
 
 mod damage;
+mod placed;
 mod pretrained;
 mod resume;
 mod series;
@@ -20,8 +21,8 @@ use crate::training::support::{Strategy, on_mesh};
 use crate::training::toy::{Batch, Toy};
 
 /// A temporary folder that all ranks of a mesh know.
-struct Shared {
-    path: PathBuf,
+pub struct Shared {
+    pub path: PathBuf,
     everyone: Group,
 }
 
@@ -36,7 +37,7 @@ impl Shared {
     }
 }
 
-fn in_folder(shape: &[usize], main: impl Fn(&DeviceMesh, &Shared) -> Outcome + Sync) {
+pub fn in_folder(shape: &[usize], main: impl Fn(&DeviceMesh, &Shared) -> Outcome + Sync) {
     on_mesh(shape, |mesh| share_folder(mesh, &main));
 }
 
@@ -50,7 +51,7 @@ fn share_folder(mesh: &DeviceMesh, main: impl Fn(&DeviceMesh, &Shared) -> Outcom
     Ok(shared.everyone.barrier()?)
 }
 
-fn names(folder: &Path) -> Vec<String> {
+pub fn names(folder: &Path) -> Vec<String> {
     let mut names = Vec::from_iter(
         fs::read_dir(folder)
             .unwrap()

@@ -5,6 +5,7 @@ mod collective;
 mod coordinator;
 mod kernels;
 mod mlp;
+mod optimizer;
 mod step;
 
 use devicemesh::launch::Exit;
@@ -26,6 +27,8 @@ pub enum Benchmark {
     AllGather(collective::Args),
     /// Forward, backward and AdamW of a multi-layer perceptron
     Step(step::Args),
+    /// The memory of a real model's training state, and the time of its optimizer
+    Optimizer(optimizer::Args),
     /// Saving and loading a checkpoint, against a plain durable copy of as many bytes
     Checkpoint(checkpoint::Args),
     /// The optimizers and other kernels on one device, against its memory's bandwidth
@@ -51,6 +54,7 @@ impl Benchmark {
             Self::ReduceScatter(args) => args.run(Collective::ReduceScatter),
             Self::AllGather(args) => args.run(Collective::AllGather),
             Self::Step(args) => args.run(),
+            Self::Optimizer(args) => args.run(),
             Self::Checkpoint(args) => args.run(),
             Self::Kernels(args) => args.run(),
             Self::Coordinator(args) => args.run(),

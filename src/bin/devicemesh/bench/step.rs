@@ -204,7 +204,7 @@ impl Args {
 
 /// The memory that this rank uses. Between barriers, because a shared page's weight depends on
 /// who else maps it.
-fn mib(everyone: &Group) -> Result<f64> {
+pub fn mib(everyone: &Group) -> Result<f64> {
     let used = everyone.barrier().and_then(|()| everyone.device().memory_used())?;
     everyone.barrier()?;
     Ok(used as f64 / f64::from(1 << 20))
