@@ -88,7 +88,7 @@ fn train(mesh: &DeviceMesh, steps: u64, checkpoints: Option<Checkpoints>) -> Res
         })?;
         tp.all_reduce(&mut slope, ReduceOp::Sum)?;
         model.backward(first, |_, grads| input.backward_params(grads, &x, &slope))?;
-        let grad_norm = model.clip_grad_norm(0.05)?;
+        let grad_norm = model.clip_grad_norm(0.02)?;
         optimizer.step(&model)?;
 
         let mut mean = [loss.value()?];

@@ -226,7 +226,7 @@ fn tensor_parallelism_with_hsdp_matches_one_process() {
     let on = |mesh| steps(&run(&mut example("hsdp_tp", &format!("--mesh {mesh}"))));
     let alone = on("1x1x1");
     // The norm is one that gets clipped, so a wrong one would change the losses too.
-    assert!(alone.len() == 5 && alone[4][1] < alone[0][1] && alone[0][2] > 0.05, "{alone:?}");
+    assert!(alone.len() == 5 && alone[4][1] < alone[0][1] && alone[0][2] > 0.02, "{alone:?}");
     for found in ["2x2x2", "1x2x3"].map(on) {
         let mut pairs = found.as_flattened().iter().zip(alone.as_flattened());
         assert!(

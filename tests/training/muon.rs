@@ -15,11 +15,7 @@ use crate::training::support::{
 
 /// On a mesh of replicas, shards and tensor-parallel ranks: a unit for each two matrices. Every third is whole,
 /// and the others are split by rows or by columns.
-fn build(
-    mesh: &DeviceMesh,
-    strategy: impl Strategy,
-    shapes: &[[usize; 2]],
-) -> Result<impl DataParallel> {
+fn build<S: Strategy>(mesh: &DeviceMesh, strategy: S, shapes: &[[usize; 2]]) -> Result<S::Model> {
     let (mut units, mut placements) = (
         Units::new(),
         [Placement::split(0), Placement::split(1), Placement::Whole].into_iter().cycle(),

@@ -53,7 +53,9 @@ pub fn fine() -> DdpConfig {
 
 /// The settings of a strategy.
 pub trait Strategy: Copy + Sync {
-    fn build(self, mesh: &DeviceMesh, units: Units) -> Result<impl DataParallel>;
+    type Model: DataParallel;
+
+    fn build(self, mesh: &DeviceMesh, units: Units) -> Result<Self::Model>;
     fn with_seed(self, seed: u64) -> Self;
     fn with_divisor(self, divisor: f64) -> Self;
     fn with_count(self) -> Self;
@@ -63,7 +65,9 @@ pub trait Strategy: Copy + Sync {
 macro_rules! strategy {
     ($config:ty, $model:ty) => {
         impl Strategy for $config {
-            fn build(self, mesh: &DeviceMesh, units: Units) -> Result<impl DataParallel> {
+            type Model = $model;
+
+            fn build(self, mesh: &DeviceMesh, units: Units) -> Result<$model> {
                 <$model>::new(mesh, units, self)
             }
 

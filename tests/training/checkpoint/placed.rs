@@ -16,7 +16,7 @@ use crate::common::{assert_error, device};
 use crate::training::support::{Strategy, hsdp, under_each_strategy, vectors, weights};
 
 /// On a mesh of replicas, shards and tensor-parallel ranks. No size divides, and `tiny` has empty parts.
-fn build(mesh: &DeviceMesh, strategy: impl Strategy) -> Result<impl DataParallel> {
+fn build<S: Strategy>(mesh: &DeviceMesh, strategy: S) -> Result<S::Model> {
     let (mut units, init) = (Units::new(), Init::NormalAround { mean: 0.5, std: 1.0 });
     let [first, second] = ["first", "second"].map(|name| units.add_unit(name));
     for (unit, name, shape, placement) in [
