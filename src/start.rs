@@ -1,5 +1,6 @@
 //! Making a [`World`], with the services that the layers above `world` need from its coordinator.
 
+use crate::comm::DeadlockWatch;
 use crate::comm::fingerprints::Fingerprints;
 use crate::error::Result;
 use crate::trace::Tracer;
@@ -9,7 +10,7 @@ impl World {
     /// The job of this process, as its launcher's variables describe it. The first call joins it,
     /// and returns once all ranks have.
     pub fn global() -> Result<Self> {
-        Self::of_process(&[Fingerprints::service, Tracer::service])
+        Self::of_process(&[Fingerprints::service, DeadlockWatch::service, Tracer::service])
     }
 
     /// Runs a job of `size` ranks, at most 256, as threads of this process, and returns what each
@@ -35,6 +36,6 @@ impl World {
         size: usize,
         main: impl Fn(Self) -> T + Sync,
     ) -> Result<Vec<T>> {
-        Self::of_threads(&[Fingerprints::service], backend, size, main)
+        Self::of_threads(&[Fingerprints::service, DeadlockWatch::service], backend, size, main)
     }
 }

@@ -1,10 +1,12 @@
 //! One call while it is under way: how long it may wait, and the words for its failure.
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::ModelTag;
 use super::call::{Call, Signature};
+use super::deadlock::Blocked;
 use super::faults::{self, Direction};
 use super::members::Members;
 use crate::error::{Error, Ranks, Result, error};
@@ -15,6 +17,9 @@ pub(super) const YIELDING: Duration = Duration::from_micros(500);
 /// How often a sleeping call checks whether to [keep waiting](ActiveCall::keep_waiting). Progress
 /// wakes it sooner.
 pub(super) const NAP: Duration = Duration::from_millis(50);
+
+/// How long a model's collective waits before the coordinator looks for a [deadlock](super::deadlock).
+const SUSPICIOUS: Duration = Duration::from_millis(250);
 
 /// Which thread runs a call. That decides whether the call may spin while it waits.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +40,7 @@ pub(super) struct ActiveCall<'a> {
     number: u64,
     /// The call's entry in the flight recorder, once it has one.
     record: Option<RecordId>,
+    blocked: OnceCell<Blocked>,
 }
 
 impl<'a> ActiveCall<'a> {
@@ -45,7 +51,16 @@ impl<'a> ActiveCall<'a> {
         number: u64,
         caller: Caller,
     ) -> Self {
-        Self { members, signature, unit, model, caller, number, record: None }
+        Self {
+            members,
+            signature,
+            unit,
+            model,
+            caller,
+            number,
+            record: None,
+            blocked: OnceCell::new(),
+        }
     }
 
     /// Has `run` make the call, which the flight recorder shows as open meanwhile. A call that
@@ -54,6 +69,7 @@ impl<'a> ActiveCall<'a> {
         let (kind, Members { recorder, name, .. }) = (self.signature.kind, self.members);
         let record = recorder.begin(kind.name(), self.collective_number(), self.unit, name);
         self.record = Some(record);
+        self.members.watched.begin_collective(self.number);
         run(self).map(|()| recorder.finish(record))
     }
 
@@ -78,6 +94,13 @@ impl<'a> ActiveCall<'a> {
         let awaited = self.world_ranks(awaited);
         if let Some(record) = self.record {
             self.members.recorder.awaits(record, &awaited);
+        }
+        if let (Some(tag), Some(number)) = (self.model, self.collective_number())
+            && since.elapsed() >= SUSPICIOUS
+        {
+            let call = || format!("{self}, for model {}", tag.model);
+            let watched = &self.members.watched;
+            self.blocked.get_or_init(|| watched.block_in_collective(number, call())).report();
         }
         if awaited.is_empty() || since.elapsed() < *timeout {
             return Ok(());

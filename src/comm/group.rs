@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::call::Call;
 use super::channel::Channel;
 use super::connect::connect;
+use super::deadlock::WatchedGroup;
 use super::members::{Members, Origin};
 use super::pending::Pending;
 use super::queue::Queue;
@@ -111,9 +112,10 @@ impl Group {
             error!(Invalid, "rank {rank} cannot {purpose}: a group is made by its members alone")
         })?;
         let (client, recorder) = (Arc::clone(world.client()), Arc::clone(world.recorder()));
-        let members =
-            Arc::new(Members { name, ranks, me, timeout: world.timeout(), client, recorder });
-        let queue = Queue::new(Channel::new(world, &members, connect(&members)?), world);
+        let (timeout, watched) = (world.timeout(), WatchedGroup::new(world, &name, &ranks));
+        let members = Arc::new(Members { name, ranks, me, timeout, client, recorder, watched });
+        let channel = Channel::new(world, &members, connect(&members)?);
+        let queue = Queue::new(channel, &members.watched, world);
         Ok(Self(Arc::new(Inner { members, device: device.clone(), queue, world: world.clone() })))
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::deadlock::WatchedGroup;
 use crate::world::{CoordinatorClient, FlightRecorder};
 
 /// Who is in a group, as its transport and its messages need to know.
@@ -15,6 +16,7 @@ pub(super) struct Members {
     pub timeout: Duration,
     pub client: Arc<CoordinatorClient>,
     pub recorder: Arc<FlightRecorder>,
+    pub watched: Arc<WatchedGroup>,
 }
 
 /// Who takes part in making a group.

@@ -10,6 +10,7 @@ mod call;
 mod channel;
 mod choice;
 mod connect;
+mod deadlock;
 mod dev_shm;
 mod faults;
 pub(crate) mod fingerprints;
@@ -35,6 +36,7 @@ mod transport;
 mod wire_type;
 
 pub(crate) use self::call::{Call, Kind};
+pub(crate) use self::deadlock::DeadlockWatch;
 pub(crate) use self::dev_shm::FreeShm;
 pub use self::group::Group;
 pub(crate) use self::members::Origin;

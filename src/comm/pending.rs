@@ -6,6 +6,7 @@ use std::{fmt, mem};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
+use super::deadlock::Operation;
 use crate::error::Result;
 
 /// How an operation ended, once it has. On a GPU the result is known once the operation has been
@@ -13,6 +14,8 @@ use crate::error::Result;
 #[derive(Default)]
 pub(super) struct Outcome {
     pub result: OnceCell<Result<()>>,
+    /// Its place in a queue, unless it runs on a GPU.
+    pub operation: OnceCell<Operation>,
     #[cfg(feature = "cuda")]
     pub fence: OnceCell<super::nccl::Fence>,
 }
@@ -80,10 +83,17 @@ impl<T> Drop for Pending<T> {
 
 impl Outcome {
     pub fn wait(&self) -> Result<()> {
-        let result = self.result.wait().clone();
+        let result = self.wait_on_host().clone();
         #[cfg(feature = "cuda")]
         let result = result.and(self.fence.get().map_or(Ok(()), super::nccl::Fence::wait));
         result
+    }
+
+    pub fn wait_on_host(&self) -> &Result<()> {
+        self.result.get().unwrap_or_else(|| {
+            let _blocked = self.operation.get().map(Operation::block);
+            self.result.wait()
+        })
     }
 }
 

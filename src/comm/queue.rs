@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::active_call::Caller;
 use super::call::Call;
 use super::channel::Channel;
+use super::deadlock::WatchedGroup;
 use super::pending::Outcome;
 use crate::error::{Error, Result};
 use crate::world::{CoordinatorClient, InFlight, World};
@@ -23,6 +24,7 @@ pub(super) struct Queue {
     channel: Arc<Mutex<Channel>>,
     client: Arc<CoordinatorClient>,
     in_flight: Arc<InFlight>,
+    watched: Arc<WatchedGroup>,
     backlog: Mutex<Backlog>,
     #[cfg(feature = "cuda")]
     on_gpu: bool,
@@ -36,13 +38,14 @@ struct Backlog {
 }
 
 impl Queue {
-    pub fn new(channel: Channel, world: &World) -> Self {
+    pub fn new(channel: Channel, watched: &Arc<WatchedGroup>, world: &World) -> Self {
         Self {
             #[cfg(feature = "cuda")]
             on_gpu: channel.is_on_gpu(),
             channel: Arc::new(Mutex::new(channel)),
             client: Arc::clone(world.client()),
             in_flight: Arc::clone(world.in_flight()),
+            watched: Arc::clone(watched),
             backlog: Mutex::default(),
         }
     }
@@ -50,8 +53,9 @@ impl Queue {
     /// Runs a call on this thread, after all that were started before it.
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let mut backlog = self.backlog.lock();
+        self.watched.note_caller();
         if let Some(last) = backlog.last.take() {
-            last.result.wait();
+            last.wait_on_host();
         }
         let mut channel = self.channel.lock();
         channel.caller = Caller::Blocked;
@@ -98,8 +102,11 @@ impl Queue {
             },
         };
         let (in_flight, end) = (self.in_flight.begin(), Arc::clone(&outcome));
+        let operation = outcome.operation.get_or_init(|| self.watched.start_operation()).clone();
         let job = move |channel: &mut Channel| {
-            let _ = end.result.set(all_ended().and_then(|()| work(channel)));
+            let result = all_ended().and_then(|()| work(channel));
+            operation.end();
+            let _ = end.result.set(result);
             drop(in_flight);
         };
         thread.send(Box::new(job)).expect("the thread lives as long as its sender");
@@ -108,8 +115,11 @@ impl Queue {
 
     fn spawn(&self) -> Result<Sender<Job>> {
         let (sender, jobs) = mpsc::channel::<Job>();
-        let channel = Arc::clone(&self.channel);
-        let serve = move || jobs.into_iter().for_each(|job| job(&mut channel.lock()));
+        let (channel, watched) = (Arc::clone(&self.channel), Arc::clone(&self.watched));
+        let serve = move || {
+            watched.note_worker();
+            jobs.into_iter().for_each(|job| job(&mut channel.lock()));
+        };
         let thread = thread::Builder::new().name("devicemesh-comm".into()).spawn(serve);
         thread.map(|_| sender).map_err(|cause| Error::system("start a group's thread", cause))
     }

@@ -313,7 +313,6 @@ impl World {
     }
 
     /// How many models this rank has built in this job.
-    #[allow(dead_code, reason = "the training engine is about to use it")]
     pub(crate) fn models_built(&self) -> &AtomicU32 {
         &self.state.models_built
     }
