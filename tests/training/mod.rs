@@ -17,6 +17,7 @@ mod misuse;
 mod muon;
 mod optimizers;
 mod precision;
+mod random;
 pub mod recorder;
 mod reference;
 mod refusals;
