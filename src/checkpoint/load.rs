@@ -167,6 +167,13 @@ impl Opened {
             let free = manifest.optimizers.iter().enumerate().filter(is_free);
             let (index, saved) =
                 best_fit(optimizer, free).ok_or_else(|| lacks("optimizer state"))?;
+            if let Some(name) = stepped_elsewhere(optimizer, &manifest.optimizers, index) {
+                let rule = &saved.rule;
+                let fault = format!(
+                    "has the state of {name:?} in another {rule} than that of the other parameters; divide them among the optimizers as the saving program did"
+                );
+                return Err(bad(folder, fault));
+            }
             optimizers.push((index, open_slots(folder, optimizer, saved)?));
         }
         let weights = Catalog::of_checked(folder, &manifest.weights)?;
@@ -218,6 +225,21 @@ fn best_fit<'a>(
         let shared = own().filter(|param| saved.steps.contains_key(param.name())).count();
         (saved.rule == optimizer.rule).then_some(shared)
     })
+}
+
+/// A parameter of this optimizer whose state would be lost, because it is in a saved optimizer of the same rule
+/// other than the `chosen` one.
+fn stepped_elsewhere<'a>(
+    optimizer: &'a OptimizerState,
+    saved: &[manifest::Optimizer],
+    chosen: usize,
+) -> Option<&'a str> {
+    let has_state = |saved: &manifest::Optimizer, name: &str| {
+        saved.rule == optimizer.rule && saved.steps.get(name).is_some_and(|&steps| steps > 0)
+    };
+    let own = optimizer.units.params().iter().filter(|param| optimizer.params.contains(param));
+    own.map(|param| param.name())
+        .find(|name| !has_state(&saved[chosen], name) && saved.iter().any(|it| has_state(it, name)))
 }
 
 /// A catalog for each of an optimizer's slots.

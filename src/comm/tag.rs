@@ -18,8 +18,8 @@ pub(crate) struct ModelTag {
     pub max_norm: Option<u32>,
     /// The `f32` bits of the learning rates of the latest step's optimizers.
     pub rates: [Option<u32>; 3],
-    /// A running hash of all else: the optimizers' rules, configs and parameters, DDP's hook, and an
-    /// average of the weights.
+    /// A running hash of all else: the optimizers' rules, configs and parameters, DDP's hook, an
+    /// average of the weights, and updates that failed.
     pub settings: u32,
 }
 
@@ -69,7 +69,10 @@ impl ModelTag {
     }
 
     fn describe_settings(&self) -> String {
-        format!("with other optimizer settings, hook or average (hash {:08x})", self.settings)
+        format!(
+            "with other optimizer settings, hook or average, or after a failed update (hash {:08x})",
+            self.settings
+        )
     }
 }
 

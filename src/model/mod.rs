@@ -39,6 +39,7 @@ pub use self::grad_norm::GradNorm;
 pub use self::grads::{Gradient, Grads, Write};
 pub use self::ids::{BufferId, ParamId, UnitId};
 pub use self::init::Init;
+pub(crate) use self::optimizer::Reported;
 pub use self::optimizer::{Optimizer, Piece, Shard};
 pub use self::optimizer_state::OptimizerState;
 pub use self::param::Param;

@@ -30,6 +30,16 @@ pub struct Shard<'a> {
     /// The parameters to update, in order: those that are trainable and that some rank used. Padding,
     /// whose gradient is zero, may lie between them and after them.
     pub pieces: &'a mut [Piece],
+    pub(crate) reported: &'a mut Reported,
+}
+
+/// What the library's optimizers say of themselves as they update a shard. Ranks can then compare it even if
+/// the step is made by a closure or by a wrapper, which knows nothing of it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Reported {
+    pub lr: Option<f64>,
+    /// The OR of a hash of each optimizer's rate and settings.
+    pub settings: u64,
 }
 
 /// The part of one parameter that lies in a [`Shard`].

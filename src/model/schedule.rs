@@ -40,10 +40,12 @@ struct Uses {
 }
 
 /// A backward pass that is under way. A forward within it recomputes activations, and is not counted.
-/// It ends once it has reached every waiting unit, and has arrived at the one with which forward began.
+/// It ends once it has reached every waiting unit, and is done with the one with which forward began.
 struct Descent {
     unreached: usize,
     last_unit: usize,
+    /// How many more backwards `last_unit` has in this pass.
+    last_uses: usize,
 }
 
 impl Schedule {
@@ -96,11 +98,16 @@ impl Schedule {
             && let Some(&last_unit) = self.stack.iter().find(|&&unit| self.units.trains(unit))
         {
             self.descents += 1;
-            self.descent = Some(Descent { unreached: self.waiting, last_unit });
+            // Each waiting forward pass has used each unit at least once.
+            let trained = self.stack.iter().filter(|&&unit| self.units.trains(unit));
+            let passes = trained.map(|&unit| self.uses[unit].awaited).min().unwrap_or(1);
+            let last_uses = self.uses[last_unit].awaited / passes;
+            self.descent = Some(Descent { unreached: self.waiting, last_unit, last_uses });
         }
         entered.iter().rev().for_each(|&unit| self.pop(unit));
         let has_ended = |descent: &mut Descent| {
-            self.waiting == 0 || descent.unreached == 0 && entered.contains(&descent.last_unit)
+            let is_at_end = descent.last_uses == 0 && entered.contains(&descent.last_unit);
+            self.waiting == 0 || descent.unreached == 0 && is_at_end
         };
         self.descent.take_if(has_ended);
         Ok(())
@@ -117,6 +124,8 @@ impl Schedule {
         if let Some(descent) = self.descent.as_mut().filter(|_| self.units.trains(unit)) {
             let is_new = std::mem::replace(&mut uses.descent, self.descents) != self.descents;
             descent.unreached = descent.unreached.saturating_sub(usize::from(is_new));
+            descent.last_uses =
+                descent.last_uses.saturating_sub(usize::from(unit == descent.last_unit));
             self.waiting -= usize::from(uses.awaited == 0);
         }
     }
@@ -216,6 +225,24 @@ mod tests {
             [Some(2), Some(1), Some(0), None]
         );
         assert_eq!([0, 1, 2, 0].map(|it| forward(schedule, it)), [Some(1), Some(2), Some(0), None]);
+    }
+
+    #[test]
+    fn recomputing_a_looped_first_unit_is_not_counted() {
+        for microbatches in [1, 2] {
+            let schedule = &mut of_three_units();
+            for unit in [0, 0, 1].repeat(microbatches) {
+                forward(schedule, unit);
+            }
+            for _ in 0..microbatches {
+                backward(schedule, 1);
+                for _ in 0..2 {
+                    forward(schedule, 0);
+                    backward(schedule, 0);
+                }
+            }
+            assert_eq!(schedule.expect_finished(), Ok(()));
+        }
     }
 
     #[test]

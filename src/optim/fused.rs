@@ -137,6 +137,17 @@ impl<C: Config> Optimizer for Fused<C> {
     fn update(&mut self, mut shard: Shard<'_>) -> Result<()> {
         let (lr, unit) = (self.lr(), self.state.units.unit_index(shard.unit)?);
         for piece in &*shard.pieces {
+            let param = self.state.units.param(piece.param)?;
+            ensure!(
+                self.state.params.contains(param),
+                "{} was given {:?}, which is not one of its parameters; call its `step`",
+                C::NAME,
+                param.name()
+            );
+        }
+        shard.reported.lr = Some(lr);
+        shard.reported.settings |= random(self.settings, (lr as f32).to_bits().into());
+        for piece in &*shard.pieces {
             self.state.count_step(piece.param)?;
             self.state.slots(&shard, self.configs[piece.param.index()].state_len())?;
         }

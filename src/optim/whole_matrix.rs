@@ -7,7 +7,7 @@ use std::fmt;
 
 use super::owners::{Holder, OwnedMatrix, Owners, holders};
 use super::{MatrixPiece, MatrixRule};
-use crate::comm::{Group, Pending};
+use crate::comm::{Call, Group, Kind, Pending};
 use crate::device::{View, ViewMut, kernels};
 use crate::error::{Result, ensure, error};
 use crate::hash::stable_hash;
@@ -128,6 +128,11 @@ struct Step<'a, 'u, R> {
 
 impl<'a, R: MatrixRule> Step<'a, '_, R> {
     fn run(mut self) -> Result<()> {
+        // Transfers carry no tag, so two models that look alike could otherwise be mixed.
+        if let Some(group) = &self.owners.group {
+            let barrier = Call::bare(Kind::Barrier).of_unit("(matrices)").of_model(self.update.tag);
+            self.sharding.waits.count(|| group.run(barrier))?;
+        }
         let mut gather = self.start_gather(0)?;
         let mut scatter = Scatter::default();
         for round in 0..self.owners.rounds.len() {

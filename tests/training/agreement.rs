@@ -1,15 +1,20 @@
 //! Ranks that differ in what they must do alike get an error, and never different weights.
 
+use std::thread;
+use std::time::Duration;
+
 use devicemesh::ErrorKind::Mismatch;
 use devicemesh::checkpoint::{Checkpoints, State};
 use devicemesh::data::{Sampler, SamplerConfig};
 use devicemesh::ddp::{Bucket, CommHook, Reduction};
-use devicemesh::optim::{AdamW, AdamWConfig, Sgd, SgdConfig};
+use devicemesh::model::{Init, Units};
+use devicemesh::optim::{AdamW, AdamWConfig, Muon, MuonConfig, Sgd, SgdConfig};
 use devicemesh::{Buffer, DataParallel, Ddp, DeviceMesh, Group, Optimizer, ReduceOp, Result};
 
-use crate::common::{assert_error, on_processes};
+use crate::common::{assert_error, device, on_processes};
 use crate::training::support::{
-    Strategy, backward, descend, fine, hsdp, layers, mesh, read, under_each_strategy, vectors,
+    Strategy, backward, descend, fine, hsdp, layers, mesh, on_mesh, read, under_each_strategy,
+    vectors,
 };
 
 /// Runs `main` on 2 ranks, which must end in a mismatch with all of these words.
@@ -35,6 +40,51 @@ fn two_models_that_look_alike_are_not_mixed() {
         models.rotate_left(mesh.rank());
         models.iter().try_for_each(|(model, unit)| model.evaluate(unit, |_| Ok(())))
     });
+}
+
+#[test]
+fn models_whose_groups_wait_for_each_other_are_named() {
+    if device() != "cpu" {
+        return;
+    }
+    let words = ["in a circle", "rank 0 waits for rank 1", "for model 1", "for model 2"];
+    assert_told([2, 1], &words, |mesh| {
+        let mut models = Vec::new();
+        for mesh in [mesh.clone(), crate::training::support::mesh(mesh.world(), &[2, 1])?] {
+            let (units, [param]) = vectors([16]);
+            models.push((hsdp(&mesh, units)?, param));
+        }
+        models.rotate_left(mesh.rank());
+        models.iter().try_for_each(|(model, param)| {
+            backward(model, *param, &[1.0; 16]).and_then(|()| descend(model))
+        })
+    });
+}
+
+#[test]
+fn models_in_two_threads_may_wait_for_each_other() {
+    if device() != "cpu" {
+        return;
+    }
+    on_processes(2, |world| {
+        let mut models = Vec::new();
+        for _ in 0..2 {
+            let (units, [param]) = vectors([1]);
+            models.push((hsdp(&mesh(world, &[2, 1])?, units)?, param));
+        }
+        models.rotate_left(world.rank());
+        // Each rank's first thread waits for the other rank's second, which is late.
+        let train = |late: usize| {
+            let (model, param) = &models[late];
+            thread::sleep(Duration::from_millis(700 * late as u64));
+            backward(model, *param, &[1.0]).and_then(|()| descend(model))
+        };
+        Ok(thread::scope(|scope| {
+            let threads = [0, 1].map(|late| scope.spawn(move || train(late)));
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+        })?)
+    })
+    .unwrap();
 }
 
 fn a_sum_that_one_rank_alone_has_discarded_is_never_applied(strategy: impl Strategy) {
@@ -92,6 +142,52 @@ fn rates_that_differ_after_a_clip_are_named_by_the_next_step(strategy: impl Stra
     });
 }
 
+fn rates_of_an_optimizer_inside_a_closure_are_compared(strategy: impl Strategy) {
+    assert_told([2, 1], &["learning rate 1,", "learning rate 0.5"], |mesh| {
+        let (units, [param]) = vectors([16]);
+        let model = strategy.build(mesh, units)?;
+        let mut optimizer = Sgd::new(&model, [1.0, 0.5][mesh.rank()], SgdConfig::default())?;
+        backward(&model, param, &[1.0; 16])?;
+        model.update(&mut |shard| optimizer.update(shard))?;
+        model.check_replicas()
+    });
+}
+
+#[test]
+fn an_update_that_fails_on_one_rank_alone_is_named() {
+    assert_told([2, 1], &["after a failed update"], |mesh| {
+        let (units, [param]) = vectors([16]);
+        let model = Ddp::new(mesh, units, fine())?;
+        backward(&model, param, &[1.0; 16])?;
+        // The wrong type fails the update, and leaves the job running.
+        let updated = model.update(&mut |shard| match mesh.rank() {
+            0 => Ok(()),
+            _ => shard.weights.into_slice::<f64>().map(drop),
+        });
+        updated.or_else(|_| model.zero_grad())?;
+        backward(&model, param, &[1.0; 16])?;
+        descend(&model)
+    });
+}
+
+#[test]
+fn whole_matrices_of_two_models_are_not_mixed() {
+    assert_told([1, 2], &["of model 1", "of model 2"], |mesh| {
+        let mut models = Vec::new();
+        for _ in 0..2 {
+            let mut units = Units::new();
+            let unit = units.add_unit("only");
+            let matrix = units.add_param(unit, "matrix", [4, 4], Init::Constant(1.0));
+            let model = hsdp(mesh, units)?;
+            backward(&model, matrix, &[1.0; 16])?;
+            model.clip_grad_norm(1.0)?;
+            models.push((Muon::new(&model, [matrix], 0.1, MuonConfig::default())?, model));
+        }
+        models.rotate_left(mesh.rank());
+        models.iter_mut().try_for_each(|(muon, model)| muon.step(model))
+    });
+}
+
 fn clipping_limits_are_compared(strategy: impl Strategy) {
     assert_told([1, 2], &["clipping at 1,", "clipping at 2"], |mesh| {
         let (units, [param]) = vectors([2]);
@@ -138,7 +234,7 @@ fn a_save_compares_what_only_the_first_rank_writes() {
     let cases =
         [(true, "rank 0 has SGD at the learning rate 1, rank 1"), (false, "has a sampler at")];
     for (rates_differ, words) in cases {
-        assert_told([1, 2], &[words], |mesh| {
+        on_mesh(&[1, 2], |mesh| {
             let model = hsdp(mesh, vectors([2]).0)?;
             let mut optimizer = Sgd::new(&model, 1.0, SgdConfig::default())?;
             let mut sampler = Sampler::new(mesh, 10, 2, SamplerConfig::default())?;
@@ -148,7 +244,8 @@ fn a_save_compares_what_only_the_first_rank_writes() {
                 _ => {}
             }
             let state = State::of(&model).optimizer(&mut optimizer).sampler(&mut sampler);
-            Checkpoints::new(&folder).save(1, state).map(drop)
+            assert_error(Checkpoints::new(&folder).save(1, state), Mismatch, words);
+            Ok(())
         });
     }
 }
@@ -171,6 +268,7 @@ under_each_strategy!(
     a_step_that_one_rank_alone_has_skipped_is_never_saved,
     rates_are_compared_before_any_weight_moves,
     rates_that_differ_after_a_clip_are_named_by_the_next_step,
+    rates_of_an_optimizer_inside_a_closure_are_compared,
     clipping_limits_are_compared,
     a_rank_that_saves_alone_is_told_at_once,
 );

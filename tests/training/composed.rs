@@ -1,6 +1,6 @@
 //! Several optimizers on one model, and an average of its weights.
 
-use devicemesh::ErrorKind::Invalid;
+use devicemesh::ErrorKind::{BadFile, Invalid};
 use devicemesh::checkpoint::{Checkpoints, Export, Pretrained, State};
 use devicemesh::model::{OptimizerState, ParamId, Shard};
 use devicemesh::optim::{AdamW, AdamWConfig, Ema, Sgd, SgdConfig};
@@ -9,7 +9,7 @@ use devicemesh::{DType, DataParallel, Optimizer, Result};
 use crate::common::assert_error;
 use crate::training::checkpoint::{in_folder, names};
 use crate::training::support::{
-    Strategy, backward, descend, noise, on_mesh, read, under_each_strategy, vectors, weights,
+    Strategy, backward, descend, hsdp, noise, on_mesh, read, under_each_strategy, vectors, weights,
 };
 
 fn backward_all(model: &impl DataParallel, seed: usize) -> Result<()> {
@@ -101,6 +101,28 @@ impl Optimizer for Number {
     fn state(&mut self) -> Option<&mut OptimizerState> {
         Some(&mut self.0)
     }
+}
+
+#[test]
+fn an_optimizer_takes_no_other_parameter_and_loses_no_saved_state() {
+    in_folder(&[2], |mesh, shared| {
+        let (units, [a, b]) = vectors([8, 8]);
+        let (model, checkpoints) = (hsdp(mesh, units)?, Checkpoints::new(&shared.path));
+        let [first, second] = [a, b].map(|it| Sgd::for_params(&model, [it], 0.1, momentum()));
+        let (mut first, mut second) = (first?, second?);
+        backward_all(&model, 0)?;
+        let updated = model.update(&mut |shard| first.update(shard));
+        assert_error(updated, Invalid, "\"b\", which is not one of its parameters");
+        model.zero_grad()?;
+
+        backward_all(&model, 0)?;
+        first.step(&model).and_then(|()| second.step(&model))?;
+        checkpoints.save(1, State::of(&model).optimizer(&mut first).optimizer(&mut second))?;
+        let mut of_both = Sgd::new(&model, 0.1, momentum())?;
+        let resumed = checkpoints.resume(State::of(&model).optimizer(&mut of_both));
+        assert_error(resumed, BadFile, "the state of \"b\" in another SGD");
+        Ok(())
+    });
 }
 
 fn a_user_s_rule_learns_where_its_pieces_lie(strategy: impl Strategy) {

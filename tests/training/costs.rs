@@ -1,8 +1,8 @@
 //! Frozen weights and reads cost their own bytes, and nothing else.
 
+use devicemesh::Optimizer;
 use devicemesh::model::{Init, Units};
 use devicemesh::optim::{AdamW, AdamWConfig};
-use devicemesh::{DataParallel, Optimizer};
 
 use crate::common::on_processes;
 use crate::training::recorder::{seen, start_recording};

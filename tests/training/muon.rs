@@ -106,7 +106,6 @@ fn the_update_is_within_3_percent_of_pytorch_s() {
                     - ndarray::Array1::from(start(param));
                 let expected = ndarray::arr1(expected) / 1e6;
                 let off = ((found - &expected).pow2().sum() / expected.pow2().sum()).sqrt();
-                eprintln!("{} is off by {off}", param.name());
                 assert!(off < 0.03, "{config:?}: {} is off by {off}", param.name());
             }
         }

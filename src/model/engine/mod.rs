@@ -135,6 +135,8 @@ impl Engine {
     pub(crate) fn continue_run(&self, run: RunIdentity, steps: u64) -> Result<()> {
         *self.0.run.lock() = run;
         self.with_state(|state| {
+            // An update that the device has skipped belongs to the weights that were replaced.
+            state.stats.check_last_update()?;
             state.progress.tag.steps = steps;
             Ok(())
         })

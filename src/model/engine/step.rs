@@ -1,12 +1,13 @@
 //! From the end of backward to the next forward: the clip, each optimizer's step, and `zero_grad`.
 
+use super::update::UNFINISHED;
 use super::{Engine, State, Update, with_setting};
 use crate::comm::ModelTag;
 use crate::error::{Result, ensure, error};
 use crate::hash::random;
 use crate::model::selection::Selection;
 use crate::model::stats::{Norm, StepStats};
-use crate::model::{GradNorm, Phase, spans};
+use crate::model::{GradNorm, Phase, Reported, spans};
 
 /// Where an optimizer needs the gradients' scale.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -93,11 +94,23 @@ impl Engine {
             let _span = spans::step(&sharding.mesh);
             let State { store, reducer, stats, progress, .. } = state;
             // Until the update has ended, since a second attempt would update some weights twice.
-            (progress.phase, progress.tag) = (Phase::Spoiled, tag);
-            let (reducer, params) = (&mut **reducer, &request.params);
-            let mut update =
-                Update { sharding, params, was_skipped, store, reducer, stats, pieces: Vec::new() };
+            (progress.phase, progress.tag) = (Phase::Spoiled, with_setting(tag, UNFINISHED));
+            let mut update = Update {
+                sharding,
+                params: &request.params,
+                was_skipped,
+                store,
+                reducer: &mut **reducer,
+                stats,
+                tag,
+                tag_so_far: &mut progress.tag,
+                reported: Reported::default(),
+                pieces: Vec::new(),
+            };
             optimizer(&mut update)?;
+            if let (None, Reported { lr: lr @ Some(_), settings }) = (request.lr, update.reported) {
+                tag = StepRequest { lr, settings, ..StepRequest::default() }.in_tag(tag, state.optimizers);
+            }
             update.share(tag)?;
 
             selected().for_each(|param| state.stepped[param.index()] = true);

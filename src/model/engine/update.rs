@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::with_setting;
 use crate::comm::ModelTag;
 use crate::error::Result;
 use crate::model::selection::{Selection, Stretch};
 use crate::model::stats::StepStats;
-use crate::model::{Param, Piece, Reducer, Shard, Sharding, Store, within};
+use crate::model::{Param, Piece, Reducer, Reported, Shard, Sharding, Store, within};
+
+/// Goes into the tag of an update that has not ended.
+pub(super) const UNFINISHED: u64 = u64::MAX;
 
 pub(crate) struct Update<'a> {
     pub sharding: &'a Sharding,
@@ -17,6 +21,12 @@ pub(crate) struct Update<'a> {
     pub(super) store: &'a mut Store,
     pub(super) reducer: &'a mut dyn Reducer,
     pub(super) stats: &'a StepStats,
+    /// For the collectives of this update.
+    pub tag: ModelTag,
+    /// The model's tag, which says how far the update has come. Should it fail, only ranks that failed at the
+    /// same place can go on together.
+    pub(super) tag_so_far: &'a mut ModelTag,
+    pub(super) reported: Reported,
     /// Used again for each shard.
     pub(super) pieces: Vec<Piece>,
 }
@@ -73,6 +83,7 @@ impl Update<'_> {
             offset: param.covered_by(&in_flat).start,
         }));
         let (gradient_scale, stored_scale) = self.stats.scale()?;
+        *self.tag_so_far = with_setting(*self.tag_so_far, UNFINISHED);
         update(Shard {
             unit: units.unit_id(unit),
             stretch: index,
@@ -81,11 +92,13 @@ impl Update<'_> {
             gradient_scale,
             stored_scale,
             pieces: &mut self.pieces,
+            reported: &mut self.reported,
         })
     }
 
     /// Passes the new weights on to the replicas that have not computed them.
     pub(super) fn share(self, tag: ModelTag) -> Result<()> {
+        *self.tag_so_far = tag;
         let units = &self.sharding.units;
         if self.sharding.groups.optimizer.is_none() {
             return Ok(());
