@@ -58,7 +58,9 @@ def resuming(sample: bool) -> None:
             output(*train(same, f"--steps {at * quarter}"))
             found = losses(*train(moved, f"--steps {at * quarter} --mesh {mesh}", name))[-1]
         files = [contents_of_any_run(max(Path(run).iterdir())) for run in (straight, same)]
-        require(files[0] == files[1], "a run that stopped three times ends with the same bytes, but for its id")
+        require(
+            files[0] == files[1], "a run that stopped three times ends with the same bytes, but for its id"
+        )
         require(
             abs(found - expected) < 1e-3, f"over four meshes it ends at {found}, and on one at {expected}"
         )

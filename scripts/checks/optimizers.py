@@ -21,7 +21,7 @@ def frozen_memory(_sample: bool) -> None:
         used = report["total_mib"]
         require(
             used <= state + whole_units,
-            f"on 1x{shards} all ranks use {used:.0f} MiB, of {state:.0f} and {whole_units:.0f} for whole units",
+            f"on 1x{shards} the ranks use {used:.0f} MiB, of {state:.0f} and {whole_units:.0f} for units",
         )
 
 

@@ -61,8 +61,8 @@ fn a_difference_in_any_field_of_a_models_tag_is_named() {
         (
             ModelTag { settings: 7, ..TAG },
             [
-                "with other optimizer settings, hook or average (hash 1a2b3c4d)",
-                "with other optimizer settings, hook or average (hash 00000007)",
+                "with other optimizer settings, hook or average, or after a failed update (hash 1a2b3c4d)",
+                "with other optimizer settings, hook or average, or after a failed update (hash 00000007)",
             ],
         ),
     ];

@@ -23,8 +23,8 @@ fn the_doctor_and_the_deadline_both_say_where_each_rank_is() {
         job[1].await_words("asleep", 1);
         let pid = job[1].children()[1];
         let report = format!(
-            "ranks 0-2 wait in all_gather #12 of unit layers.3 on shard; rank 3 (host b, pid {pid}) last \
-             finished #11 (all_gather of unit layers.3 on shard)"
+            "ranks 0-2 wait in all_reduce #12 of unit layers.3 on shard; rank 3 (host b, pid {pid}) last \
+             finished #11 (all_reduce of unit layers.3 on shard)"
         );
         let doctor =
             |host, flags: &str| run(hosts.on(host).args([BINARY, "doctor"]).args(flags.split(' ')));
@@ -34,7 +34,7 @@ fn the_doctor_and_the_deadline_both_say_where_each_rank_is() {
         let said = doctor(1, &format!("--job {pid}")).stdout;
         assert!(
             said.contains(&report)
-                && said.contains("the last calls of rank 3:\n    all_gather #4 of"),
+                && said.contains("the last calls of rank 3:\n    all_reduce #4 of"),
             "{said}"
         );
         doctor(0, &format!("--job {pid}")).assert_error("no rank with the pid");

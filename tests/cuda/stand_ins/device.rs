@@ -64,7 +64,10 @@ fn a_step_that_defers_its_clip_never_stops(strategy: impl Strategy) {
                     .iter()
                     .any(|word| call.contains(word))
             };
-            assert_eq!(steady.iter().find(stops), None, "{steady:?}");
+            // It asks whether the step before was skipped, and queues the copy that the next will ask about.
+            let (stops, expected) =
+                (steady.iter().filter(stops), ["cuEventQuery", "cuMemcpyDtoHAsync"]);
+            assert_eq!(Vec::from_iter(stops), expected, "{steady:?}");
             assert_eq!(count(&eager, "cuMemcpyDtoHAsync"), 1);
             // The gradient is read once for its norm and once by the optimizer.
             let passes = ["sum_squares", if counts { "sgd" } else { "adamw" }, "scale"];
