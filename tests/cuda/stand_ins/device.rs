@@ -53,6 +53,8 @@ fn a_step_that_defers_its_clip_never_stops(strategy: impl Strategy) {
                 optimizer.step(&model)
             };
             (0..2).try_for_each(|_| step(&batches[0]))?;
+            // So that a wait for those steps is over at the first query, and any other wait shows.
+            mesh.device().synchronize()?;
             let (_, steady) = during(world, || step(&batches[1]))?;
             let (_, eager) = during(world, || {
                 backward(&batches[1])?;
