@@ -28,6 +28,7 @@
 #[cfg(feature = "candle")]
 pub mod candle;
 pub mod checkpoint;
+mod clock;
 pub mod comm;
 pub mod data;
 pub mod ddp;

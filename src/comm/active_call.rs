@@ -2,13 +2,14 @@
 
 use std::cell::OnceCell;
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::ModelTag;
 use super::call::{Call, Signature};
 use super::deadlock::Blocked;
 use super::faults::{self, Direction};
 use super::members::Members;
+use crate::clock::Stopwatch;
 use crate::error::{Error, Ranks, Result, error};
 use crate::world::RecordId;
 
@@ -88,7 +89,7 @@ impl<'a> ActiveCall<'a> {
 
     /// Records which members hold the call up. Fails if the job has failed, or if the wait has
     /// passed the group's timeout.
-    pub fn keep_waiting(&self, awaited: &[usize], since: Instant) -> Result<()> {
+    pub fn keep_waiting(&self, awaited: &[usize], since: &Stopwatch) -> Result<()> {
         let Members { client, timeout, .. } = self.members;
         client.check()?;
         let awaited = self.world_ranks(awaited);

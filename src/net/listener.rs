@@ -10,16 +10,17 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
 use super::token::{Proof, Token, nonce};
+use crate::clock::Stopwatch;
 
 /// The listener's first bytes. Change them with any protocol that follows a handshake, so that two
 /// versions refuse each other.
-const GREETING: [u8; 16] = *b"devicemesh net 3";
+pub(super) const GREETING: [u8; 16] = *b"devicemesh net 3";
 /// The bytes in a peer's reply: a nonce, a connection id and a proof.
 const REPLY: usize = 64;
 const REFUSAL: Proof = [0; 32];
@@ -27,7 +28,7 @@ const REFUSAL: Proof = [0; 32];
 /// With so many handshakes under way, no connection is accepted, and those older than
 /// [`CROWDED_LIMIT`] are dropped.
 const MAX_CANDIDATES: usize = 256;
-const CROWDED_LIMIT: Duration = Duration::from_secs(1);
+pub(super) const CROWDED_LIMIT: Duration = Duration::from_secs(1);
 const USUAL_LIMIT: Duration = Duration::from_secs(60);
 const NAP: Duration = Duration::from_millis(50);
 
@@ -100,7 +101,7 @@ fn accept_loop(
         fds.extend(
             candidates.iter().map(|candidate| PollFd::new(&candidate.stream, PollFlags::IN)),
         );
-        let limit = Timespec::try_from(if crowded { NAP } else { USUAL_LIMIT }).ok();
+        let limit = Timespec::try_from(NAP).ok().filter(|_| crowded || !candidates.is_empty());
         retry_on_intr(|| poll(&mut fds, limit.as_ref()))?;
         let ready = Vec::from_iter(fds.iter().map(|fd| !fd.revents().is_empty()));
         if ready[0] {
@@ -130,7 +131,7 @@ fn accept_loop(
 
 struct Candidate {
     stream: TcpStream,
-    since: Instant,
+    since: Stopwatch,
     challenge: [u8; 16],
     reply: Vec<u8>,
 }
@@ -143,7 +144,7 @@ impl Candidate {
             stream.write_all(&[GREETING, challenge].concat())?;
         }
         stream.set_nonblocking(true)?;
-        Ok(Self { stream, since: Instant::now(), challenge, reply: Vec::new() })
+        Ok(Self { stream, since: Stopwatch::start(), challenge, reply: Vec::new() })
     }
 
     /// Reads the peer's reply, and answers it. `None` until the whole reply has come.
@@ -181,7 +182,9 @@ pub fn handshake(
                 Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
                 Err(_) if keep_waiting() => {}
                 Err(_) => return Err(io::Error::new(ErrorKind::TimedOut, "no reply")),
-                Ok(_) if bytes.len() < 32 => return Err(io::Error::other("it hung up")),
+                Ok(_) if bytes.len() < 32 => {
+                    return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up"));
+                }
                 Ok(_) => return Ok(bytes),
             }
         }

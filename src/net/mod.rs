@@ -2,6 +2,7 @@
 //! which a peer proves that it has the token, and framed messages.
 
 mod address;
+mod connect;
 pub mod frame;
 #[cfg(test)]
 pub mod fuzz;
@@ -15,7 +16,10 @@ use std::{fmt, io};
 use rustix::net::sockopt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use self::address::{Reach, dial, interface, listen, on_loopback};
+pub use self::address::{
+    Reach, interface, listen, listen_if_own, on_loopback, own_addresses, route_to_own,
+};
+pub use self::connect::{connect, dial};
 pub use self::listener::{ConnectionId, Listener, handshake};
 pub use self::token::{TOKEN, Token};
 use crate::error::{Result, error};

@@ -6,7 +6,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::coordinator::Coordinator;
 use super::debug_socket::DebugSocket;
@@ -15,6 +15,7 @@ use super::membership::Membership;
 use super::state::{MakeService, Network, WorldState};
 use super::store::{self, LauncherStore};
 use super::wire::{self, Invitation};
+use crate::clock::{LONGEST_NAP, Stopwatch};
 use crate::error::{Result, error};
 use crate::net::{self, Reach, Token};
 
@@ -129,7 +130,7 @@ fn invite(
     invitation: &[u8],
     timeout: Duration,
 ) -> Result<()> {
-    let (start, mut answered) = (Instant::now(), 0);
+    let (start, mut answered) = (Stopwatch::start(), 0);
     loop {
         let drawn = store.add(&keys.tickets(), 0)?;
         for ticket in (answered + 1..=drawn).take_while(|_| start.elapsed() < timeout) {
@@ -139,8 +140,8 @@ fn invite(
         // The pause grows with the wait, so polling adds at most a tenth to the wait, and little
         // traffic.
         let pause =
-            (start.elapsed() / 10).clamp(Duration::from_micros(500), Duration::from_millis(200));
-        if coordinator.wait(Membership::all_arrived, Instant::now() + pause) {
+            (start.elapsed() / 10).clamp(Duration::from_micros(500), LONGEST_NAP);
+        if coordinator.wait(Membership::all_arrived, pause) {
             return Ok(());
         }
         if start.elapsed() > timeout {

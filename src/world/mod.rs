@@ -31,7 +31,7 @@ use std::any::Any;
 use std::net::Ipv4Addr;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, panic, thread};
 
 use once_cell::sync::Lazy;
@@ -126,7 +126,7 @@ impl World {
         let worlds = states.into_iter().map(join).collect::<Result<Vec<_>>>()?;
         // A goodbye reaches only the ranks that the coordinator has admitted, so no rank starts
         // before all are.
-        if !coordinator.wait(Membership::all_arrived, Instant::now() + timeout) {
+        if !coordinator.wait(Membership::all_arrived, timeout) {
             return Err(coordinator.absence_error(timeout));
         }
         thread::scope(|scope| {

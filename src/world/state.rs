@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -202,7 +202,7 @@ impl Drop for WorldState {
         // Rank 0 keeps the coordinator up for the other ranks, which could not learn of a death
         // without it.
         if let Some(coordinator) = self.coordinator.take().and_then(Arc::into_inner) {
-            coordinator.wait(Membership::all_left, Instant::now() + self.timeout);
+            coordinator.wait(Membership::all_left, self.timeout);
         }
     }
 }

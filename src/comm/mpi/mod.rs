@@ -16,6 +16,7 @@ use super::members::Members;
 use super::reduce::reduce;
 use super::region::Target;
 use super::transport::Transport;
+use crate::clock::Stopwatch;
 use crate::comm::ReduceOp;
 use crate::device::{Buffer, DType, Device, Pool, View, ViewMut, kernels};
 use crate::error::{Result, ensure};
@@ -158,7 +159,7 @@ impl Transport for Mpi {
 
 /// MPI does not say who is late, so `awaited` has every member that might be.
 fn wait(active: &ActiveCall<'_>, mut request: Request, awaited: &[usize]) -> Result<Operands> {
-    let (since, mut looked) = (Instant::now(), Instant::now());
+    let (since, mut looked) = (Stopwatch::start(), Instant::now());
     loop {
         match request.test() {
             Ok(Some(operands)) => return Ok(operands),
@@ -171,7 +172,7 @@ fn wait(active: &ActiveCall<'_>, mut request: Request, awaited: &[usize]) -> Res
             Err(cause) => return Err(active.members.client.fail_unless_explained(cause)),
         }
         if looked.elapsed() >= NAP {
-            active.keep_waiting(awaited, since)?;
+            active.keep_waiting(awaited, &since)?;
             looked = Instant::now();
         }
     }

@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 use super::api::{
     Api, Config, Functions, IN_PROGRESS, SUCCESS, ncclComm, ncclComm_t, ncclUniqueId,
 };
+use crate::clock::Deadline;
 use crate::device::cuda::{Gpu, poll};
 use crate::error::{Result, error};
 use crate::world::CoordinatorClient;
@@ -215,7 +216,7 @@ impl Communicators {
                 }
             }
             drop(running);
-            let _ = ended.recv_timeout(ABORT);
+            let _ = Deadline::after(ABORT).receive(&ended);
         });
     }
 

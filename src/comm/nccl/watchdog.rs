@@ -14,6 +14,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::communicators::Communicators;
 use super::names::CallName;
+use crate::clock::Stopwatch;
 use crate::comm::fingerprints::Fingerprints;
 use crate::device::cuda::OrCannot;
 use crate::error::{Error, Result};
@@ -40,7 +41,8 @@ pub(super) struct Watchdog {
 /// A call that is on its stream, and is not known to have ended.
 pub(super) struct Watched {
     pub name: CallName,
-    pub since: Instant,
+    /// The guard alone looks at it.
+    pub since: Mutex<Stopwatch>,
     pub end: CudaEvent,
     pub record: RecordId,
     /// The rank does not say goodbye while it has calls under way.
@@ -96,17 +98,15 @@ impl Watchdog {
         Ok(())
     }
 
-    /// Waits until one more call may be launched, and returns the time at which that call begins.
-    pub fn wait_for_room(&self) -> Result<Instant> {
+    /// Waits until one more call may be launched, and starts the stopwatch of that call.
+    pub fn wait_for_room(&self) -> Result<Mutex<Stopwatch>> {
         let is_full = |calls: &mut Option<VecDeque<_>>| {
             calls.as_ref().is_some_and(|it| it.len() >= MAX_CALLS)
         };
         self.shared.room.wait_while(&mut self.shared.calls.lock(), is_full);
-        self.shared
-            .comms
-            .client
-            .check()
-            .map(|()| *self.shared.last_call.lock().insert(Instant::now()))
+        self.shared.comms.client.check()?;
+        *self.shared.last_call.lock() = Some(Instant::now());
+        Ok(Mutex::new(Stopwatch::start()))
     }
 
     pub fn watch(&self, call: Watched) {
@@ -176,7 +176,7 @@ impl Shared {
             }
             let mut calls = self.calls.lock();
             let Some(open) = &*calls else { return client.check() };
-            let is_late = |call: &&Arc<Watched>| call.since.elapsed() >= call.name.group.timeout;
+            let is_late = |call: &&Arc<Watched>| call.since.lock().elapsed() >= call.name.group.timeout;
             if let Some(call) = open.iter().find(is_late).cloned() {
                 drop(calls);
                 return Err(client.give_up(&call.name.to_string(), &[], call.name.group.timeout));

@@ -1,10 +1,10 @@
 //! Waiting for other members: spin, then yield, then sleep, and never for ever.
 
 use std::ops::Deref;
-use std::time::Instant;
 use std::{hint, thread};
 
 use super::memory::GroupMemory;
+use crate::clock::Stopwatch;
 use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
 use crate::error::Result;
 
@@ -41,7 +41,7 @@ impl Waiter<'_> {
             }
             hint::spin_loop();
         }
-        let start = Instant::now();
+        let start = Stopwatch::start();
         while self.caller == Caller::Blocked && start.elapsed() < YIELDING {
             thread::yield_now();
             if ready() {
@@ -62,7 +62,7 @@ impl Waiter<'_> {
             });
             // A member may have done its part, and left, since `ready` was asked.
             if !ready() {
-                self.keep_waiting(&awaited?, start)?;
+                self.keep_waiting(&awaited?, &start)?;
             }
         }
     }

@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{mem, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::acceptor::{Acceptor, Ticket};
+use crate::clock::Stopwatch;
 use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
 use crate::comm::header::{self, Encoded, Header};
 use crate::comm::members::Members;
@@ -17,11 +18,11 @@ use crate::error::{Error, Result, error};
 use crate::net;
 use crate::world::{Network, Whereabouts, World};
 
-/// How long one attempt to connect lasts.
-const DIAL: Duration = Duration::from_millis(1500);
 /// How long a rank that has lost a connection waits to hear the cause. A failing rank closes its
 /// groups before it says why, and may have much to free in between.
 const CAUSE_DELAY: Duration = Duration::from_secs(10);
+
+const WRONG_NETWORK: &str = "if that is the wrong network, set DEVICEMESH_INTERFACE";
 
 pub(super) struct Connections {
     network: Network,
@@ -160,7 +161,7 @@ impl Connections {
     /// Waits until some bytes have moved.
     pub fn advance(&mut self, active: &ActiveCall<'_>, round: &mut [Exchange<'_>]) -> Result<()> {
         active.members.client.check()?;
-        let since = Instant::now();
+        let since = Stopwatch::start();
         loop {
             let mut moved = false;
             for (member, exchange) in
@@ -195,7 +196,7 @@ impl Connections {
                 // Only unconnected members are checked, since a connected one that has left may
                 // still have bytes on their way.
                 active.expect_present(&unconnected)?;
-                active.keep_waiting(&awaited, since)?;
+                active.keep_waiting(&awaited, &since)?;
             }
         }
     }
@@ -216,18 +217,21 @@ impl Connections {
     }
 
     fn dial(&self, active: &ActiveCall<'_>, member: usize) -> Result<TcpStream> {
-        let (since, address) = (Instant::now(), self.address_of(member));
-        let keep_waiting = || active.keep_waiting(&[member], since).is_ok();
-        let stream = loop {
-            match TcpStream::connect_timeout(&address, DIAL) {
-                Err(cause) if cause.kind() == ErrorKind::TimedOut && keep_waiting() => {}
-                dialled => break dialled,
-            }
+        let (Members { client, timeout, .. }, since) = (active.members, Stopwatch::start());
+        let keep_waiting = || {
+            since.elapsed() < *timeout
+                && active.expect_present(&[member]).is_ok()
+                && active.keep_waiting(&[member], &since).is_ok()
         };
+        let address = self.address_of(member);
         let id = [self.peers[member].info.ticket, active.members.me as u64];
-        (stream
-            .and_then(|it| net::handshake(&it, self.network.token, id, &keep_waiting).map(|()| it)))
-        .map_err(|cause| self.lost(active, member, &cause))
+        net::connect(&[address], self.network.token, id, &keep_waiting).map_err(|cause| {
+            if since.elapsed() < *timeout {
+                return self.lost(active, member, &cause);
+            }
+            let call = format!("{active} (cannot reach {address}: {cause}; {WRONG_NETWORK})");
+            client.give_up(&call, &active.world_ranks(&[member]), *timeout)
+        })
     }
 
     fn address_of(&self, member: usize) -> SocketAddr {
@@ -247,8 +251,7 @@ impl Connections {
             }
             None => error!(
                 System,
-                "rank {rank} cannot reach rank {peer} ({place}) at {address}: {cause}; if that is the wrong \
-                 network, set DEVICEMESH_INTERFACE"
+                "rank {rank} cannot reach rank {peer} ({place}) at {address}: {cause}; {WRONG_NETWORK}"
             ),
         };
         (client.await_explanation(CAUSE_DELAY.min(*timeout), Some(peer), &symptom))

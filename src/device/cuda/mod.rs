@@ -21,7 +21,7 @@ mod timing;
 mod transfer;
 
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use self::driver::OrCannot;
 pub(crate) use self::gpu::{CollectiveCheck, Gpu};
@@ -31,12 +31,13 @@ pub(super) use self::readback::PinnedCopy;
 pub(crate) use self::stream::{Grid, PACK, Stream};
 pub(crate) use self::timing::TimingEvent;
 pub(super) use self::transfer::copy;
+use crate::clock::Stopwatch;
 use crate::error::Result;
 
 /// Calls `done` with the time waited, until it returns true or an error. Unlike the driver's own waits,
 /// this one can end when the job fails.
 pub(crate) fn poll(mut done: impl FnMut(Duration) -> Result<bool>) -> Result<()> {
-    let start = Instant::now();
+    let start = Stopwatch::start();
     while !done(start.elapsed())? {
         match start.elapsed() {
             waited if waited < Duration::from_micros(200) => thread::yield_now(),

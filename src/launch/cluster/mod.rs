@@ -41,14 +41,16 @@ impl Cluster {
             Some(0) => Some(net::listen(host, port, Reach::AnyHost)?),
             Some(_) => None,
             // Only the host that has the address can listen on it, and that host becomes node 0.
-            None => net::listen(host, port, Reach::AnyHost).ok(),
+            None => net::listen_if_own(host, port, timeout)?,
         };
         settings.node = settings.node.or(listener.as_ref().map(|_| 0));
+        let own = listener.as_ref().and_then(|it| it.local_addr().ok());
+        let route = own.map_or(host, |own| net::route_to_own(host, own));
         let rendezvous = listener
             .map(|it| RendezvousServer::start(it, host, &settings, token, timeout))
             .transpose()?;
 
-        let stream = net::dial(host, port, timeout).map_err(|cause| {
+        let stream = net::dial(route, port, timeout).map_err(|cause| {
             error!(
                 Timeout,
                 "no launcher answered on {host} port {port} within {timeout:?}: {cause}; check the \

@@ -2,10 +2,11 @@
 
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::clock::Deadline;
 use crate::net::{self, ConnectionId, Token, frame};
 use crate::world::wire::{Hello, ToCoordinator};
 
@@ -20,8 +21,8 @@ impl Connection {
         hello: &Hello,
         timeout: Duration,
     ) -> io::Result<(Self, TcpStream)> {
-        let (start, stream) = (Instant::now(), TcpStream::connect_timeout(&address, timeout)?);
-        net::handshake(&stream, token, ConnectionId::default(), &|| start.elapsed() < timeout)?;
+        let (deadline, id) = (Deadline::after(timeout), ConnectionId::default());
+        let stream = net::connect(&[address], token, id, &|| !deadline.has_passed())?;
         net::enable_keepalive(&stream, timeout)?;
         stream.set_write_timeout(Some(timeout))?;
         frame::send(&stream, hello)?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::clock::Deadline;
 use crate::world::wire::Notes;
 
 #[derive(Default)]
@@ -46,7 +47,6 @@ impl Inbox {
 
     /// Returns false if the `timeout` passed first.
     pub fn wait(&self, timeout: Duration, done: impl Fn(&Heard) -> bool) -> bool {
-        let mut heard = self.heard.lock();
-        !self.changed.wait_while_for(&mut heard, |heard| !done(heard), timeout).timed_out()
+        Deadline::after(timeout).wait_until(&self.changed, &mut self.heard.lock(), done)
     }
 }

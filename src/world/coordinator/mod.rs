@@ -10,7 +10,7 @@ mod server;
 use std::io;
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -19,6 +19,7 @@ use super::host::Whereabouts;
 use super::membership::Membership;
 use super::service::ServiceServer;
 use super::wire::Invitation;
+use crate::clock::Deadline;
 use crate::error::{Error, Ranks, Result, error};
 use crate::net::{self, Listener, Token};
 
@@ -72,10 +73,10 @@ impl Coordinator {
         error!(Timeout, "{late}").blaming(absent.first().copied().unwrap_or(0))
     }
 
-    /// Waits until `done` holds or the job has failed. Returns false if the deadline comes first.
-    pub fn wait(&self, done: fn(&Membership) -> bool, deadline: Instant) -> bool {
-        let mut membership = self.shared.membership.lock();
-        let open = |membership: &mut Membership| !done(membership) && !membership.has_failed();
-        !self.shared.changed.wait_while_until(&mut membership, open, deadline).timed_out()
+    /// Waits until `done` holds or the job has failed. Returns false if the `timeout` passes first.
+    pub fn wait(&self, done: fn(&Membership) -> bool, timeout: Duration) -> bool {
+        let Shared { membership, changed } = &*self.shared;
+        let is_over = |membership: &Membership| done(membership) || membership.has_failed();
+        Deadline::after(timeout).wait_until(changed, &mut membership.lock(), is_over)
     }
 }

@@ -5,6 +5,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::{Membership, RankState};
+use crate::clock::Deadline;
 use crate::error::{Error, Ranks, error};
 use crate::world::service::ServiceId;
 use crate::world::stall_report::{Activity, RankStatus, StallReport, Wait};
@@ -35,7 +36,7 @@ pub(super) struct StatusPoll {
 
 struct Running {
     reasons: Vec<PollReason>,
-    end: Instant,
+    end: Deadline,
     silent: HashSet<usize>,
     answers: HashMap<usize, Status>,
 }
@@ -68,10 +69,10 @@ impl StatusPoll {
 }
 
 impl Membership {
-    /// Ends the running poll if it is over, and starts the next. Returns the deadline of the poll
-    /// that then runs.
+    /// Ends the running poll if it is over, and starts the next. Returns when to look again at the
+    /// poll that then runs.
     pub(super) fn advance_status_poll(&mut self, now: Instant) -> Option<Instant> {
-        let is_over = |running: &mut Running| running.silent.is_empty() || now >= running.end;
+        let is_over = |running: &mut Running| running.silent.is_empty() || running.end.has_passed();
         if let Some(running) = self.status_poll.running.take_if(is_over) {
             self.conclude(running);
         }
@@ -84,11 +85,11 @@ impl Membership {
             let present =
                 Vec::from_iter((0..self.ranks.len()).filter(|&it| self.host(it).is_some()));
             self.mailbox.post(present.iter().copied(), &FromCoordinator::StatusPoll { question });
-            let (end, silent) = (now + POLL_TIME, present.into_iter().collect());
+            let (end, silent) = (Deadline::after(POLL_TIME), present.into_iter().collect());
             self.status_poll.running =
                 Some(Running { reasons, end, silent, answers: HashMap::new() });
         }
-        Some(self.status_poll.running.as_ref()?.end)
+        Some(now + self.status_poll.running.as_ref()?.end.nap())
     }
 
     fn conclude(&mut self, Running { reasons, answers, .. }: Running) {

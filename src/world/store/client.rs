@@ -2,15 +2,21 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::protocol::{self, KEY_EXISTS, MAX_KEY, MAX_VALUE, Request, WAIT_CANCELLED};
+use crate::clock::{Deadline, LONGEST_NAP};
 use crate::error::{ensure, error};
 use crate::net::{self, ConnectionId, Token};
 use crate::{Error, Result};
 
-/// How long the other end may take to show that it is a store.
+/// How long the other end may take to show that it is a store, on a first connection and on a second.
 const HANDSHAKE: Duration = Duration::from_secs(4);
+const SECOND_HANDSHAKE: Duration = Duration::from_secs(2);
+
+/// A counter that stays at 0. Its value shows that the store has served all earlier requests, and older
+/// stores, such as that of PyTorch 2.4, have no ping for that.
+const ALWAYS_ZERO: &[u8] = b"/devicemesh/zero";
 
 /// How long the store may take to cancel a wait that has timed out.
 const CANCEL: Duration = Duration::from_secs(2);
@@ -26,51 +32,51 @@ pub(crate) struct Client {
 impl Client {
     /// Connects, and keeps trying for `timeout`, since the store's host may start after us.
     pub fn connect(host: &str, port: u16, token: Option<Token>, timeout: Duration) -> Result<Self> {
-        let dialled = net::dial(host, port, timeout).and_then(|it| Ok((it.peer_addr()?, it)));
-        let (store, stream) = dialled.map_err(|refusal| {
+        let mut client = Self::dial(host, port, timeout)?;
+        let mut greeted = client.greet(token, HANDSHAKE);
+        // The link may have gone down just after the connection was made. A new one waits for it.
+        if greeted.as_ref().is_err_and(net::is_unreachable) && timeout > HANDSHAKE {
+            client = Self::dial(host, port, timeout - HANDSHAKE)?;
+            greeted = client.greet(token, SECOND_HANDSHAKE);
+        }
+        let Err(cause) = greeted else { return Ok(client) };
+        let (store, silent) = (client.store, net::is_unreachable(&cause));
+        let found =
+            if silent { "no reply; rank 0 may be stopped".into() } else { cause.to_string() };
+        let error = error!(
+            Environment,
+            "what listens on {store} does not answer as a store of this job ({found}); all ranks \
+             need the same DEVICEMESH_TOKEN, if any, and if another program uses port {port}, \
+             choose a free one with --master-port or MASTER_PORT"
+        );
+        Err(if silent { error.blaming(0) } else { error })
+    }
+
+    fn dial(host: &str, port: u16, timeout: Duration) -> Result<Self> {
+        let dial = || {
+            let (stream, patience) = (net::dial(host, port, timeout)?, timeout.max(HANDSHAKE));
+            stream.set_nodelay(true)?;
+            stream.set_write_timeout(Some(patience))?;
+            let (store, local_ip) = (stream.peer_addr()?, stream.local_addr()?.ip());
+            io::Result::Ok(Self { stream, store, local_ip, patience })
+        };
+        dial().map_err(|refusal| {
             error!(
                 Timeout,
                 "no store answered on {host} port {port} within {timeout:?}: {refusal}; check \
                  MASTER_ADDR and MASTER_PORT, and that rank 0 has started"
             )
             .blaming(0)
-        })?;
-        Self::greet(stream, store, token, timeout.max(HANDSHAKE))
+        })
     }
 
-    fn greet(
-        stream: TcpStream,
-        store: SocketAddr,
-        token: Option<Token>,
-        patience: Duration,
-    ) -> Result<Self> {
-        let start = Instant::now();
-        let handshake = || {
-            if let Some(token) = token {
-                net::handshake(&stream, token, ConnectionId::default(), &|| {
-                    start.elapsed() < HANDSHAKE
-                })?;
-            }
-            stream.set_nodelay(true)?;
-            stream.set_write_timeout(Some(patience))?;
-            stream.set_read_timeout(Some(HANDSHAKE))?;
-            let client = Self { local_ip: stream.local_addr()?.ip(), stream, store, patience };
-            client.send_confirmed(Request::Validate)?;
-            client.stream.set_read_timeout(Some(patience))?;
-            io::Result::Ok(client)
-        };
-        handshake().map_err(|cause| {
-            let port = store.port();
-            let silent = timed_out(&cause) || cause.kind() == io::ErrorKind::TimedOut;
-            let found = if silent { "no reply; rank 0 may be stopped".into() } else { cause.to_string() };
-            let error = error!(
-                Environment,
-                "what listens on {store} does not answer as a store of this job ({found}); all ranks \
-                 need the same DEVICEMESH_TOKEN, if any, and if another program uses port {port}, \
-                 choose a free one with --master-port or MASTER_PORT"
-            );
-            if silent { error.blaming(0) } else { error }
-        })
+    fn greet(&self, token: Option<Token>, limit: Duration) -> io::Result<()> {
+        if let Some(token) = token {
+            let (deadline, id) = (Deadline::after(limit), ConnectionId::default());
+            net::handshake(&self.stream, token, id, &|| !deadline.has_passed())?;
+        }
+        self.stream.set_read_timeout(Some(LONGEST_NAP))?;
+        self.send_confirmed(Request::Validate, limit)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -85,7 +91,7 @@ impl Client {
     /// Stores `value`. It has arrived when this returns, so the process may exit at once.
     pub fn set(&mut self, key: &str, value: &[u8]) -> Result<()> {
         self.exchange(key, &[value], |client, key| {
-            client.send_confirmed(Request::Set { key, value })
+            client.send_confirmed(Request::Set { key, value }, client.patience)
         })
     }
 
@@ -104,7 +110,7 @@ impl Client {
     pub fn add(&mut self, key: &str, amount: i64) -> Result<i64> {
         self.exchange(key, &[], |client, key| {
             client.send(&[Request::Add { key, amount }])?;
-            client.receive().map(i64::from_le_bytes)
+            client.receive(client.patience).map(i64::from_le_bytes)
         })
     }
 
@@ -141,7 +147,7 @@ impl Client {
 
     fn explain(&self, cause: io::Error) -> Error {
         let Self { store, patience, .. } = self;
-        if timed_out(&cause) {
+        if cause.kind() == io::ErrorKind::TimedOut {
             error!(
                 Timeout,
                 "the store at {store}, on the host of rank 0, did not answer within {patience:?}"
@@ -160,20 +166,15 @@ impl Client {
     fn wait(&self, key: &[u8], timeout: Duration) -> io::Result<bool> {
         self.send(&[Request::Wait { key }])?;
         if !timeout.is_zero() {
-            self.stream.set_read_timeout(Some(timeout))?;
-            let reply = self.expect([KEY_EXISTS]);
-            self.stream.set_read_timeout(Some(self.patience))?;
-            if !reply.as_ref().is_err_and(timed_out) {
-                return reply.map(|()| true);
+            match self.expect([KEY_EXISTS], timeout) {
+                Err(cause) if cause.kind() == io::ErrorKind::TimedOut => {}
+                reply => return reply.map(|()| true),
             }
         }
         self.send(&[Request::CancelWait])?;
-        self.stream.set_read_timeout(Some(CANCEL))?;
-        let reply = self.receive();
-        self.stream.set_read_timeout(Some(self.patience))?;
-        match reply? {
+        match self.receive(CANCEL)? {
             [WAIT_CANCELLED] => Ok(false),
-            [KEY_EXISTS] => self.expect([WAIT_CANCELLED]).map(|()| true),
+            [KEY_EXISTS] => self.expect([WAIT_CANCELLED], self.patience).map(|()| true),
             _ => Err(unexpected_reply()),
         }
     }
@@ -181,42 +182,50 @@ impl Client {
     fn send(&self, requests: &[Request<'_>]) -> io::Result<()> {
         let mut bytes = Vec::new();
         requests.iter().for_each(|request| request.encode(&mut bytes));
-        (&self.stream).write_all(&bytes)
-    }
-
-    /// Sends a request that has no reply, and a ping to learn that it was served.
-    fn send_confirmed(&self, request: Request<'_>) -> io::Result<()> {
-        let nonce = u32::from_le_bytes(*b"mesh");
-        self.send(&[request, Request::Ping { nonce }])?;
-        self.expect(nonce.to_le_bytes())
-    }
-
-    fn expect<const N: usize>(&self, reply: [u8; N]) -> io::Result<()> {
-        if self.receive()? == reply { Ok(()) } else { Err(unexpected_reply()) }
-    }
-
-    fn receive<const N: usize>(&self) -> io::Result<[u8; N]> {
-        let mut bytes = [0; N];
-        self.fill(&mut bytes).map(|()| bytes)
-    }
-
-    fn receive_blob(&self) -> io::Result<Vec<u8>> {
-        let len = protocol::blob_len(self.receive()?, MAX_VALUE).ok_or_else(unexpected_reply)?;
-        let mut blob = vec![0; len];
-        self.fill(&mut blob).map(|()| blob)
-    }
-
-    fn fill(&self, bytes: &mut [u8]) -> io::Result<()> {
-        (&self.stream).read_exact(bytes).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => io::Error::other("the connection was closed"),
+        // Linux reports the end of a socket's timeout as `EAGAIN`.
+        (&self.stream).write_all(&bytes).map_err(|cause| match cause.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
             _ => cause,
         })
     }
-}
 
-/// Linux reports the end of a socket's timeout as `EAGAIN`.
-fn timed_out(cause: &io::Error) -> bool {
-    cause.kind() == io::ErrorKind::WouldBlock
+    /// Sends a request that has no reply, and learns that it was served.
+    fn send_confirmed(&self, request: Request<'_>, limit: Duration) -> io::Result<()> {
+        self.send(&[request, Request::Add { key: ALWAYS_ZERO, amount: 0 }])?;
+        self.expect(0_i64.to_le_bytes(), limit)
+    }
+
+    fn expect<const N: usize>(&self, reply: [u8; N], limit: Duration) -> io::Result<()> {
+        if self.receive(limit)? == reply { Ok(()) } else { Err(unexpected_reply()) }
+    }
+
+    fn receive<const N: usize>(&self, limit: Duration) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes, limit).map(|()| bytes)
+    }
+
+    fn receive_blob(&self) -> io::Result<Vec<u8>> {
+        let header = self.receive(self.patience)?;
+        let mut blob = vec![0; protocol::blob_len(header, MAX_VALUE).ok_or_else(unexpected_reply)?];
+        self.fill(&mut blob, self.patience).map(|()| blob)
+    }
+
+    fn fill(&self, mut bytes: &mut [u8], limit: Duration) -> io::Result<()> {
+        use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+        let deadline = Deadline::after(limit);
+        while !bytes.is_empty() {
+            match (&self.stream).read(bytes) {
+                Ok(0) => return Err(io::Error::other("the connection was closed")),
+                Ok(len) => bytes = &mut bytes[len..],
+                Err(cause) if !matches!(cause.kind(), WouldBlock | Interrupted) => {
+                    return Err(cause);
+                }
+                Err(_) if deadline.has_passed() => return Err(TimedOut.into()),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
 }
 
 fn unexpected_reply() -> io::Error {

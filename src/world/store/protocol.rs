@@ -1,6 +1,7 @@
 //! Requests as bytes: an opcode, then a body of little-endian numbers and blobs.
 //!
 //! A blob is a `u64` length and that many bytes. Replies carry no tag; they come in request order.
+//! These are only requests that the store of PyTorch 2.4 has too.
 
 /// What a client sends first, to show that it is a store's client.
 const MAGIC: u32 = 0x3C85_F7CE;
@@ -22,7 +23,6 @@ mod opcode {
     pub const ADD: u8 = 4;
     pub const WAIT: u8 = 6;
     pub const CANCEL_WAIT: u8 = 12;
-    pub const PING: u8 = 13;
 }
 
 /// A key as it travels: PyTorch's clients put a slash before each.
@@ -46,8 +46,6 @@ pub(super) enum Request<'a> {
     Wait { key: &'a [u8] },
     /// Always replies, possibly after the reply to the wait that it came too late to cancel.
     CancelWait,
-    /// Replies with the same `u32`.
-    Ping { nonce: u32 },
 }
 
 /// Why some bytes are not a request.
@@ -91,10 +89,6 @@ impl<'a> Request<'a> {
                 put_blob(out, key);
             }
             Self::CancelWait => out.push(opcode::CANCEL_WAIT),
-            Self::Ping { nonce } => {
-                out.push(opcode::PING);
-                out.extend(nonce.to_le_bytes());
-            }
         }
     }
 
@@ -115,7 +109,6 @@ impl<'a> Request<'a> {
             }
             opcode::WAIT if body.array()? == ONE_KEY => Self::Wait { key: body.blob(MAX_KEY)? },
             opcode::CANCEL_WAIT => Self::CancelWait,
-            opcode::PING => Self::Ping { nonce: u32::from_le_bytes(body.array()?) },
             _ => return Err(ParseError::Malformed),
         };
         Ok((request, body.0))
@@ -154,7 +147,7 @@ impl<'a> Cursor<'a> {
 mod tests {
     use super::*;
 
-    fn requests() -> [Request<'static>; 8] {
+    fn requests() -> [Request<'static>; 7] {
         let key = b"/key";
         [
             Request::Validate,
@@ -164,7 +157,6 @@ mod tests {
             Request::Add { key, amount: -3 },
             Request::Wait { key },
             Request::CancelWait,
-            Request::Ping { nonce: 7 },
         ]
     }
 

@@ -195,7 +195,6 @@ impl Connection {
                 self.awaited = None;
                 reply.push(WAIT_CANCELLED);
             }
-            Request::Ping { nonce } => reply.extend(nonce.to_le_bytes()),
         }
         Ok(())
     }

@@ -96,9 +96,9 @@ fn a_dropped_server_ends_waits_and_frees_its_port() {
 fn strays_are_dropped_and_harm_nobody() {
     let (server, mut client) = store();
     let _silent = TcpStream::connect(server.address()).unwrap();
-    let unvalidated_ping = b"\x0d1234";
+    let unvalidated_cancel = b"\x0c";
     let endless_key = b"\0\xce\xf7\x85\x3c\x03\xff\xff\xff\xff\xff\xff\xff\xff";
-    for bytes in [&b"GET / HTTP/1.1\r\n\r\n"[..], unvalidated_ping, endless_key] {
+    for bytes in [&b"GET / HTTP/1.1\r\n\r\n"[..], unvalidated_cancel, endless_key] {
         let mut stray = TcpStream::connect(server.address()).unwrap();
         stray.set_read_timeout(Some(LONG)).unwrap();
         stray.write_all(bytes).unwrap();
