@@ -64,6 +64,7 @@ impl Deadline {
     /// Makes a call that cannot be cut into naps, such as the lookup of a name, and counts up to
     /// `longest` of its time.
     pub fn during<T>(&self, longest: Duration, call: impl FnOnce() -> T) -> T {
+        self.waited.elapsed();
         let result = call();
         self.waited.look(Instant::now(), longest);
         result

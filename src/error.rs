@@ -71,9 +71,11 @@ impl Error {
         Self { kind, rank: None, message }
     }
 
-    /// A refusal by the operating system; `action` completes "cannot ...".
+    /// A refusal by the operating system; `action` completes "cannot ...". It names the limits that may
+    /// be behind the `cause`.
     pub(crate) fn system(action: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
-        Self::new(ErrorKind::System, format_args!("cannot {action}: {}", cause.into()))
+        let cause = crate::os::limits::explain(&cause.into());
+        Self::new(ErrorKind::System, format_args!("cannot {action}: {cause}"))
     }
 
     pub(crate) fn blaming(self, rank: usize) -> Self {

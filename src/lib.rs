@@ -44,6 +44,7 @@ pub mod model;
 mod net;
 pub mod nn;
 pub mod optim;
+mod os;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod simulation;

@@ -18,11 +18,13 @@ mod failures;
 #[cfg(feature = "cli")]
 mod launcher;
 mod layout;
+mod limits;
 mod mesh;
 mod misuse;
 mod placement;
 #[cfg(feature = "cli")]
 mod plan;
+mod processes;
 #[cfg(feature = "cli")]
 mod trace;
 mod training;

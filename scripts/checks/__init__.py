@@ -58,10 +58,10 @@ def ranks_of(launcher: int) -> dict[int, int]:
     return {int(entry[5:]): pid for pid in pids for entry in variables[pid] if entry.startswith(b"RANK=")}
 
 
-def python_with(*packages: str) -> Path:
+def python_with(*packages: str, environment: str = "python") -> Path:
     """The programs of a virtual environment that has these packages."""
-    programs = Path("target/python/bin")
-    with open("target/python.lock", "w") as lock:
+    programs = Path(f"target/{environment}/bin")
+    with open(f"target/{environment}.lock", "w") as lock:
         # Another check may be installing.
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not programs.exists():

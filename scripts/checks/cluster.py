@@ -1,9 +1,13 @@
 """Two hosts under the launchers that clusters have, and the long campaigns of faults."""
 
+import os
 import re
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from . import example, output, python_with, require
 from .hosts import Hosts, make_hosts
@@ -49,6 +53,21 @@ def two_hosts_torchrun(_sample: bool) -> None:
         require(same and again.count("step 1 ") > 1, "torchrun restarts a job that lost a rank")
 
 
+def old_torchrun(_sample: bool) -> None:
+    """The store of this version has no ping."""
+    programs = python_with("torch==2.4.1", environment="python-torch-2.4")
+    torchrun = [f"{programs}/torchrun", "--no-python", "--nnodes=2", "--nproc_per_node=4"]
+    with make_hosts(2) as hosts:
+        for name, flags in (
+            ("static", ["--master_addr=a", "--node_rank=NODE"]),
+            ("c10d", ["--rdzv_backend=c10d", "--rdzv_endpoint=a", "--rdzv_id=1"]),
+        ):
+            command = example("hsdp", "--steps 5")
+            launched, alone = hosts.run(*torchrun, *flags, *command), output(*command)
+            same = re.findall("step .*", launched) == re.findall("step .*", alone) != []
+            require(same, f"hsdp prints the same on 2 hosts under torchrun 2.4.1, {name}")
+
+
 def mpirun(hosts: Hosts, command: list[str]) -> str:
     flags = ["--host", "a:4,b:4", "--bind-to", "none", "-x", "MASTER_ADDR=a"]
     with hosts.open_mpi() as open_mpi:
@@ -83,6 +102,44 @@ def two_hosts_srun(_sample: bool) -> None:
         compare("srun", lambda command: output(*srun, *command))
 
 
+def typed_into(shell: list[str], line: str) -> str:
+    """What a terminal shows when `line` is typed into a shell."""
+    screen, terminal = os.openpty()
+    with subprocess.Popen(shell, stdin=terminal, stdout=terminal, stderr=terminal), open(screen, "r+b", 0) as user:
+        os.close(terminal)
+        user.write(f"{line}; exit\n".encode())
+        shown = b""
+        # A terminal that nobody holds any more ends with an error.
+        with suppress(OSError):
+            while more := user.read(4096):
+                shown += more
+    return shown.decode()
+
+
+def unusual_srun(_sample: bool) -> None:
+    with make_hosts(2) as hosts, hosts.slurm() as slurm, tempfile.TemporaryDirectory() as folder:
+        srun, square = [*hosts.on(0), *slurm, "srun", "--quiet"], example("2d_setup", "--mesh 2x2")
+
+        def ranks(text: str) -> list[str]:
+            return sorted(re.findall(r"rank \d: .*]", text))
+
+        expected = ranks(output(*square))
+        Path(folder, "hosts").write_text("b\na\na\nb\n")
+        dealt = [*hosts.on(0), "env", f"SLURM_HOSTFILE={folder}/hosts", *slurm, "srun", "--quiet"]
+        dealt += ["--ntasks=4", "--distribution=arbitrary"]
+        places = output(*dealt, "sh", "-c", "echo $SLURM_PROCID $SLURMD_NODENAME $SLURM_STEP_NODELIST")
+        require("0 b a,b" in places, "srun puts rank 0 on the second host of its list")
+        require(ranks(output(*dealt, *square)) == expected != [], "and the ranks make one job")
+
+        shell, line = [*srun, "--ntasks=4", "--pty", "bash", "--norc"], " ".join(square)
+        require(ranks(typed_into(shell, line)) == expected, "a program in `srun -n4 --pty bash` starts its ranks")
+        nested = ranks(typed_into(shell, f"srun --overlap --ntasks=4 {line}"))
+        require(nested == expected, "and under an srun from that shell it joins the step")
+
+        alone = output(*srun, "--ntasks=1", "env", "WORLD_SIZE=1", *example("2d_setup", "--mesh 1x1"))
+        require(len(ranks(alone)) == 1, "one task with WORLD_SIZE=1 runs")
+
+
 def faults(_sample: bool) -> None:
     test = ["cargo", "test", "--quiet", "--test", "integration", "cluster::faults::", "--", "--nocapture"]
     report = output(*test, DEVICEMESH_TEST_SCALE="20", DEVICEMESH_TEST_NAMESPACES="required")
@@ -113,4 +170,14 @@ def slow_link(_sample: bool) -> None:
 
 
 SAMPLED: list[Callable[[bool], None]] = [two_hosts_mpirun]
-REST = [two_hosts, two_hosts_torchrun, two_hosts_over_mpi, two_hosts_srun, faults, fuzzing, slow_link]
+REST = [
+    two_hosts,
+    two_hosts_torchrun,
+    old_torchrun,
+    two_hosts_over_mpi,
+    two_hosts_srun,
+    unusual_srun,
+    faults,
+    fuzzing,
+    slow_link,
+]

@@ -41,11 +41,11 @@ pub(super) fn connect(
         members.ranks.len() <= MAX_MEMBERS,
         "cannot {purpose}: a cpu group has at most {MAX_MEMBERS} ranks"
     );
-    let on_one_host = !world.spans_hosts(&members.ranks);
+    let may_share = world.may_share_memory(&members.ranks);
     Ok(Some(match world.network() {
         None => Box::new(Shm::connect(world, members, purpose)?),
         Some(network) => match network.backend {
-            CpuBackend::Nearest if on_one_host => Box::new(Shm::connect(world, members, purpose)?),
+            CpuBackend::Nearest if may_share => Box::new(Shm::connect(world, members, purpose)?),
             CpuBackend::Nearest | CpuBackend::Tcp => {
                 Box::new(Tcp::connect(world, network, members, purpose)?)
             }

@@ -52,6 +52,7 @@ impl Queue {
 
     /// Runs a call on this thread, after all that were started before it.
     pub fn run(&self, call: Call<'_>) -> Result<()> {
+        self.client.expect_own_process()?;
         let mut backlog = self.backlog.lock();
         self.watched.note_caller();
         if let Some(last) = backlog.last.take() {
@@ -77,6 +78,9 @@ impl Queue {
         outcome: Arc<Outcome>,
         work: impl FnOnce(&mut Channel) -> Result<()> + Send + 'static,
     ) {
+        if let Err(cause) = self.client.expect_own_process() {
+            return outcome.result.set(Err(cause)).unwrap_or_default();
+        }
         let client = Arc::clone(&self.client);
         let work = move |channel: &mut Channel| {
             channel.caller = Caller::Background;

@@ -11,14 +11,15 @@
 //! Peers write to a range only during a collective to which its owner has lent it mutably. If that
 //! collective fails, a stalled peer may still wake and write, so the owner calls
 //! [`Allocation::retire`] before it lets go of the borrow.
+//!
+//! A forked child shares the file too. It never frees or writes a range of it, and has an arena of its own.
 #![allow(unsafe_code)]
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::sync::{Arc, Weak};
-use std::{fs, io, ptr, slice};
+use std::{io, ptr, slice};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use once_cell::sync::OnceCell;
@@ -26,17 +27,28 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 use crate::error::{Error, Result, error};
+use crate::os::cgroup::MemoryLimits;
+use crate::os::limits;
+use crate::os::process::Process;
 
 /// Peers map the file anew whenever it grows, so it starts large and doubles.
 const FIRST_SIZE: u64 = 64 << 20;
 
-/// The bytes in a window. The file always holds a whole number of them.
+/// The bytes in a window. The last may reach past the end of the file, where nothing touches it.
 const WINDOW: u64 = FIRST_SIZE;
+
+/// The ranks of a host share a cgroup's limit and allocate at the same time. So a rank looks at the
+/// limit again whenever it has taken this many bytes.
+const PIECE: usize = 8 << 20;
 
 pub(crate) struct Arena {
     file: File,
     /// The host's memory and swap, in bytes.
     capacity: u64,
+    cgroup: MemoryLimits,
+    process: Process,
+    /// The arena that takes this one's place in a forked child.
+    after_fork: OnceCell<Box<Arena>>,
     space: Mutex<Space>,
     /// The mapping of each window that is in use, by the window's offset.
     windows: Mutex<BTreeMap<u64, Weak<MmapRaw>>>,
@@ -60,15 +72,25 @@ pub(crate) fn anonymous_file() -> Result<File> {
 impl Arena {
     pub fn get() -> Result<&'static Self> {
         static ARENA: OnceCell<Arena> = OnceCell::new();
-        ARENA.get_or_try_init(|| {
-            let host = rustix::system::sysinfo();
-            let capacity = (host.totalram + host.totalswap) as u64 * u64::from(host.mem_unit);
-            Ok(Self {
-                file: anonymous_file()?,
-                capacity,
-                space: Mutex::default(),
-                windows: Mutex::default(),
-            })
+        let mut arena = ARENA.get_or_try_init(Self::new)?;
+        while !arena.process.is_current() {
+            arena = arena.after_fork.get_or_try_init(|| Self::new().map(Box::new))?;
+        }
+        Ok(arena)
+    }
+
+    fn new() -> Result<Self> {
+        let host = rustix::system::sysinfo();
+        let [memory, swap] =
+            [host.totalram, host.totalswap].map(|units| units as u64 * u64::from(host.mem_unit));
+        Ok(Self {
+            file: anonymous_file()?,
+            capacity: memory + swap,
+            cgroup: MemoryLimits::find(memory, swap),
+            process: Process::current(),
+            after_fork: OnceCell::new(),
+            space: Mutex::default(),
+            windows: Mutex::default(),
         })
     }
 
@@ -89,20 +111,26 @@ impl Arena {
             )));
         }
         let len = bytes.max(1).next_multiple_of(rustix::param::page_size());
+        // A look at the cgroup reads files, so small buffers share one look for each MiB.
+        let looks = (space.in_use + len as u64) >> 20 != space.in_use >> 20;
         let offset = space.take(len as u64);
         let grown = space.grow(&self.file);
         drop(space);
-        match grown.and_then(|()| self.map(offset, len)) {
-            Ok((mapping, start)) => {
-                // One call is faster than a fault for each page, which is what happens before Linux 5.14.
-                let _ = mapping.advise_range(Advice::PopulateWrite, start, len);
-                Ok(Allocation { arena: self, mapping, start, len, offset: Some(offset) })
+        let (mapping, start) = grown.and_then(|()| self.map(offset, len)).map_err(|cause| {
+            self.space.lock().give_back(offset, len as u64);
+            refuse(limits::explain(&cause))
+        })?;
+        let allocation = Allocation { arena: self, mapping, start, len, offset: Some(offset) };
+        for taken in (0..len).step_by(PIECE) {
+            let rest = len - taken;
+            if looks && let Some(why) = self.cgroup.refusal(rest as u64) {
+                return Err(refuse(why));
             }
-            Err(cause) => {
-                self.space.lock().give_back(offset, len as u64);
-                Err(refuse(reached_mapping_limit().unwrap_or_else(|| cause.to_string())))
-            }
+            // One call is faster than a fault for each page, which is what happens before Linux 5.14.
+            let piece = rest.min(PIECE);
+            let _ = allocation.mapping.advise_range(Advice::PopulateWrite, start + taken, piece);
         }
+        Ok(allocation)
     }
 
     /// A mapping that holds this range of the file, and where in it the range starts.
@@ -128,16 +156,6 @@ impl Arena {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fallocate(&self.file, punch, offset, len as u64).is_ok()
     }
-}
-
-/// An explanation, if this process has all the mappings that it may. The kernel reports that as a lack of memory.
-fn reached_mapping_limit() -> Option<String> {
-    let limit: usize =
-        fs::read_to_string("/proc/sys/vm/max_map_count").ok()?.trim().parse().ok()?;
-    let maps = BufReader::new(File::open("/proc/self/maps").ok()?);
-    (maps.split(b'\n').map_while(Result::ok).count() >= limit).then(|| {
-        format!("this process has reached its limit of {limit} memory mappings; raise it with `sysctl vm.max_map_count`")
-    })
 }
 
 impl Space {
@@ -172,8 +190,9 @@ impl Space {
 
     fn grow(&mut self, file: &File) -> io::Result<()> {
         if self.end > self.file_size {
-            let size = self.end.next_power_of_two().max(FIRST_SIZE);
-            file.set_len(size)?;
+            let ample = self.end.next_power_of_two().max(FIRST_SIZE);
+            let size = ample.min(limits::largest_file()).max(self.end);
+            limits::set_len(file, size)?;
             self.file_size = size;
         }
         Ok(())
@@ -208,6 +227,9 @@ impl Allocation {
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        if !self.arena.process.is_current() {
+            self.retire();
+        }
         // SAFETY: as in `bytes`; and no other allocation has these pages.
         unsafe { slice::from_raw_parts_mut(self.address(), self.len) }
     }
@@ -225,8 +247,10 @@ impl Allocation {
         // because a peer may be writing to it, and any bytes make a valid element.
         unsafe { ptr::copy_nonoverlapping(self.address(), private.as_mut_ptr(), len) };
         (self.mapping, self.start) = (Arc::new(private), 0);
-        self.arena.discard(offset, len);
-        self.arena.space.lock().in_use -= len as u64;
+        if self.arena.process.is_current() {
+            self.arena.discard(offset, len);
+            self.arena.space.lock().in_use -= len as u64;
+        }
     }
 }
 
@@ -234,6 +258,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // A range that was not cleared cannot be handed out as zeros.
         if let Some(offset) = self.offset
+            && self.arena.process.is_current()
             && self.arena.discard(offset, self.len)
         {
             self.arena.space.lock().give_back(offset, self.len as u64);
@@ -276,11 +301,8 @@ mod tests {
 
     #[test]
     fn each_range_is_mapped_where_peers_find_it_and_a_window_is_mapped_once() {
-        let (file, space, windows) =
-            (anonymous_file().unwrap(), Mutex::default(), Mutex::default());
-        file.set_len(2 * WINDOW).unwrap();
-        let (arena, page) =
-            (Arena { file, capacity: 0, space, windows }, rustix::param::page_size());
+        let (arena, page) = (Arena::new().unwrap(), rustix::param::page_size());
+        arena.file.set_len(2 * WINDOW).unwrap();
         let step = page as u64;
         // Two in the first window, one across its end, and one in the second.
         let mappings = [0, WINDOW - 2 * step, WINDOW - step, WINDOW + step].map(|offset| {

@@ -60,7 +60,7 @@ pub fn run(
 }
 
 fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>) -> Exit {
-    let (error, launcher_knows) = match World::global() {
+    let (error, launcher_knows) = match World::global().map(World::scoped) {
         Ok(world) => match main(&world) {
             // The last calls may still be under way, and may yet fail.
             Ok(()) => match world.settle() {

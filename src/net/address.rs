@@ -85,8 +85,7 @@ pub fn listen(host: &str, port: u16, reach: Reach) -> Result<TcpListener> {
     }
     let all = everywhere(addresses.first().is_some_and(SocketAddr::is_ipv6));
     let listener = bind(host, (reach == Reach::AnyHost).then_some(all), port)?;
-    let listener =
-        listener.ok_or_else(|| cannot_listen(host, port, Errno::ADDRNOTAVAIL.into()))?;
+    let listener = listener.ok_or_else(|| cannot_listen(host, port, Errno::ADDRNOTAVAIL.into()))?;
     tracing::info!(host, port, "listening on all addresses, as the name has none of this host's");
     Ok(listener)
 }

@@ -10,10 +10,11 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 
 use super::address::resolve;
-use super::is_unreachable;
 use super::listener::{CROWDED_LIMIT, ConnectionId, GREETING, handshake};
 use super::token::Token;
+use super::{is_hang_up, is_unreachable};
 use crate::clock::{Deadline, LONGEST_NAP};
+use crate::os::limits::is_exhaustion;
 
 /// How long one address may take to accept. TCP sends a lost first packet again after a second.
 const ATTEMPT: Duration = Duration::from_millis(2500);
@@ -27,7 +28,12 @@ const GLANCE: Duration = Duration::from_millis(300);
 /// Connects, and keeps trying for `timeout`. The other host may start later, and its name may
 /// resolve only then.
 pub fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
-    retry(timeout, |deadline| {
+    dial_until(host, port, &Deadline::after(timeout))
+}
+
+/// As [`dial`], for a caller that may have to dial again.
+pub fn dial_until(host: &str, port: u16, deadline: &Deadline) -> io::Result<TcpStream> {
+    retry(deadline, || {
         let once = |address| attempt(address, &|| !deadline.has_passed());
         let none = Err(ErrorKind::AddrNotAvailable.into());
         let addresses = deadline.during(LOOKUP, || resolve(host, port))?;
@@ -40,14 +46,15 @@ pub(super) fn resolve_within(
     port: u16,
     timeout: Duration,
 ) -> io::Result<Vec<SocketAddr>> {
-    retry(timeout, |deadline| deadline.during(LOOKUP, || resolve(host, port)))
+    let deadline = Deadline::after(timeout);
+    retry(&deadline, || deadline.during(LOOKUP, || resolve(host, port)))
 }
 
-fn retry<T>(timeout: Duration, once: impl Fn(&Deadline) -> io::Result<T>) -> io::Result<T> {
-    let (deadline, mut backoff) = (Deadline::after(timeout), Duration::from_millis(1));
+fn retry<T>(deadline: &Deadline, once: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let mut backoff = Duration::from_millis(1);
     loop {
-        match once(&deadline) {
-            Err(_) if !deadline.has_passed() => {}
+        match once() {
+            Err(cause) if !is_exhaustion(&cause) && !deadline.has_passed() => {}
             outcome => return outcome,
         }
         thread::sleep(backoff.min(deadline.nap()));
@@ -77,15 +84,11 @@ pub fn connect(
                 Ok(stream) => return Ok(stream),
                 Err(cause) => cause,
             };
-            may_pass |= match cause.kind() {
-                // A listener drops a slow peer, even one that was slow because it was stopped.
-                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                    start.elapsed() >= CROWDED_LIMIT
-                }
-                // An interface that is down has lost its IPv6 addresses.
-                ErrorKind::AddrNotAvailable => true,
-                _ => is_unreachable(&cause),
-            };
+            // A listener drops a slow peer, even one that was slow because it was stopped.
+            let was_dropped = is_hang_up(&cause) && start.elapsed() >= CROWDED_LIMIT;
+            // An interface that is down has lost its IPv6 addresses.
+            let is_down = is_unreachable(&cause) || cause.kind() == ErrorKind::AddrNotAvailable;
+            may_pass |= was_dropped || is_down;
             first_cause.get_or_insert(cause);
         }
         if !(may_pass && keep_waiting()) {

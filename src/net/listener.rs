@@ -8,10 +8,10 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
@@ -30,6 +30,8 @@ const REFUSAL: Proof = [0; 32];
 const MAX_CANDIDATES: usize = 256;
 pub(super) const CROWDED_LIMIT: Duration = Duration::from_secs(1);
 const USUAL_LIMIT: Duration = Duration::from_secs(60);
+/// For how long accepting must fail before that is reported. Dropping strays may free some files before.
+const FAILING_LIMIT: Duration = Duration::from_millis(1500);
 const NAP: Duration = Duration::from_millis(50);
 
 /// What a peer says that its connection is for. Only the TCP transport uses it.
@@ -39,7 +41,8 @@ pub type ConnectionId = [u64; 2];
 pub struct Listener {
     address: SocketAddr,
     stop: UnixStream,
-    ran_out_of_files: Arc<AtomicBool>,
+    /// Why it has been unable to accept a waiting peer, until it is able again.
+    trouble: Arc<Mutex<Option<Errno>>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -55,24 +58,25 @@ impl Listener {
         // The standard library's backlog of 128 would make a large job's ranks dial again after a second.
         rustix::net::listen(&listener, i32::MAX)?;
         let (address, (stop, stopped)) = (listener.local_addr()?, UnixStream::pair()?);
-        let ran_out_of_files = Arc::<AtomicBool>::default();
-        let ran_out = Arc::clone(&ran_out_of_files);
+        let trouble = Arc::<Mutex<Option<Errno>>>::default();
+        let noted = Arc::clone(&trouble);
         let thread =
             thread::Builder::new().name("devicemesh-listener".into()).spawn(move || {
-                if let Err(cause) = accept_loop(&listener, &stopped, token, &ran_out, &mut admit) {
+                if let Err(cause) = accept_loop(&listener, &stopped, token, &noted, &mut admit) {
                     tracing::error!(%cause, %address, "cannot take connections");
+                    *noted.lock() = Errno::from_io_error(&cause);
                 }
             })?;
-        Ok(Self { address, stop, ran_out_of_files, thread: Some(thread) })
+        Ok(Self { address, stop, trouble, thread: Some(thread) })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Whether the limit on open files has kept a peer waiting.
-    pub fn ran_out_of_files(&self) -> bool {
-        self.ran_out_of_files.load(Relaxed)
+    /// Fails while a peer is kept waiting by something that lasts, such as the limit on open files.
+    pub fn check(&self) -> io::Result<()> {
+        self.trouble.lock().map_or(Ok(()), |errno| Err(errno.into()))
     }
 }
 
@@ -87,10 +91,11 @@ fn accept_loop(
     listener: &TcpListener,
     stopped: &UnixStream,
     token: Option<Token>,
-    ran_out_of_files: &AtomicBool,
+    trouble: &Mutex<Option<Errno>>,
     admit: &mut dyn FnMut(TcpStream, ConnectionId),
 ) -> io::Result<()> {
     let (mut candidates, mut refused) = (Vec::<Candidate>::new(), false);
+    let mut failing_since = None;
     loop {
         let crowded = std::mem::take(&mut refused) || candidates.len() >= MAX_CANDIDATES;
         candidates.retain(|candidate| {
@@ -117,12 +122,16 @@ fn accept_loop(
             }
         }
         match ready[1].then(|| listener.accept()) {
-            Some(Ok((stream, _))) => candidates.extend(Candidate::greet(stream, token.is_some())),
-            Some(Err(cause)) => {
-                refused = cause.kind() != ErrorKind::WouldBlock;
-                let errno = Errno::from_io_error(&cause);
-                ran_out_of_files
-                    .fetch_or(matches!(errno, Some(Errno::MFILE | Errno::NFILE)), Relaxed);
+            Some(Err(cause)) if cause.kind() != ErrorKind::WouldBlock => {
+                refused = true;
+                if failing_since.get_or_insert_with(Stopwatch::start).elapsed() >= FAILING_LIMIT {
+                    *trouble.lock() = Errno::from_io_error(&cause);
+                }
+            }
+            Some(accepted) => {
+                (failing_since, *trouble.lock()) = (None, None);
+                let greet = |(stream, _)| Candidate::greet(stream, token.is_some());
+                candidates.extend(accepted.and_then(greet));
             }
             None => {}
         }

@@ -19,7 +19,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use self::address::{
     Reach, interface, listen, listen_if_own, on_loopback, own_addresses, route_to_own,
 };
-pub use self::connect::{connect, dial};
+pub use self::connect::{connect, dial, dial_until};
 pub use self::listener::{ConnectionId, Listener, handshake};
 pub use self::token::{TOKEN, Token};
 use crate::error::{Result, error};
@@ -59,6 +59,12 @@ pub fn enable_keepalive(stream: &TcpStream, timeout: Duration) -> io::Result<()>
     sockopt::set_tcp_keepintvl(stream, probes)?;
     sockopt::set_tcp_user_timeout(stream, silence.as_millis() as u32)?;
     Ok(sockopt::set_socket_keepalive(stream, true)?)
+}
+
+/// Whether the other end has closed a connection in the middle of a conversation.
+pub fn is_hang_up(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
 }
 
 /// Whether a connection ended because the other host did not answer. The end of a process closes

@@ -26,7 +26,8 @@ struct Writer(Arc<OnceCell<TraceFile>>);
 
 impl Tracer {
     pub fn service(client: &Arc<CoordinatorClient>, id: ServiceId) -> Arc<dyn ServiceClient> {
-        let (client, path) = (Arc::clone(client), world::setting(TRACE).map(PathBuf::from));
+        let path = world::own_variable(TRACE).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let client = Arc::clone(client);
         Arc::new(Self { client, id, path, created: Arc::default(), timeline: OnceCell::new() })
     }
 

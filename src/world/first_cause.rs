@@ -40,6 +40,11 @@ impl FirstCause {
         failure.cause.clone()
     }
 
+    /// As [`record`](Self::record), but tells neither the launcher nor the log.
+    pub fn keep_to_itself(&self, cause: Error) {
+        self.failure.get_or_init(|| Failure { cause, reached_launcher: false });
+    }
+
     pub fn reached_launcher(&self) -> bool {
         self.failure.get().is_some_and(|failure| failure.reached_launcher)
     }

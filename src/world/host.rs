@@ -1,8 +1,9 @@
-//! Which ranks share a host.
+//! Which ranks share a host, and which of those can share memory.
 
 use std::os::unix::fs::MetadataExt;
 use std::{fmt, fs, io, iter, process};
 
+use rustix::process::{DumpableBehavior, dumpable_behavior, getegid, geteuid};
 use serde::{Deserialize, Serialize};
 
 use super::env::{self, RankInfo};
@@ -16,17 +17,37 @@ pub(crate) fn name() -> String {
     env::setting("DEVICEMESH_HOST").unwrap_or_else(own).escape_debug().take(255).collect()
 }
 
-/// A number that tells hosts apart. Two processes get the same number only if they can open each
-/// other's memory through `/proc`, and have the same network namespace and host name.
-pub(super) fn identity() -> Result<u64> {
-    let read = || -> io::Result<_> {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let namespace = |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map(|it| it.ino());
-        Ok(format!("{boot} {} {} {}", namespace("pid")?, namespace("net")?, name()))
-    };
-    let text =
-        read().map_err(|cause| Error::system("read /proc, which tells hosts apart", cause))?;
-    Ok(stable_hash(text.as_bytes()))
+/// Numbers that tell which processes belong together.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Identity {
+    /// The same for those with one kernel, PID namespace, network namespace and host name.
+    host: u64,
+    /// The same for those of a host that can open each other's memory through `/proc`.
+    memory: u64,
+}
+
+impl Identity {
+    pub fn of_this_process() -> Result<Self> {
+        let read = || -> io::Result<_> {
+            let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+            let namespace = |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map(|it| it.ino());
+            let host = format!("{boot} {} {} {}", namespace("pid")?, namespace("net")?, name());
+            // A program with file capabilities or a set-id bit is closed to all but root.
+            let is_closed = dumpable_behavior()? != DumpableBehavior::Dumpable;
+            let alone = (is_closed && !geteuid().is_root()).then(process::id);
+            // A kernel may be built without user namespaces.
+            let owner = (namespace("user").ok(), geteuid().as_raw(), getegid().as_raw(), alone);
+            let memory = format!("{host} {owner:?}");
+            Ok(Self { host: stable_hash(host.as_bytes()), memory: stable_hash(memory.as_bytes()) })
+        };
+        read().map_err(|cause| Error::system("read /proc, which tells hosts apart", cause))
+    }
+
+    /// From those of all ranks: which share a host, and which can share memory.
+    pub fn maps(all: Vec<Self>) -> [HostMap; 2] {
+        let (hosts, memories) = all.into_iter().map(|it| (it.host, it.memory)).unzip();
+        [hosts, memories].map(HostMap::of)
+    }
 }
 
 /// Where to look for a rank. It reads `host b, pid 4121`.
@@ -58,7 +79,7 @@ pub(super) struct HostMap {
 }
 
 impl HostMap {
-    /// From each rank's [`identity`].
+    /// From a number for each rank, which is the same for ranks that belong together.
     pub fn of(identities: Vec<u64>) -> Self {
         let hosts = ranks_by_value(identities.into_iter().enumerate());
         let runs = hosts.chunk_by(|a, b| a.1.len() == b.1.len());
@@ -83,6 +104,8 @@ impl HostMap {
 pub(super) struct Hosts {
     /// The host of each rank. Hosts are numbered in the order of their first ranks.
     pub of_rank: Vec<usize>,
+    /// A number for each rank, which is the same for ranks that can share memory.
+    pub memory_of_rank: Vec<usize>,
     pub local_rank: usize,
     pub local_size: usize,
 }
@@ -90,13 +113,14 @@ pub(super) struct Hosts {
 impl Hosts {
     /// The launcher's local rank and size are kept if it gave them, since it assigns devices by
     /// those. Otherwise they are counted.
-    pub fn new(place: RankInfo, of_rank: Vec<usize>) -> Self {
+    pub fn new(place: RankInfo, [of_rank, memory_of_rank]: [Vec<usize>; 2]) -> Self {
         let here = |end| of_rank[..end].iter().filter(|&&host| host == of_rank[place.rank]).count();
         let local_rank = place.local_rank.unwrap_or_else(|| here(place.rank));
         Self {
             local_rank,
             local_size: place.local_size.unwrap_or_else(|| here(place.size)),
             of_rank,
+            memory_of_rank,
         }
     }
 }

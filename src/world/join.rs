@@ -12,12 +12,15 @@ use super::coordinator::Coordinator;
 use super::debug_socket::DebugSocket;
 use super::env::{self, CpuBackend, Launcher, RankInfo, StoreLocation};
 use super::membership::Membership;
-use super::state::{MakeService, Network, WorldState};
+use super::state::{MakeService, WorldState};
 use super::store::{self, LauncherStore};
 use super::wire::{self, Invitation};
 use crate::clock::{LONGEST_NAP, Stopwatch};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::net::{self, Reach, Token};
+
+/// Ranks try at most so many addresses of rank 0's host, each of which may take seconds.
+const MAX_OTHER_IPS: usize = 8;
 
 /// The store's keys for one job. They are derived from the job's token if it has one, since anyone
 /// can read torchrun's store.
@@ -48,14 +51,15 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Wo
     #[cfg(not(feature = "mpi"))]
     let first_host = None;
 
-    let StoreLocation { host, port, hosted_by_launcher, token, store_token } =
+    let StoreLocation { host, port, is_hosted_here, token, store_token } =
         launcher.store_location(place, first_host)?;
-    let hosting = place.rank == 0 && !hosted_by_launcher;
-    // This store is needed only until all ranks have reached the coordinator.
-    let server = hosting.then(|| store::Server::bind(&host, port, place.reach(), store_token));
-    let _server = server.transpose()?;
-    let mut store = store::Client::connect(&host, port, store_token, timeout)?;
+    let server =
+        is_hosted_here.then(|| store::Server::bind(&host, port, place.reach(), store_token));
+    let server = server.transpose()?;
+    let route = server.as_ref().map_or(&*host, |it| net::route_to_own(&host, it.address()));
+    let mut store = store::Client::connect(route, port, store_token, timeout)?;
     let mut state = WorldState::new(place, timeout, LauncherStore::connect()?, services);
+    state.store = server;
     let client = Arc::clone(&state.client);
     let keys = Keys(token.map_or(0, |token| token.derive("keys")));
     let ip = own_address(place.reach(), &host, store.local_ip())?;
@@ -64,8 +68,11 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Wo
         let drawn = Token::of(&Token::draw()?);
         let coordinator =
             Coordinator::start(ip, place.size, token.unwrap_or(drawn), timeout, state.servers())?;
-        let invitation =
-            Invitation { token: token.is_none().then_some(drawn), ..coordinator.invitation() };
+        // A sandbox may forbid listing the interfaces, and most jobs do not need the list.
+        let mut other_ips = net::own_addresses().unwrap_or_default();
+        other_ips.truncate(if ip.is_unspecified() { MAX_OTHER_IPS } else { 0 });
+        let token = token.is_none().then_some(drawn);
+        let invitation = Invitation { token, other_ips, ..coordinator.invitation() };
         (Some(Arc::new(coordinator)), invitation)
     } else {
         (
@@ -76,22 +83,23 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Wo
     };
     let published = wire::encode(&invitation)?;
     if invitation.address.ip().is_unspecified() {
-        invitation.address.set_ip(store.address().ip());
+        invitation.direct_to(store.address().ip());
     }
     let token = token.or(invitation.token).ok_or_else(|| {
         error!(Environment, "rank 0 has a DEVICEMESH_TOKEN, and this rank has none")
     })?;
-    let network = Network { ip, first_host: invitation.address.ip(), token, backend };
-    state.connect(&invitation, network)?;
-    state.coordinator = coordinator.clone();
+    // The other ranks hang up on the store now, so that rank 0 needs one open file for each and not two.
+    let inviting = coordinator.clone().map(|coordinator| (coordinator, store));
+    state.connect(&invitation, ip, token, backend)?;
+    *state.coordinator.get_mut() = coordinator;
     // A job can do without the debug socket, so a failure to open it is ignored.
     state.debug_socket = DebugSocket::open(invitation.job, Arc::clone(&client)).ok();
     #[cfg(feature = "mpi")]
     {
-        state.mpi = mpi;
+        *state.mpi.get_mut() = mpi;
     }
-    if let Some(Err(cause)) =
-        coordinator.map(|coordinator| invite(&coordinator, &mut store, &keys, &published, timeout))
+    if let Some((coordinator, mut store)) = inviting
+        && let Err(cause) = invite(&state, &coordinator, &mut store, &keys, &published)
     {
         client.fail(cause);
     }
@@ -124,13 +132,13 @@ fn await_invitation(
 
 /// Answers tickets until all ranks have arrived, or the deadline passes.
 fn invite(
+    WorldState { timeout, store: server, .. }: &WorldState,
     coordinator: &Coordinator,
     store: &mut store::Client,
     keys: &Keys,
     invitation: &[u8],
-    timeout: Duration,
 ) -> Result<()> {
-    let (start, mut answered) = (Stopwatch::start(), 0);
+    let (start, timeout, mut answered) = (Stopwatch::start(), *timeout, 0);
     loop {
         let drawn = store.add(&keys.tickets(), 0)?;
         for ticket in (answered + 1..=drawn).take_while(|_| start.elapsed() < timeout) {
@@ -139,11 +147,12 @@ fn invite(
         answered = drawn;
         // The pause grows with the wait, so polling adds at most a tenth to the wait, and little
         // traffic.
-        let pause =
-            (start.elapsed() / 10).clamp(Duration::from_micros(500), LONGEST_NAP);
+        let pause = (start.elapsed() / 10).clamp(Duration::from_micros(500), LONGEST_NAP);
         if coordinator.wait(Membership::all_arrived, pause) {
             return Ok(());
         }
+        (coordinator.check().and(server.iter().try_for_each(store::Server::check)))
+            .map_err(|cause| Error::system("let all ranks connect to rank 0", cause).blaming(0))?;
         if start.elapsed() > timeout {
             return Err(coordinator.absence_error(timeout));
         }

@@ -15,6 +15,7 @@ mod flight_recorder;
 mod host;
 mod in_flight;
 mod join;
+mod leave;
 mod membership;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -42,7 +43,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::client::CoordinatorClient;
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
-    CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, launched, setting, timeout, token,
+    CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, launched, own_variable, timeout, token,
 };
 use self::env::{MAX_TIMEOUT, RankInfo};
 pub(crate) use self::flight_recorder::{FlightRecorder, RecordId};
@@ -59,15 +60,28 @@ use self::state::{MakeService, WorldState};
 use self::wire::Recipients;
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
+use crate::os;
 
 /// The most ranks that [`World::on_threads`] starts.
 const MAX_THREADS: usize = 256;
+
+/// The job of this process. It is weak, because a static is never dropped.
+static GLOBAL: Lazy<Mutex<Weak<WorldState>>> = Lazy::new(Mutex::default);
+
+fn leave_at_exit() {
+    // Another thread holds the lock only while it joins, and then there is no job to leave.
+    if let Some(state) = GLOBAL.try_lock().and_then(|global| global.upgrade()) {
+        state.leave_at_exit();
+    }
+}
 
 /// This rank's membership of a job.
 ///
 /// A `World` is a cheap handle, and meshes and groups keep one. Dropping the last says goodbye,
 /// which is how the other ranks tell a clean end from a death. Rank 0 then stays until they have
 /// said goodbye too, or the timeout has passed. So do ranks that have used GPUs or MPI together.
+/// If another thread keeps a handle, the goodbye comes when [`launch::run`](crate::launch::run)
+/// returns, or in a program without that, when `main` ends with status 0.
 ///
 /// ```
 /// // With no launcher, a program is a world of one.
@@ -84,16 +98,18 @@ pub struct World {
 impl World {
     /// [`global`](Self::global), with these services if the job is joined now.
     pub(crate) fn of_process(services: &[MakeService]) -> Result<Self> {
-        // Weak, because a static is never dropped and so would never say goodbye.
-        static GLOBAL: Lazy<Mutex<Weak<WorldState>>> = Lazy::new(Mutex::default);
         let mut global = GLOBAL.lock();
-        if let Some(state) = global.upgrade() {
+        if let Some(state) = global.upgrade().filter(|state| state.client.is_in_own_process()) {
             return Ok(Self::of(state));
         }
         let mut state = join::from_env(env::timeout()?, services)?;
         state.finish_joining().map_err(|cause| state.client.fail(cause))?;
         let world = Self::of(Arc::new(state));
         *global = Arc::downgrade(&world.state);
+        if env::launched() {
+            os::process::on_clean_exit(leave_at_exit);
+            env::mark_as_joined();
+        }
         Ok(world)
     }
 
@@ -116,11 +132,8 @@ impl World {
         let servers = states[0].servers();
         let coordinator = Arc::new(Coordinator::start(ip, size, token, timeout, servers)?);
         let join = |mut state: WorldState| {
-            state.connect(
-                &coordinator.invitation(),
-                Network { ip, first_host: ip, token, backend },
-            )?;
-            state.coordinator = Some(Arc::clone(&coordinator));
+            state.connect(&coordinator.invitation(), ip, token, backend)?;
+            *state.coordinator.get_mut() = Some(Arc::clone(&coordinator));
             Ok(Self::of(Arc::new(state)))
         };
         let worlds = states.into_iter().map(join).collect::<Result<Vec<_>>>()?;
@@ -261,6 +274,11 @@ impl World {
 
     pub(crate) fn spans_hosts(&self, ranks: &[usize]) -> bool {
         ranks.iter().any(|&rank| self.hosts()[rank] != self.hosts()[ranks[0]])
+    }
+
+    pub(crate) fn may_share_memory(&self, ranks: &[usize]) -> bool {
+        let memories = &self.state.hosts.memory_of_rank;
+        ranks.iter().all(|&rank| memories[rank] == memories[ranks[0]])
     }
 
     pub(crate) fn network(&self) -> Option<Network> {

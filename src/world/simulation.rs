@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::World;
 use super::coordinator::Coordinator;
 use super::flight_recorder::RecentCalls;
-use super::host::{HostMap, Whereabouts};
+use super::host::{Identity, Whereabouts};
 use super::rank_list::RankList;
 use super::service::{ServiceId, ServiceServer};
 use super::wire::{
@@ -66,10 +66,14 @@ impl SimulatedJob {
 
     /// The two meetings in which the ranks of a real job learn which of them share a host.
     pub fn learn_hosts(&mut self, purpose: &str, ranks_per_host: usize) -> io::Result<()> {
-        let identity = |rank| wire::encode(&crate::hash::random(0, (rank / ranks_per_host) as u64));
+        let identity = |rank| {
+            wire::encode(
+                &[0, 1].map(|key| crate::hash::random(key, (rank / ranks_per_host) as u64)),
+            )
+        };
         let notes = self.meet(purpose, Recipients::First, identity)?;
         let identities = notes.iter().map(wire::decode).collect::<Result<_>>();
-        let map = HostMap::of(identities.map_err(io::Error::other)?);
+        let map = Identity::maps(identities.map_err(io::Error::other)?);
         self.meet(purpose, Recipients::All, |rank| wire::encode(&(rank == 0).then_some(&map)))
             .map(drop)
     }

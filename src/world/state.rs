@@ -3,8 +3,7 @@
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::thread;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -17,12 +16,11 @@ use super::debug_socket::DebugSocket;
 use super::env::{CpuBackend, RankInfo};
 use super::first_cause::FirstCause;
 use super::flight_recorder::FlightRecorder;
-use super::host::{self, HostMap, Hosts};
+use super::host::{HostMap, Hosts, Identity};
 use super::in_flight::InFlight;
-use super::membership::Membership;
 use super::rank_list::RankList;
 use super::service::{ServiceClient, ServiceId, ServiceServer, Services};
-use super::store::LauncherStore;
+use super::store::{self, LauncherStore};
 use super::wire::{self, Invitation, Meeting, MeetingKey, Recipients};
 use crate::error::{Result, error};
 use crate::net::Token;
@@ -40,16 +38,21 @@ pub(super) struct WorldState {
     /// `None` unless our own launcher started this rank.
     pub launcher: Option<Arc<LauncherStore>>,
     /// Held by rank 0, or by all ranks if they are threads.
-    pub coordinator: Option<Arc<Coordinator>>,
+    pub coordinator: Mutex<Option<Arc<Coordinator>>>,
+    /// The job's store, if this rank hosts it. It is needed only until all ranks have joined.
+    pub store: Option<store::Server>,
     /// `None` in a world of one.
     pub network: Option<Network>,
     pub hosts: Hosts,
     pub debug_socket: Option<DebugSocket>,
     pub models_built: AtomicU32,
     #[cfg(feature = "mpi")]
-    pub mpi: Option<super::mpi::Session>,
+    pub mpi: Mutex<Option<super::mpi::Session>>,
     /// What transports keep for the life of the job. It is dropped just after the goodbye.
     pub resources: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    /// Whether a [`ScopedWorld`](super::leave::ScopedWorld) decides when this rank leaves.
+    pub is_scoped: AtomicBool,
+    pub has_left: AtomicBool,
 }
 
 /// What a rank needs to talk to others directly.
@@ -82,14 +85,17 @@ impl WorldState {
             services: (0..).zip(services).map(|(id, make)| make(&client, ServiceId(id))).collect(),
             client,
             launcher,
-            coordinator: None,
+            coordinator: Mutex::default(),
+            store: None,
             network: None,
-            hosts: Hosts::new(place, vec![0; place.size]),
+            hosts: Hosts::new(place, [(); 2].map(|()| vec![0; place.size])),
             debug_socket: None,
             models_built: AtomicU32::new(0),
             #[cfg(feature = "mpi")]
-            mpi: None,
+            mpi: Mutex::default(),
             resources: Mutex::default(),
+            is_scoped: false.into(),
+            has_left: false.into(),
         }
     }
 
@@ -98,11 +104,20 @@ impl WorldState {
         self.services.iter().map(|service| service.server()).collect()
     }
 
-    pub fn connect(&mut self, to: &Invitation, network: Network) -> Result<()> {
+    /// `ip` is where this rank is to listen.
+    pub fn connect(
+        &mut self,
+        to: &Invitation,
+        ip: IpAddr,
+        token: Token,
+        backend: CpuBackend,
+    ) -> Result<()> {
         let (client, recorder) = (Arc::clone(&self.client), Arc::clone(&self.recorder));
         let dispatcher = Dispatcher { client, recorder, services: self.services.clone() };
-        dispatcher.start(to, network.token, self.timeout)?;
-        self.network = Some(network);
+        let [own, first_host] = dispatcher.start(to, token, self.timeout)?;
+        // Peers take a rank that listens on all addresses to be on rank 0's host.
+        let ip = if ip.is_unspecified() && !first_host.is_loopback() { own } else { ip };
+        self.network = Some(Network { ip, first_host, token, backend });
         Ok(())
     }
 
@@ -113,9 +128,10 @@ impl WorldState {
             None | Some(CpuBackend::Nearest) => "join the job".into(),
             Some(other) => format!("join the job with the transport {other:?}"),
         };
-        let map = self.decide(&all, &purpose, &host::identity()?, HostMap::of, self.timeout)?;
-        let of_rank = map.host_of_each_rank(self.place.size).ok_or_else(no_verdict)?;
-        self.hosts = Hosts::new(self.place, of_rank);
+        let mine = Identity::of_this_process()?;
+        let [hosts, memories] = self.decide(&all, &purpose, &mine, Identity::maps, self.timeout)?;
+        let expand = |map: HostMap| map.host_of_each_rank(self.place.size).ok_or_else(no_verdict);
+        self.hosts = Hosts::new(self.place, [expand(hosts)?, expand(memories)?]);
         if self.hosts.of_rank.contains(&1) {
             self.client.note_several_hosts();
         }
@@ -126,6 +142,7 @@ impl WorldState {
     pub fn finish_joining(&mut self) -> Result<()> {
         self.services.iter().try_for_each(|service| service.before_join())?;
         self.learn_hosts()?;
+        self.store = None;
         let this_host = self.hosts.of_rank[self.place.rank];
         self.services.iter().try_for_each(|service| service.after_join(this_host))
     }
@@ -180,29 +197,4 @@ impl WorldState {
 
 fn no_verdict() -> crate::Error {
     error!(Mismatch, "a meeting's first member sent no result; do all ranks run one program?")
-}
-
-impl Drop for WorldState {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            self.client.fail_as_own_fault("panicked");
-        }
-        self.services.iter().for_each(|service| service.before_goodbye());
-        // A failure has been recorded and spread by whoever found it.
-        let _ = self.settle();
-        self.client.say_goodbye();
-        self.resources.lock().clear();
-        #[cfg(feature = "mpi")]
-        if let Some(mpi) = self.mpi.take()
-            && self.client.await_goodbyes(&Vec::from_iter(0..self.place.size), self.timeout)
-        {
-            mpi.end();
-        }
-        self.client.hang_up();
-        // Rank 0 keeps the coordinator up for the other ranks, which could not learn of a death
-        // without it.
-        if let Some(coordinator) = self.coordinator.take().and_then(Arc::into_inner) {
-            coordinator.wait(Membership::all_left, self.timeout);
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! The messages between a rank and the coordinator.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -17,11 +17,29 @@ use crate::net::Token;
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Invitation {
     pub address: SocketAddr,
+    /// Further addresses of rank 0's host, to try if the first does not lead to the coordinator.
+    pub other_ips: Vec<IpAddr>,
     /// The token that rank 0 has drawn, if the job was given none.
     pub token: Option<Token>,
     /// A number that tells jobs apart, in the names of their debug sockets.
     pub job: u64,
     pub first_rank: Whereabouts,
+}
+
+impl Invitation {
+    /// For a coordinator that listens on all addresses, on the host whose store was reached at `ip`. If
+    /// the host does not have that address, something in between may pass on the store's port alone.
+    pub fn direct_to(&mut self, ip: IpAddr) {
+        self.address.set_ip(ip);
+        if ip.is_loopback() || self.other_ips.contains(&ip) {
+            self.other_ips.clear();
+        }
+    }
+
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        let others = self.other_ips.iter().map(|&ip| SocketAddr::new(ip, self.address.port()));
+        [self.address].into_iter().chain(others).collect()
+    }
 }
 
 /// A rank's first message.

@@ -2,8 +2,10 @@
 
 mod faults;
 mod hosts;
+mod joining;
 mod launchers;
 mod listening;
+mod networks;
 mod stalls;
 mod traffic;
 mod training;

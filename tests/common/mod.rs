@@ -130,7 +130,7 @@ pub fn is_a_rank() -> bool {
     env::var_os(EARLIER).is_some()
 }
 
-const RAN: &str = "this process is a rank";
+pub const RAN: &str = "this process is a rank";
 
 fn be_a_rank(main: impl FnOnce(&World) -> Outcome) -> ! {
     println!("{RAN}");

@@ -1,10 +1,11 @@
 //! Processes that run beside a test.
 
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 use rustix::process::{Pid, Signal, kill_process};
@@ -89,6 +90,31 @@ pub fn assert_gone(pids: &str, count: usize) {
         let stat = || fs::read_to_string(format!("/proc/{pid}/stat"));
         eventually("no process is left", || stat().map_or(true, |stat| stat.contains(") Z ")));
     }
+}
+
+/// This test once more, in a process that has `part` for its [`part`].
+pub fn this_test_as(part: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([thread::current().name().unwrap(), "--exact", "--nocapture"]);
+    command.env("DEVICEMESH_TEST_PART", part);
+    command
+}
+
+/// What this process is to do, if [`this_test_as`] has started it.
+pub fn part() -> Option<String> {
+    env::var("DEVICEMESH_TEST_PART").ok()
+}
+
+/// Whether this test must be skipped, which it may not be if `DEVICEMESH_TEST_NAMESPACES` is set.
+pub fn lacks_user_namespaces() -> bool {
+    let trial = || Command::new("unshare").args(["-Urm", "true"]).status();
+    if super::is_a_rank() || trial().is_ok_and(|status| status.success()) {
+        return false;
+    }
+    assert!(env::var_os("DEVICEMESH_TEST_NAMESPACES").is_none(), "cannot make namespaces");
+    // The test runner would hide `eprintln!`.
+    let _ = writeln!(io::stderr(), "skipped {:?}: no user namespaces", thread::current().name());
+    true
 }
 
 /// A port that a job can listen on, and that the system gives to nobody else meanwhile.

@@ -176,7 +176,8 @@ impl Shared {
             }
             let mut calls = self.calls.lock();
             let Some(open) = &*calls else { return client.check() };
-            let is_late = |call: &&Arc<Watched>| call.since.lock().elapsed() >= call.name.group.timeout;
+            let is_late =
+                |call: &&Arc<Watched>| call.since.lock().elapsed() >= call.name.group.timeout;
             if let Some(call) = open.iter().find(is_late).cloned() {
                 drop(calls);
                 return Err(client.give_up(&call.name.to_string(), &[], call.name.group.timeout));

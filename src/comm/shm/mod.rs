@@ -26,6 +26,7 @@ use super::members::Members;
 use super::transport::Transport;
 use crate::device::arena::{Arena, anonymous_file};
 use crate::error::{Error, Result};
+use crate::os::limits;
 use crate::world::World;
 
 pub(super) struct Shm {
@@ -51,7 +52,7 @@ impl Shm {
         let size = members.ranks.len();
         let memory = (members.me == 0).then(anonymous_file).transpose()?;
         if let Some(file) = &memory {
-            file.set_len(GroupMemory::size(size) as u64)
+            limits::set_len(file, GroupMemory::size(size) as u64)
                 .map_err(|cause| Error::system("size shared memory", cause))?;
         }
         let mine = Introduction {

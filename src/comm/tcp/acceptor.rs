@@ -2,13 +2,14 @@
 //! claims it.
 
 use std::collections::HashMap;
+use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-use crate::net::Listener;
+use crate::net::{self, Listener};
 use crate::world::Network;
 
 pub(super) struct Acceptor {
@@ -19,6 +20,8 @@ pub(super) struct Acceptor {
 #[derive(Default)]
 struct Unclaimed {
     issued: u64,
+    /// How many connections the groups that have tickets may make in all.
+    connections: usize,
     /// The accepted connections, by their group's ticket and then by the member that made them.
     waiting: HashMap<u64, HashMap<u64, TcpStream>>,
 }
@@ -27,8 +30,8 @@ struct Unclaimed {
 /// index in the group.
 pub(super) struct Ticket {
     pub number: u64,
-    pub address: SocketAddr,
-    unclaimed: Arc<Mutex<Unclaimed>>,
+    peers: usize,
+    acceptor: Arc<Acceptor>,
 }
 
 impl Acceptor {
@@ -44,26 +47,40 @@ impl Acceptor {
         Ok(Self { listener, unclaimed })
     }
 
-    pub fn ticket(&self) -> Ticket {
-        let unclaimed = &mut *self.unclaimed.lock();
+    /// For a group in which this rank has so many `peers`.
+    pub fn ticket(self: Arc<Self>, peers: usize) -> Ticket {
+        let mut unclaimed = self.unclaimed.lock();
         unclaimed.issued += 1;
-        unclaimed.waiting.insert(unclaimed.issued, HashMap::new());
-        Ticket {
-            number: unclaimed.issued,
-            address: self.listener.address(),
-            unclaimed: Arc::clone(&self.unclaimed),
-        }
+        unclaimed.connections += peers;
+        let (number, connections) = (unclaimed.issued, unclaimed.connections);
+        unclaimed.waiting.insert(number, HashMap::new());
+        drop(unclaimed);
+        // A limit that stays too low is no error yet, since a pair may never connect.
+        let _ = net::reserve_files(connections, "the groups");
+        Ticket { number, peers, acceptor: self }
     }
 }
 
 impl Ticket {
-    pub fn claim(&self, member: usize) -> Option<TcpStream> {
-        self.unclaimed.lock().waiting.get_mut(&self.number)?.remove(&(member as u64))
+    pub fn address(&self) -> SocketAddr {
+        self.acceptor.listener.address()
+    }
+
+    /// `None` until `member` has connected. It is an error if the listener cannot accept it.
+    pub fn claim(&self, member: usize) -> io::Result<Option<TcpStream>> {
+        let Acceptor { listener, unclaimed } = &*self.acceptor;
+        let waiting = &mut unclaimed.lock().waiting;
+        match waiting.get_mut(&self.number).and_then(|group| group.remove(&(member as u64))) {
+            None => listener.check().map(|()| None),
+            stream => Ok(stream),
+        }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.unclaimed.lock().waiting.remove(&self.number);
+        let mut unclaimed = self.acceptor.unclaimed.lock();
+        unclaimed.waiting.remove(&self.number);
+        unclaimed.connections -= self.peers;
     }
 }

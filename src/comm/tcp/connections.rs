@@ -16,6 +16,7 @@ use crate::comm::header::{self, Encoded, Header};
 use crate::comm::members::Members;
 use crate::error::{Error, Result, error};
 use crate::net;
+use crate::os::limits::is_exhaustion;
 use crate::world::{Network, Whereabouts, World};
 
 /// How long a rank that has lost a connection waits to hear the cause. A failing rank closes its
@@ -109,9 +110,9 @@ impl<'a> Exchange<'a> {
 
 impl Connections {
     pub fn new(world: &World, network: Network, members: &Members, purpose: &str) -> Result<Self> {
-        let ticket = world.resource(|| Acceptor::open(network))?.ticket();
+        let ticket = world.resource(|| Acceptor::open(network))?.ticket(members.ranks.len() - 1);
         let mine = PeerInfo {
-            address: ticket.address,
+            address: ticket.address(),
             ticket: ticket.number,
             whereabouts: Whereabouts::here(),
         };
@@ -207,7 +208,9 @@ impl Connections {
         if self.peers[member].stream.is_none() {
             let stream = match member < active.members.me {
                 true => Some(self.dial(active, member)?),
-                false => self.ticket.claim(member),
+                false => {
+                    self.ticket.claim(member).map_err(|e| cannot_connect(active, member, e))?
+                }
             };
             let prepared = stream.iter().try_for_each(|stream| stream.set_nonblocking(true));
             prepared.map_err(|cause| self.lost(active, member, &cause))?;
@@ -226,6 +229,9 @@ impl Connections {
         let address = self.address_of(member);
         let id = [self.peers[member].info.ticket, active.members.me as u64];
         net::connect(&[address], self.network.token, id, &keep_waiting).map_err(|cause| {
+            if is_exhaustion(&cause) {
+                return cannot_connect(active, member, cause);
+            }
             if since.elapsed() < *timeout {
                 return self.lost(active, member, &cause);
             }
@@ -258,4 +264,11 @@ impl Connections {
             .or(active.expect_present(&[member]).err())
             .unwrap_or(symptom.blaming(peer))
     }
+}
+
+/// The error for a connection that fails for a cause in this rank's own process.
+fn cannot_connect(active: &ActiveCall<'_>, member: usize, cause: io::Error) -> Error {
+    let (rank, peer) = (active.rank(), active.members.ranks[member]);
+    Error::system(format_args!("connect rank {rank} to rank {peer} in {active}"), cause)
+        .blaming(rank)
 }

@@ -19,7 +19,7 @@ use super::transport::Transport;
 use super::wire_type::with_wire_type;
 use crate::device::{DType, Device, Pool};
 use crate::error::Result;
-use crate::world::{CpuBackend, Network, World};
+use crate::world::{Network, World};
 
 pub(super) struct Tcp {
     connections: Connections,
@@ -36,9 +36,8 @@ impl Tcp {
         members: &Members,
         purpose: &str,
     ) -> Result<Self> {
-        // Where TCP is forced on a single host, relaying saves nothing, so each member counts as a
-        // host.
-        let apart = network.backend == CpuBackend::Tcp && !world.hosts().contains(&1);
+        // In a job on a single host, relaying saves nothing, so each member counts as a host.
+        let apart = !world.hosts().contains(&1);
         let hosts =
             members.ranks.iter().map(|&rank| if apart { rank } else { world.hosts()[rank] });
         Ok(Self {

@@ -16,13 +16,13 @@ pub(super) struct Connection(Mutex<TcpStream>);
 impl Connection {
     /// Connects and says `hello`. It also returns the half that receives.
     pub fn open(
-        address: SocketAddr,
+        addresses: &[SocketAddr],
         token: Token,
         hello: &Hello,
         timeout: Duration,
     ) -> io::Result<(Self, TcpStream)> {
         let (deadline, id) = (Deadline::after(timeout), ConnectionId::default());
-        let stream = net::connect(&[address], token, id, &|| !deadline.has_passed())?;
+        let stream = net::connect(addresses, token, id, &|| !deadline.has_passed())?;
         net::enable_keepalive(&stream, timeout)?;
         stream.set_write_timeout(Some(timeout))?;
         frame::send(&stream, hello)?;

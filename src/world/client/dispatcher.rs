@@ -1,7 +1,7 @@
 //! The thread that receives the coordinator's messages, and hands each to the part that it is for.
 
 use std::io::{self, BufReader};
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use super::CoordinatorClient;
 use super::connection::Connection;
 use crate::error::{Error, Result, error};
 use crate::net::{self, Token, frame};
+use crate::os::limits::is_exhaustion;
 use crate::world::flight_recorder::FlightRecorder;
 use crate::world::host::Whereabouts;
 use crate::world::service::{ServiceId, Services};
@@ -23,19 +24,27 @@ pub(in crate::world) struct Dispatcher {
 
 impl Dispatcher {
     /// Connects to the coordinator, and starts the thread. The thread ends with the connection.
-    pub fn start(self, to: &Invitation, token: Token, timeout: Duration) -> Result<()> {
+    /// Returns the connection's two ends: this rank's address, and the coordinator's.
+    pub fn start(self, to: &Invitation, token: Token, timeout: Duration) -> Result<[IpAddr; 2]> {
         let client = Arc::clone(&self.client);
         let hello =
             Hello { rank: client.rank, size: client.job_size, whereabouts: Whereabouts::here() };
         client.first_rank.get_or_init(|| to.first_rank.clone());
-        let start = || -> io::Result<()> {
-            let (connection, incoming) = Connection::open(to.address, token, &hello, timeout)?;
+        let start = || -> io::Result<_> {
+            let (connection, incoming) = Connection::open(&to.addresses(), token, &hello, timeout)?;
+            let ends = [incoming.local_addr()?.ip(), incoming.peer_addr()?.ip()];
             client.connection.get_or_init(|| connection);
             let thread = thread::Builder::new().name("devicemesh-client".into());
-            thread.spawn(move || self.run(incoming)).map(drop)
+            thread.spawn(move || self.run(incoming)).map(|_| ends)
         };
-        let action = format!("reach {} at {}", client.first_rank(), to.address);
-        start().map_err(|cause| Error::system(action, cause).blaming(0))
+        start().map_err(|cause| {
+            if is_exhaustion(&cause) || client.connection.get().is_some() {
+                let action = format!("connect rank {} to its job", client.rank);
+                return client.fail(Error::system(action, cause).blaming(client.rank));
+            }
+            Error::system(format!("reach {} at {}", client.first_rank(), to.address), cause)
+                .blaming(0)
+        })
     }
 
     fn run(&self, incoming: TcpStream) {

@@ -21,7 +21,8 @@ use super::first_cause::FirstCause;
 use super::host::Whereabouts;
 use super::service::ServiceId;
 use super::wire::{self, Meeting, Notes, ToCoordinator};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
+use crate::os::process::Process;
 
 /// How long the coordinator may take over an answer that it can give at once.
 const REPLY: Duration = Duration::from_secs(1);
@@ -32,6 +33,8 @@ const REPLY: Duration = Duration::from_secs(1);
 pub(crate) struct CoordinatorClient {
     rank: usize,
     job_size: usize,
+    /// Only this process speaks for the rank.
+    process: Process,
     /// Empty in a world of one.
     connection: OnceCell<Connection>,
     inbox: Inbox,
@@ -50,6 +53,7 @@ impl CoordinatorClient {
         Self {
             rank: place.rank,
             job_size: place.size,
+            process: Process::current(),
             connection: OnceCell::new(),
             inbox: Inbox::default(),
             first_cause,
@@ -69,7 +73,22 @@ impl CoordinatorClient {
 
     /// The first cause, if the job has failed.
     pub fn check(&self) -> Result<()> {
+        self.expect_own_process()?;
         self.first_cause.check()
+    }
+
+    /// False in a forked child of the rank.
+    pub fn is_in_own_process(&self) -> bool {
+        self.process.is_current()
+    }
+
+    pub fn expect_own_process(&self) -> Result<()> {
+        ensure!(
+            self.is_in_own_process(),
+            "this process is a fork of rank {}, and cannot use that rank's meshes and groups",
+            self.rank
+        );
+        Ok(())
     }
 
     /// Fails the job on every rank, unless it has failed already, and returns the first cause.
@@ -178,18 +197,29 @@ impl CoordinatorClient {
         }
     }
 
+    /// For handles that outlive the goodbye. The job has not failed, so nobody is told.
+    pub(super) fn refuse_further_calls(&self) {
+        let cause =
+            error!(Invalid, "rank {} has left the job, as its program has ended", self.rank);
+        self.first_cause.keep_to_itself(cause);
+        self.inbox.wake_waiters();
+    }
+
     fn first_rank(&self) -> String {
         self.first_rank.get().map_or("rank 0".into(), |place| format!("rank 0 ({place})"))
     }
 
     fn record(&self, cause: Error) -> Error {
+        if !self.is_in_own_process() {
+            return cause;
+        }
         let first = self.first_cause.record(cause);
         self.inbox.wake_waiters();
         first
     }
 
     fn tell(&self, message: &ToCoordinator) {
-        if let Some(connection) = self.connection.get() {
+        if let Some(connection) = self.connection.get().filter(|_| self.is_in_own_process()) {
             connection.send(message);
         }
     }

@@ -55,22 +55,20 @@ impl Coordinator {
     }
 
     pub fn invitation(&self) -> Invitation {
-        let first_rank = Whereabouts::here();
-        Invitation { address: self.listener.address(), token: None, job: self.job, first_rank }
+        let (address, first_rank) = (self.listener.address(), Whereabouts::here());
+        Invitation { address, other_ips: Vec::new(), token: None, job: self.job, first_rank }
     }
 
     /// The error for ranks that have not arrived in time.
     pub fn absence_error(&self, waited: Duration) -> Error {
         let absent = self.shared.membership.lock().absent();
-        let late = format!("rank 0 waited {waited:?} for {} to join the job", Ranks(&absent));
-        if self.listener.ran_out_of_files() {
-            return error!(
-                System,
-                "{late}, and had too many open files to let them in; raise the limit with `ulimit -n`"
-            )
-            .blaming(0);
-        }
-        error!(Timeout, "{late}").blaming(absent.first().copied().unwrap_or(0))
+        error!(Timeout, "rank 0 waited {waited:?} for {} to join the job", Ranks(&absent))
+            .blaming(absent.first().copied().unwrap_or(0))
+    }
+
+    /// Fails while it cannot accept a rank.
+    pub fn check(&self) -> io::Result<()> {
+        self.listener.check()
     }
 
     /// Waits until `done` holds or the job has failed. Returns false if the `timeout` passes first.

@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use super::inherited::own_variable;
 use super::slurm;
 use super::variables::{number, setting, token, variable};
 use crate::error::{Error, Result, error};
@@ -15,6 +16,15 @@ pub(crate) const SUPERVISED: &str = "DEVICEMESH_SUPERVISED";
 /// The largest job that a rank agrees to join.
 pub(crate) const MAX_RANKS: usize = 16_384;
 
+/// The variables in which further MPI launchers give the rank, and the job's size if they give that.
+pub(super) const OTHER_MPI: [(&str, Option<&str>); 5] = [
+    ("PMI_RANK", Some("PMI_SIZE")),
+    ("MV2_COMM_WORLD_RANK", Some("MV2_COMM_WORLD_SIZE")),
+    ("PMIX_RANK", None),
+    ("PALS_RANKID", None),
+    ("ALPS_APP_PE", None),
+];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::world) enum Launcher {
     Ours,
@@ -24,6 +34,11 @@ pub(in crate::world) enum Launcher {
     /// The launcher of MPICH and of Intel MPI.
     Hydra,
     Slurm,
+    /// One of [`OTHER_MPI`], with the variables that hold the rank and the job's size.
+    OtherMpi {
+        rank: &'static str,
+        size: &'static str,
+    },
 }
 
 /// A rank's place in the job, and on its host as far as the launcher tells.
@@ -39,7 +54,8 @@ pub(in crate::world) struct RankInfo {
 pub(in crate::world) struct StoreLocation {
     pub host: String,
     pub port: u16,
-    pub hosted_by_launcher: bool,
+    /// Whether this rank runs the store, and not a launcher or another rank.
+    pub is_hosted_here: bool,
     pub token: Option<Token>,
     /// The token that the store asks for: the job's, or none if the store is torchrun's.
     pub store_token: Option<Token>,
@@ -59,19 +75,35 @@ impl Launcher {
     /// The launcher that started this process. If there are several it is the innermost: torchrun
     /// may run under `srun`, and so may the daemons of `mpirun`.
     pub fn find() -> Option<Self> {
-        let has = |name| variable(name).is_some();
+        let has = |name| own_variable(name).is_some();
         let has_rank = has("RANK") || has("WORLD_SIZE");
+        // A batch script has no step, and a step of one task may be a shell.
+        let is_step = own_variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1");
+        let other_mpi = Self::other_mpi();
         Some(match () {
             () if has_rank && has(SUPERVISED) => Self::Ours,
             () if has_rank && has("TORCHELASTIC_RUN_ID") => Self::Torchrun,
             () if has("RANK") => Self::ByHand,
             () if has("OMPI_COMM_WORLD_RANK") => Self::OpenMpi,
             () if has("MPI_LOCALRANKID") => Self::Hydra,
-            // A batch script has no step, and a step of one task may be a shell.
-            () if variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1") => Self::Slurm,
+            () if other_mpi.is_some() => return other_mpi,
+            () if is_step && !slurm::is_in_interactive_shell() => Self::Slurm,
             () if has_rank => Self::ByHand,
             () => return None,
         })
+    }
+
+    /// An MPI launcher that has started several processes, or may have. `srun --mpi` sets the same
+    /// variables, and is told by their values.
+    fn other_mpi() -> Option<Self> {
+        let (rank, size) = OTHER_MPI.into_iter().find(|(rank, _)| own_variable(rank).is_some())?;
+        let size = size.filter(|size| variable(size).is_some());
+        let is_srun = variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| {
+            variable(rank) == variable("SLURM_PROCID")
+                && size.and_then(variable).is_none_or(|size| size == tasks)
+        });
+        let is_alone = size.and_then(variable).is_some_and(|size| size == "1");
+        (!is_srun && !is_alone).then(|| Self::OtherMpi { rank, size: size.unwrap_or("WORLD_SIZE") })
     }
 
     pub fn rank_info(self) -> Result<RankInfo> {
@@ -85,10 +117,17 @@ impl Launcher {
             // themselves.
             Self::Slurm => ["PROCID", "STEP_NUM_TASKS", "LOCALID", "STEP_TASKS_PER_NODE"]
                 .map(|name| format!("SLURM_{name}")),
+            Self::OtherMpi { rank, size } => {
+                [rank, size, "LOCAL_RANK", "LOCAL_WORLD_SIZE"].map(Into::into)
+            }
             _ => ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"].map(Into::into),
         };
         let size = number(&size, 1..=MAX_RANKS)?.ok_or_else(|| self.missing(&size))?;
-        let rank = number(&rank, 0..=size - 1)?.ok_or_else(|| self.missing(&rank))?;
+        let given = number(&rank, 0..=size - 1)?;
+        let rank = given.or((size == 1).then_some(0)).ok_or_else(|| self.missing(&rank))?;
+        if size == 1 {
+            return Ok(RankInfo::on_one_host(0, 1));
+        }
         let local_size = match number(&local_size, 1..=size) {
             Err(_) if self == Self::Slurm => None,
             given => given?,
@@ -104,8 +143,9 @@ impl Launcher {
         first_host: Option<String>,
     ) -> Result<StoreLocation> {
         let by_torchrun = matches!(self, Self::Ours | Self::Torchrun | Self::ByHand);
+        let read = if self == Self::Ours { variable } else { own_variable };
         let hosted_by_launcher =
-            by_torchrun && variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True");
+            by_torchrun && read("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True");
         let alone = place.reach() == Reach::ThisHost;
         let implied = match self {
             _ if by_torchrun => None,
@@ -119,10 +159,11 @@ impl Launcher {
         let key = if by_torchrun { None } else { setting("OMPI_MCA_orte_precondition_transports") };
         let token = token().or(key).as_deref().map(Token::of);
         let is_torchruns_store = hosted_by_launcher && self != Self::Ours;
+        let by_slurm = (self == Self::Slurm && !alone).then(|| slurm::is_first_task_on(&host));
         Ok(StoreLocation {
             host: if alone && !hosted_by_launcher { net::on_loopback(&host).into() } else { host },
             port: port.ok_or_else(|| self.missing("MASTER_PORT"))? as u16,
-            hosted_by_launcher,
+            is_hosted_here: !hosted_by_launcher && by_slurm.flatten().unwrap_or(place.rank == 0),
             token,
             store_token: if is_torchruns_store { None } else { token },
         })
@@ -144,6 +185,10 @@ impl Launcher {
             Self::OpenMpi | Self::Hydra => {
                 "tell ranks where the host of rank 0 is, as in `mpirun -x MASTER_ADDR=node1 -x MASTER_PORT=29500`"
             }
+            Self::OtherMpi { rank, size } => &format!(
+                "{rank} shows that an MPI launcher has started this program. Its ranks need {size}, \
+                 MASTER_ADDR and MASTER_PORT to make one job; or unset {rank} to run without a launcher"
+            ),
             Self::Slurm => "srun sets it for its tasks",
             _ => {
                 "a launched rank needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. Set all four, or \
@@ -163,6 +208,7 @@ impl fmt::Display for Launcher {
             Self::OpenMpi => "mpirun",
             Self::Hydra => "mpiexec",
             Self::Slurm => "srun",
+            Self::OtherMpi { rank, .. } => rank,
         })
     }
 }

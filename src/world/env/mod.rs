@@ -1,11 +1,14 @@
 //! What a launcher, or the user, tells a rank through its environment.
 
+mod inherited;
 mod launcher;
 mod slurm;
 mod variables;
 
 use std::time::Duration;
 
+pub(super) use self::inherited::mark_as_joined;
+pub(crate) use self::inherited::own_variable;
 pub(super) use self::launcher::{Launcher, RankInfo, StoreLocation};
 pub(crate) use self::launcher::{MAX_RANKS, SUPERVISED};
 use self::variables::variable;
@@ -37,8 +40,16 @@ impl CpuBackend {
         match setting("DEVICEMESH_TRANSPORT").as_deref() {
             #[cfg(feature = "mpi")]
             None | Some("mpi") if has_mpi => Ok(Self::Mpi),
+            #[cfg(feature = "mpi")]
+            Some("mpi") if matches!(Launcher::find(), Some(Launcher::OtherMpi { .. })) => {
+                Ok(Self::Mpi)
+            }
             None | Some("builtin") => Ok(Self::Nearest),
             Some("tcp") => Ok(Self::Tcp),
+            // The variable was meant for the rank, whose place in MPI a child cannot take.
+            Some("mpi") if cfg!(feature = "mpi") && inherited::is_child_of_rank() => {
+                Ok(Self::Nearest)
+            }
             Some(other) => Err(error!(
                 Environment,
                 "DEVICEMESH_TRANSPORT is {other:?}, but it must be builtin or tcp; or mpi, with that \

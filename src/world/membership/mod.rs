@@ -86,7 +86,10 @@ impl Membership {
     /// Admits a rank that has connected, or returns why the job cannot go on.
     pub fn admit(&mut self, Hello { rank, size: theirs, whereabouts }: Hello) -> Result<()> {
         let size = self.ranks.len();
-        if theirs != size {
+        if self.all_arrived() {
+            // The job is complete, so this process is none of it, and its fault is its own.
+            return Err(error!(Mismatch, "the job has a rank {rank} already; check RANK"));
+        } else if theirs != size {
             self.fail(error!(
                 Mismatch,
                 "WORLD_SIZE is {size} on rank 0, but {theirs} on rank {rank}"

@@ -2,12 +2,14 @@
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpStream};
+use std::thread;
 use std::time::Duration;
 
 use super::protocol::{self, KEY_EXISTS, MAX_KEY, MAX_VALUE, Request, WAIT_CANCELLED};
 use crate::clock::{Deadline, LONGEST_NAP};
 use crate::error::{ensure, error};
 use crate::net::{self, ConnectionId, Token};
+use crate::os::limits::is_exhaustion;
 use crate::{Error, Result};
 
 /// How long the other end may take to show that it is a store, on a first connection and on a second.
@@ -32,15 +34,23 @@ pub(crate) struct Client {
 impl Client {
     /// Connects, and keeps trying for `timeout`, since the store's host may start after us.
     pub fn connect(host: &str, port: u16, token: Option<Token>, timeout: Duration) -> Result<Self> {
-        let mut client = Self::dial(host, port, timeout)?;
-        let mut greeted = client.greet(token, HANDSHAKE);
-        // The link may have gone down just after the connection was made. A new one waits for it.
-        if greeted.as_ref().is_err_and(net::is_unreachable) && timeout > HANDSHAKE {
-            client = Self::dial(host, port, timeout - HANDSHAKE)?;
-            greeted = client.greet(token, SECOND_HANDSHAKE);
-        }
-        let Err(cause) = greeted else { return Ok(client) };
-        let (store, silent) = (client.store, net::is_unreachable(&cause));
+        let (deadline, mut limit) = (Deadline::after(timeout), HANDSHAKE);
+        let (store, cause) = loop {
+            let client = Self::dial(host, port, timeout, &deadline)?;
+            let cause = match deadline.during(limit, || client.greet(token, limit)) {
+                Ok(()) => return Ok(client),
+                Err(cause) => cause,
+            };
+            // The link may have gone down just after the connection was made. A new one waits for it.
+            let may_be_down = net::is_unreachable(&cause) && limit == HANDSHAKE;
+            // A proxy, such as that of Docker's published ports, hangs up until the store is there.
+            if !(may_be_down || net::is_hang_up(&cause)) || deadline.has_passed() {
+                break (client.store, cause);
+            }
+            limit = if may_be_down { SECOND_HANDSHAKE } else { limit };
+            thread::sleep(deadline.nap());
+        };
+        let silent = net::is_unreachable(&cause);
         let found =
             if silent { "no reply; rank 0 may be stopped".into() } else { cause.to_string() };
         let error = error!(
@@ -52,15 +62,19 @@ impl Client {
         Err(if silent { error.blaming(0) } else { error })
     }
 
-    fn dial(host: &str, port: u16, timeout: Duration) -> Result<Self> {
+    fn dial(host: &str, port: u16, timeout: Duration, deadline: &Deadline) -> Result<Self> {
         let dial = || {
-            let (stream, patience) = (net::dial(host, port, timeout)?, timeout.max(HANDSHAKE));
+            let stream = net::dial_until(host, port, deadline)?;
+            let patience = timeout.max(HANDSHAKE);
             stream.set_nodelay(true)?;
             stream.set_write_timeout(Some(patience))?;
             let (store, local_ip) = (stream.peer_addr()?, stream.local_addr()?.ip());
             io::Result::Ok(Self { stream, store, local_ip, patience })
         };
         dial().map_err(|refusal| {
+            if is_exhaustion(&refusal) {
+                return Error::system("connect to the store", refusal);
+            }
             error!(
                 Timeout,
                 "no store answered on {host} port {port} within {timeout:?}: {refusal}; check \
@@ -211,11 +225,11 @@ impl Client {
     }
 
     fn fill(&self, mut bytes: &mut [u8], limit: Duration) -> io::Result<()> {
-        use io::ErrorKind::{Interrupted, TimedOut, WouldBlock};
+        use io::ErrorKind::{Interrupted, TimedOut, UnexpectedEof, WouldBlock};
         let deadline = Deadline::after(limit);
         while !bytes.is_empty() {
             match (&self.stream).read(bytes) {
-                Ok(0) => return Err(io::Error::other("the connection was closed")),
+                Ok(0) => return Err(io::Error::new(UnexpectedEof, "the connection was closed")),
                 Ok(len) => bytes = &mut bytes[len..],
                 Err(cause) if !matches!(cause.kind(), WouldBlock | Interrupted) => {
                     return Err(cause);

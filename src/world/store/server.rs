@@ -75,6 +75,11 @@ impl Server {
         self.listener.address()
     }
 
+    /// Fails while it cannot accept a client.
+    pub fn check(&self) -> io::Result<()> {
+        self.listener.check()
+    }
+
     /// What `key` holds now.
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
         self.table.lock().get(&protocol::wire_key(key)).map(Vec::from)
