@@ -82,6 +82,11 @@ impl Error {
         Self { rank: Some(rank), ..self }
     }
 
+    /// The same failure in other words.
+    pub(crate) fn reworded(&self, message: impl fmt::Display) -> Self {
+        Self { rank: self.rank, ..Self::new(self.kind, message) }
+    }
+
     /// The class of this failure.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -20,7 +20,7 @@ pub(super) const YIELDING: Duration = Duration::from_micros(500);
 pub(super) const NAP: Duration = Duration::from_millis(50);
 
 /// How long a model's collective waits before the coordinator looks for a [deadlock](super::deadlock).
-const SUSPICIOUS: Duration = Duration::from_millis(250);
+pub(super) const SUSPICIOUS: Duration = Duration::from_millis(250);
 
 /// Which thread runs a call. That decides whether the call may spin while it waits.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -114,7 +114,6 @@ impl<'a> Call<'a> {
         Self { unit, ..self }
     }
 
-    #[allow(dead_code, reason = "the training engine is about to use it")]
     pub fn of_model(self, tag: ModelTag) -> Self {
         Self { model: Some(tag), ..self }
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::active_call::Caller;
 use super::call::Call;
 use super::channel::Channel;
 use super::connect::connect;
@@ -155,7 +156,12 @@ impl Group {
     }
 
     pub(crate) fn run(&self, call: Call<'_>) -> Result<()> {
-        self.0.queue.run(call)
+        self.0.queue.run(call, Caller::Blocked)
+    }
+
+    /// As [`run`](Self::run), on a thread that works beside the training and so must not spin while it waits.
+    pub(crate) fn run_in_background(&self, call: Call<'_>) -> Result<()> {
+        self.0.queue.run(call, Caller::Background)
     }
 
     /// Starts `work` on two sets of operands, which can then be waited for or passed on separately.

@@ -33,6 +33,7 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod turns;
 mod wire_type;
 
 pub(crate) use self::call::{Call, Kind};
@@ -43,3 +44,4 @@ pub(crate) use self::members::Origin;
 pub use self::op::ReduceOp;
 pub use self::pending::Pending;
 pub(crate) use self::tag::ModelTag;
+pub(crate) use self::turns::Turns;

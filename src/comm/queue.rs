@@ -51,7 +51,7 @@ impl Queue {
     }
 
     /// Runs a call on this thread, after all that were started before it.
-    pub fn run(&self, call: Call<'_>) -> Result<()> {
+    pub fn run(&self, call: Call<'_>, caller: Caller) -> Result<()> {
         self.client.expect_own_process()?;
         let mut backlog = self.backlog.lock();
         self.watched.note_caller();
@@ -59,7 +59,7 @@ impl Queue {
             last.wait_on_host();
         }
         let mut channel = self.channel.lock();
-        channel.caller = Caller::Blocked;
+        channel.caller = caller;
         #[cfg(feature = "cuda")]
         if self.on_gpu {
             let outcome = Outcome::default();

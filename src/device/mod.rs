@@ -10,10 +10,10 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod dtype;
+mod host_memory;
 pub(crate) mod kernels;
 mod pieces;
 mod pool;
-#[allow(dead_code)]
 mod readback;
 mod scratch;
 mod stamp;
@@ -31,9 +31,9 @@ pub use self::buffer::Buffer;
 pub use self::convert::{AsView, AsViewMut};
 pub(crate) use self::dtype::with_element;
 pub use self::dtype::{DType, Element};
+pub(crate) use self::host_memory::HostMemory;
 pub(crate) use self::pieces::PIECE;
 pub(crate) use self::pool::Pool;
-#[allow(unused_imports)]
 pub(crate) use self::readback::Readback;
 pub(crate) use self::scratch::Scratch;
 use self::scratch::ScratchCache;

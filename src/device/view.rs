@@ -58,6 +58,11 @@ impl<'a> View<'a> {
         Self { dtype, location: whole.slice(bytes) }
     }
 
+    /// The same bytes as elements of `dtype`, which they must be aligned for.
+    pub(super) fn retyped(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
     /// Where the elements are.
     pub fn device(&self) -> Device {
         match self.location {

@@ -36,6 +36,7 @@ pub(crate) struct Store {
     casts: Vec<Option<Cast>>,
     /// For each unit, how often its weights have been lent for writing.
     versions: Vec<u64>,
+    frozen_version: u64,
 }
 
 enum Unsharded {
@@ -74,6 +75,7 @@ impl Store {
             pools: FlatKind::ALL.map(|_| Pool::new(device)),
             casts,
             versions: vec![0; sharding.units.units().len()],
+            frozen_version: 0,
         })
     }
 
@@ -158,6 +160,11 @@ impl Store {
         self.versions[unit]
     }
 
+    /// A number that changes whenever frozen weights do.
+    pub fn frozen_version(&self) -> u64 {
+        self.frozen_version
+    }
+
     /// The weights that this rank [holds](Sharding::held).
     pub fn shard(&self, flat: usize) -> Arc<Buffer> {
         Arc::clone(&self.shards[flat])
@@ -166,6 +173,7 @@ impl Store {
     pub fn shard_mut(&mut self, flat: usize) -> Result<ViewMut<'_>> {
         let unit = self.sharding.units.flats()[flat].unit;
         self.versions[unit] += 1;
+        self.frozen_version += u64::from(self.sharding.units.trainable_flat(unit) != Some(flat));
         let shard = Arc::get_mut(&mut self.shards[flat]);
         shard.map(Buffer::view_mut).ok_or_else(|| self.sharding.units.lent(unit))
     }

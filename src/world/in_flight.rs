@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex};
 
 use super::client::CoordinatorClient;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub(crate) struct InFlight {
     client: Arc<CoordinatorClient>,
@@ -18,6 +18,17 @@ struct State {
     operations: usize,
     /// Whether the job had failed by the time that some operation ended.
     any_cut_short: bool,
+    postponed: Vec<Postponed>,
+}
+
+/// The failure of an operation, which fails the job at its end unless it has been taken by then.
+#[derive(Clone)]
+pub(crate) struct Postponed(Arc<Mutex<Option<Error>>>);
+
+impl Postponed {
+    pub fn take(&self) -> Option<Error> {
+        self.0.lock().take()
+    }
 }
 
 /// One operation, which counts as in flight until this is dropped.
@@ -38,7 +49,20 @@ impl InFlight {
     pub(super) fn wait(&self) -> Result<()> {
         let mut state = self.state.lock();
         self.none_left.wait_while(&mut state, |state| state.operations > 0);
+        if let Some(cause) = state.postponed.iter().find_map(Postponed::take) {
+            return Err(self.client.fail(cause));
+        }
         if state.any_cut_short { self.client.check() } else { Ok(()) }
+    }
+}
+
+impl InFlightGuard {
+    /// Keeps a failure of this operation that no caller knows of yet.
+    pub fn postpone(&self, cause: Error) -> Postponed {
+        let (postponed, mut state) = (Postponed(Arc::new(Some(cause).into())), self.0.state.lock());
+        state.postponed.retain(|earlier| earlier.0.lock().is_some());
+        state.postponed.push(postponed.clone());
+        postponed
     }
 }
 

@@ -40,7 +40,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::client::CoordinatorClient;
+pub(crate) use self::client::{CoordinatorClient, Turn};
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
     CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, launched, own_variable, timeout, token,
@@ -48,16 +48,14 @@ pub(crate) use self::env::{
 use self::env::{MAX_TIMEOUT, RankInfo};
 pub(crate) use self::flight_recorder::{FlightRecorder, RecordId};
 pub(crate) use self::host::{Whereabouts, name as host_name};
-pub(crate) use self::in_flight::InFlight;
-#[allow(unused_imports, reason = "only optional transports name it")]
-pub(crate) use self::in_flight::InFlightGuard;
+pub(crate) use self::in_flight::{InFlight, InFlightGuard, Postponed};
 use self::membership::Membership;
 pub(crate) use self::rank_list::RankList;
 use self::service::ServiceClient;
 pub(crate) use self::stall_report::Wait;
 pub(crate) use self::state::Network;
 use self::state::{MakeService, WorldState};
-use self::wire::Recipients;
+use self::wire::{Context, Recipients};
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
 use crate::os;
@@ -93,6 +91,8 @@ fn leave_at_exit() {
 pub struct World {
     state: Arc<WorldState>,
     timeout: Duration,
+    /// Where this handle's meetings take place.
+    context: Context,
 }
 
 impl World {
@@ -158,7 +158,7 @@ impl World {
     }
 
     fn of(state: Arc<WorldState>) -> Self {
-        Self { timeout: state.timeout, state }
+        Self { timeout: state.timeout, context: Context::Main, state }
     }
 
     /// This rank's number in the job.
@@ -190,6 +190,12 @@ impl World {
     /// inherit that, and so does all that is derived from them.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(MAX_TIMEOUT), ..self.clone() }
+    }
+
+    /// A handle for the one thread that works for a `model` in the background. Its [`meet`](Self::meet) and
+    /// [`gather`](Self::gather) do not depend on what other threads do.
+    pub(crate) fn in_background(&self, model: u32) -> Self {
+        Self { context: Context::Background(model), ..self.clone() }
     }
 
     /// Fails the job: every rank gets "rank N failed: `cause`" from its current or next call.
@@ -235,7 +241,13 @@ impl World {
     where
         T: Serialize + DeserializeOwned,
     {
-        self.state.meet(members, purpose.to_string(), Recipients::All, note, self.timeout)
+        self.state.meet(
+            members,
+            purpose.to_string(),
+            (self.context, Recipients::All),
+            note,
+            self.timeout,
+        )
     }
 
     /// As [`meet`](Self::meet), but only the first member gets the notes, and the others an empty list.
@@ -248,7 +260,13 @@ impl World {
     where
         T: Serialize + DeserializeOwned,
     {
-        self.state.meet(members, purpose.to_string(), Recipients::First, note, self.timeout)
+        self.state.meet(
+            members,
+            purpose.to_string(),
+            (self.context, Recipients::First),
+            note,
+            self.timeout,
+        )
     }
 
     /// The first of `members` works out a `verdict` from the notes of all, and all return that.

@@ -17,8 +17,8 @@ use super::host::{Identity, Whereabouts};
 use super::rank_list::RankList;
 use super::service::{ServiceId, ServiceServer};
 use super::wire::{
-    self, FromCoordinator, Hello, Invitation, Meeting, MeetingKey, Notes, Recipients, Status,
-    ToCoordinator,
+    self, Context, FromCoordinator, Hello, Invitation, Meeting, MeetingKey, Notes, Recipients,
+    Status, ToCoordinator,
 };
 use crate::error::{Error, Result, error};
 use crate::net::{self, ConnectionId, Token, frame};
@@ -92,7 +92,8 @@ impl SimulatedJob {
         note: impl Fn(usize) -> Result<Vec<u8>>,
     ) -> io::Result<Notes> {
         let members = RankList::of(0..self.ranks.len());
-        let key = MeetingKey { members, purpose: purpose.into(), recipients };
+        let key =
+            MeetingKey { members, purpose: purpose.into(), recipients, context: Context::Main };
         for (number, rank) in self.ranks.iter().enumerate() {
             let note = note(number).map_err(io::Error::other)?;
             rank.tell(&ToCoordinator::Meet(Meeting { key: key.clone(), note }))?;
@@ -100,7 +101,7 @@ impl SimulatedJob {
         let mut notes = Notes::default();
         for rank in self.ranks.iter_mut().rev() {
             notes = rank.receive_until(|message| match message {
-                FromCoordinator::Met(notes) => Some(notes),
+                FromCoordinator::Met(_, notes) => Some(notes),
                 _ => None,
             })?;
         }

@@ -21,7 +21,7 @@ use super::in_flight::InFlight;
 use super::rank_list::RankList;
 use super::service::{ServiceClient, ServiceId, ServiceServer, Services};
 use super::store::{self, LauncherStore};
-use super::wire::{self, Invitation, Meeting, MeetingKey, Recipients};
+use super::wire::{self, Context, Invitation, Meeting, MeetingKey, Recipients};
 use crate::error::{Result, error};
 use crate::net::Token;
 
@@ -159,7 +159,7 @@ impl WorldState {
         &self,
         members: &[usize],
         purpose: String,
-        recipients: Recipients,
+        (context, recipients): (Context, Recipients),
         note: &T,
         timeout: Duration,
     ) -> Result<Vec<T>>
@@ -170,8 +170,8 @@ impl WorldState {
         if members == [self.place.rank] {
             return self.client.check().and_then(|()| Ok(vec![wire::decode(&note)?]));
         }
-        let key =
-            MeetingKey { members: RankList::of(members.iter().copied()), purpose, recipients };
+        let listed = RankList::of(members.iter().copied());
+        let key = MeetingKey { members: listed, purpose, recipients, context };
         let notes = self.client.meet(Meeting { key, note }, timeout)?;
         notes.iter().take(members.len()).map(wire::decode).collect()
     }
@@ -188,9 +188,11 @@ impl WorldState {
         T: Serialize + DeserializeOwned,
         V: Serialize + DeserializeOwned,
     {
-        let notes = self.meet(members, purpose.into(), Recipients::First, note, timeout)?;
+        let notes =
+            self.meet(members, purpose.into(), (Context::Main, Recipients::First), note, timeout)?;
         let mine = (members[0] == self.place.rank).then(|| verdict(notes));
-        let all = self.meet(members, purpose.into(), Recipients::All, &mine, timeout)?;
+        let all =
+            self.meet(members, purpose.into(), (Context::Main, Recipients::All), &mine, timeout)?;
         all.into_iter().next().flatten().ok_or_else(no_verdict)
     }
 }

@@ -64,6 +64,17 @@ pub(super) struct MeetingKey {
     /// Completes "rank 3 tried to ...".
     pub purpose: String,
     pub recipients: Recipients,
+    pub context: Context,
+}
+
+/// A rank is in at most one meeting of each context. A number names the model that the context belongs to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Context {
+    /// The program's own order of calls. Only here is it an error for ranks to be in different meetings.
+    Main,
+    /// Asking for a [`Turn`](super::Turn).
+    Turn(u32),
+    Background(u32),
 }
 
 /// Which members of a meeting get the notes.
@@ -119,7 +130,7 @@ pub(super) enum ToCoordinator {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum FromCoordinator {
-    Met(Notes),
+    Met(Context, Notes),
     Failed(Error),
     /// These ranks have said goodbye.
     Left(RankList),
@@ -158,7 +169,8 @@ fn damaged_messages_cause_no_panic_and_take_little_memory() {
         whereabouts: Whereabouts { host: "b".into(), pid: 7 },
     }]);
     let members = RankList::of([0, 1]);
-    let key = MeetingKey { members, purpose: "meet".into(), recipients: Recipients::All };
+    let (recipients, context) = (Recipients::All, Context::Turn(1));
+    let key = MeetingKey { members, purpose: "meet".into(), recipients, context };
     let recent_calls = RecentCalls { open: vec![record.clone()], finished: vec![record; 2] };
     fuzz::messages(&[
         ToCoordinator::Meet(Meeting { key, note: vec![1, 2] }),
@@ -168,7 +180,7 @@ fn damaged_messages_cause_no_panic_and_take_little_memory() {
         ToCoordinator::Status(Status { recent_calls, for_service: Some(vec![5]) }),
     ]);
     fuzz::messages(&[
-        FromCoordinator::Met(Notes::of([vec![1], vec![]])),
+        FromCoordinator::Met(context, Notes::of([vec![1], vec![]])),
         FromCoordinator::Failed(cause),
         FromCoordinator::StatusPoll { question: Some((ServiceId(0), vec![6])) },
         FromCoordinator::Left(RankList::of([3])),

@@ -141,6 +141,10 @@ impl WatchedGroup {
         self.caller.store(THREAD.get(), Ordering::Relaxed);
     }
 
+    pub fn is_called_by_this_thread(&self) -> bool {
+        self.caller.load(Ordering::Relaxed) == THREAD.get()
+    }
+
     /// Notes that this thread is the one of the group's queue.
     pub fn note_worker(&self) {
         THREAD.set(self.worker);

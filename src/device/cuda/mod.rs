@@ -12,7 +12,7 @@ pub(crate) mod library;
 mod memory;
 mod module;
 pub(crate) mod nvrtc;
-#[allow(dead_code)]
+mod pinned;
 mod readback;
 mod stream;
 #[cfg(test)]
@@ -27,6 +27,7 @@ pub(crate) use self::driver::OrCannot;
 pub(crate) use self::gpu::{CollectiveCheck, Gpu};
 pub(crate) use self::memory::{GpuSlice, Memory};
 pub(crate) use self::nvrtc::Program;
+pub(super) use self::pinned::PinnedMemory;
 pub(super) use self::readback::PinnedCopy;
 pub(crate) use self::stream::{Grid, PACK, Stream};
 pub(crate) use self::timing::TimingEvent;

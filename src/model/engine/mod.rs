@@ -13,6 +13,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, ReentrantMutex};
 
 pub(crate) use self::step::{ScaleOn, StepRequest};
@@ -23,9 +24,10 @@ use super::flags::GradientFlags;
 use super::schedule::Schedule;
 use super::stats::StepStats;
 use super::{GradientSync, Keep, Phase, Progress, Reducer, Sharding, Store, Units};
-use crate::comm::{Call, Kind, ModelTag};
+use crate::comm::{Call, Kind, ModelTag, Turns};
 use crate::error::{Result, error};
 use crate::hash::random;
+use crate::world::Turn;
 
 /// The ways in which strategies differ, besides their groups and their reducers.
 #[derive(Clone, Copy)]
@@ -50,6 +52,10 @@ pub(crate) struct RunIdentity {
 pub struct Engine(Arc<Shared>);
 
 struct Shared {
+    /// What checkpoints keep for the model. It is dropped first, since it waits for a save in the background.
+    attachment: OnceCell<Box<dyn Any + Send + Sync>>,
+    number: u32,
+    turns: Turns,
     sharding: Arc<Sharding>,
     policy: Policy,
     buffers: Buffers,
@@ -101,6 +107,9 @@ impl Engine {
             is_averaged: false,
         };
         Ok(Self(Arc::new(Shared {
+            attachment: OnceCell::new(),
+            number: agreement.number,
+            turns: Turns::new(sharding.mesh.world(), &sharding.all_ranks, agreement.number)?,
             buffers: Buffers::new(&sharding)?,
             run: Mutex::new(RunIdentity { id: agreement.run, seed: sharding.settings.seed }),
             spoiled: Arc::default(),
@@ -120,6 +129,17 @@ impl Engine {
 
     pub(crate) fn buffers(&self) -> &Buffers {
         &self.0.buffers
+    }
+
+    /// The model's number in its collectives.
+    pub(crate) fn number(&self) -> u32 {
+        self.0.number
+    }
+
+    /// A value that lives as long as the model. `T` is the same in every call.
+    pub(crate) fn attachment<T: Any + Default + Send + Sync>(&self) -> &T {
+        let attachment = self.0.attachment.get_or_init(|| Box::new(T::default()));
+        attachment.downcast_ref().expect("there is one type of attachment")
     }
 
     pub(crate) fn run_identity(&self) -> RunIdentity {
@@ -163,6 +183,13 @@ impl Engine {
             group.run(Call::bare(Kind::Barrier).of_unit(purpose).of_model(tag))?;
         }
         Ok(())
+    }
+
+    /// As [`barrier`](Self::barrier), and keeps other threads from saving or loading a model while the result lives.
+    pub(crate) fn take_turn(&self, purpose: &str) -> Result<Option<Turn>> {
+        // A call that is refused must not have asked for a turn.
+        self.tag()?;
+        self.0.turns.take(|| self.barrier(purpose))
     }
 
     /// Lends a strategy its own reducer.

@@ -85,6 +85,13 @@ impl Engine {
         })
     }
 
+    /// Whether a backward has run whose gradients a step has yet to apply.
+    pub(crate) fn has_pending_gradients(&self) -> Result<bool> {
+        self.with_state(|state| {
+            Ok(matches!(state.progress.phase, Phase::Accumulating | Phase::Reduced))
+        })
+    }
+
     /// Whether an average stands in for the weights.
     pub(crate) fn is_averaged(&self) -> Result<bool> {
         self.with_state(|state| Ok(state.is_averaged))

@@ -14,7 +14,7 @@ use crate::os::limits::is_exhaustion;
 use crate::world::flight_recorder::FlightRecorder;
 use crate::world::host::Whereabouts;
 use crate::world::service::{ServiceId, Services};
-use crate::world::wire::{FromCoordinator, Hello, Invitation, Status, ToCoordinator};
+use crate::world::wire::{Context, FromCoordinator, Hello, Invitation, Status, ToCoordinator};
 
 pub(in crate::world) struct Dispatcher {
     pub client: Arc<CoordinatorClient>,
@@ -65,7 +65,12 @@ impl Dispatcher {
     fn dispatch(&self, message: FromCoordinator) {
         let (client, inbox) = (&self.client, &self.client.inbox);
         match message {
-            FromCoordinator::Met(notes) => inbox.update(|heard| heard.notes = Some(notes)),
+            FromCoordinator::Met(context, notes) => inbox.update(|heard| {
+                heard.notes.insert(context, notes);
+                if matches!(context, Context::Turn(_)) {
+                    heard.turns.push_back(context);
+                }
+            }),
             FromCoordinator::Left(ranks) => {
                 let ranks = ranks.expand(client.job_size).unwrap_or_default();
                 inbox.update(|heard| heard.left.extend(ranks));

@@ -1,12 +1,12 @@
 //! What a rank has heard from the coordinator, and waiting for more.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::clock::Deadline;
-use crate::world::wire::Notes;
+use crate::world::wire::{Context, Notes};
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -16,8 +16,10 @@ pub(super) struct Inbox {
 
 #[derive(Default)]
 pub(super) struct Heard {
-    /// The result of this rank's meeting, until it is taken.
-    pub notes: Option<Notes>,
+    /// The results of this rank's meetings, until they are taken.
+    pub notes: HashMap<Context, Notes>,
+    /// The turns that have been granted and have not ended, in the coordinator's order.
+    pub turns: VecDeque<Context>,
     /// The ranks that have said goodbye.
     pub left: HashSet<usize>,
     pub coordinator_closed: bool,

@@ -4,6 +4,7 @@ mod connection;
 mod dispatcher;
 mod inbox;
 mod stall;
+mod turn;
 
 use std::fmt;
 use std::time::Duration;
@@ -16,11 +17,12 @@ use self::connection::Connection;
 pub(super) use self::dispatcher::Dispatcher;
 use self::inbox::{Heard, Inbox};
 pub(super) use self::stall::STALL_REPORT_TIME;
+pub(crate) use self::turn::Turn;
 use super::env::RankInfo;
 use super::first_cause::FirstCause;
 use super::host::Whereabouts;
 use super::service::ServiceId;
-use super::wire::{self, Meeting, Notes, ToCoordinator};
+use super::wire::{self, Context, Meeting, Notes, ToCoordinator};
 use crate::error::{Error, Result, ensure, error};
 use crate::os::process::Process;
 
@@ -43,7 +45,7 @@ pub(crate) struct CoordinatorClient {
     first_rank: OnceCell<Whereabouts>,
     /// Where this rank is, for messages. Empty in a job on one host.
     whereabouts: OnceCell<Whereabouts>,
-    /// Held during a meeting, because the coordinator allows a rank one at a time.
+    /// Held during a meeting of the main context, because the coordinator allows a rank one at a time.
     meeting_lock: Mutex<()>,
 }
 
@@ -135,16 +137,25 @@ impl CoordinatorClient {
     /// Returns once all members of a meeting of several ranks have come.
     pub(super) fn meet(&self, meeting: Meeting, timeout: Duration) -> Result<Notes> {
         self.check()?;
-        let _one_at_a_time = self.meeting_lock.lock();
-        let (rank, purpose) = (self.rank, meeting.key.purpose.clone());
-        let over = |heard: &Heard| {
-            heard.notes.is_some() || heard.coordinator_closed || self.check().is_err()
-        };
+        let (context, purpose) = (meeting.key.context, meeting.key.purpose.clone());
+        let _one_at_a_time = (context == Context::Main).then(|| self.meeting_lock.lock());
         self.tell(&ToCoordinator::Meet(meeting));
-        if !self.inbox.wait(timeout, over) {
+        if !self.await_meeting(context, timeout) {
             self.report_stuck(None, timeout);
         }
-        let notes = self.inbox.lock().notes.take();
+        self.take_notes(context, &purpose, timeout)
+    }
+
+    /// Returns false if the `timeout` passed before the meeting or the job ended.
+    fn await_meeting(&self, context: Context, timeout: Duration) -> bool {
+        self.inbox.wait(timeout, |heard| {
+            heard.notes.contains_key(&context) || heard.coordinator_closed || self.check().is_err()
+        })
+    }
+
+    /// The result of a meeting that this rank has waited for. If there is none, the job fails.
+    fn take_notes(&self, context: Context, purpose: &str, timeout: Duration) -> Result<Notes> {
+        let (rank, notes) = (self.rank, self.inbox.lock().notes.remove(&context));
         notes.ok_or_else(|| {
             let cause = if self.has_left(0) {
                 error!(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use crate::error::{Error, Result, error, who_did_what};
 use crate::world::rank_list::unreadable;
 use crate::world::stall_report::Wait;
-use crate::world::wire::{Meeting, MeetingKey, Notes, Recipients};
+use crate::world::wire::{Context, Meeting, MeetingKey, Notes};
 
 type MeetingId = u64;
 
@@ -28,6 +28,7 @@ struct Open {
 
 #[derive(Default)]
 struct Rank {
+    /// Its meeting of the main context.
     attends: Option<MeetingId>,
     /// The open meetings that are waiting for this rank.
     missed_in: Vec<MeetingId>,
@@ -37,7 +38,7 @@ struct Rank {
 /// A meeting that all members have come to.
 pub(super) struct Complete {
     pub members: Vec<usize>,
-    pub recipients: Recipients,
+    pub key: MeetingKey,
     pub notes: Notes,
 }
 
@@ -50,21 +51,26 @@ impl Meetings {
     /// Only the first and the last member to arrive cause work that grows with the meeting's size.
     pub fn arrive(&mut self, rank: usize, meeting: Meeting) -> Result<Option<Complete>> {
         let Meeting { key, note } = meeting;
+        let is_main = key.context == Context::Main;
         let id = match self.ids.get(&key) {
             Some(&id) => id,
             None => self.begin(rank, key)?,
         };
         let Rank { attends, missed_in, .. } = &mut self.ranks[rank];
-        let (Some(at), None) = (missed_in.iter().position(|&it| it == id), *attends) else {
-            return Err(unreadable(rank));
-        };
+        let at = missed_in.iter().position(|&it| it == id).ok_or_else(|| unreadable(rank))?;
         missed_in.swap_remove(at);
-        *attends = Some(id);
-        self.expect_agreement(rank, id)?;
+        if is_main {
+            if attends.replace(id).is_some() {
+                return Err(unreadable(rank));
+            }
+            self.expect_agreement(rank, id)?;
+        }
 
         let open = self.open.get_mut(&id).expect("it lacked this rank");
         open.notes.insert(rank, Some(note));
-        open.holds_up.extend(&self.ranks[rank].missed_in);
+        if is_main {
+            open.holds_up.extend(&self.ranks[rank].missed_in);
+        }
         open.missing -= 1;
         Ok((open.missing == 0).then(|| self.end(id)))
     }
@@ -93,9 +99,11 @@ impl Meetings {
     fn end(&mut self, id: MeetingId) -> Complete {
         let Open { key, members, mut notes, .. } = self.open.remove(&id).expect("it is open");
         self.ids.remove(&key);
-        members.iter().for_each(|&member| self.ranks[member].attends = None);
+        if key.context == Context::Main {
+            members.iter().for_each(|&member| self.ranks[member].attends = None);
+        }
         let notes = Notes::of(members.iter().filter_map(|member| notes.remove(member)?));
-        Complete { members, recipients: key.recipients, notes }
+        Complete { members, key, notes }
     }
 
     /// Fails if `rank` now waits, in meeting `id`, for a rank that waits for it in another.
@@ -120,9 +128,10 @@ impl Meetings {
         waiting.map_or(Ok(()), |&waiting| Err(left_before_meeting(waiting, rank, &open.key)))
     }
 
-    /// The purpose of the meeting that `rank` has come to.
+    /// The purpose of a meeting that `rank` has come to: that of the main context, if there is one.
     pub fn purpose(&self, rank: usize) -> Option<&str> {
-        Some(&self.attended_by(rank)?.key.purpose)
+        let has_come = |open: &&Open| open.notes.get(&rank).is_some_and(Option::is_some);
+        Some(&self.attended_by(rank).or_else(|| self.open.values().find(has_come))?.key.purpose)
     }
 
     pub fn waits(&self) -> impl Iterator<Item = Wait> {

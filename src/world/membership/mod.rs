@@ -187,14 +187,15 @@ impl Membership {
         self.mailbox.post(0..self.ranks.len(), &FromCoordinator::Left(left));
     }
 
-    fn share_notes(&mut self, Complete { members, recipients, notes }: Complete) {
-        let readers = match recipients {
+    fn share_notes(&mut self, Complete { members, key, notes }: Complete) {
+        let readers = match key.recipients {
             Recipients::All => members.len(),
             Recipients::First => 1,
         };
         let (readers, others) = members.split_at(readers);
-        self.mailbox.post(readers.iter().copied(), &FromCoordinator::Met(notes));
-        self.mailbox.post(others.iter().copied(), &FromCoordinator::Met(Notes::default()));
+        self.mailbox.post(readers.iter().copied(), &FromCoordinator::Met(key.context, notes));
+        let no_notes = FromCoordinator::Met(key.context, Notes::default());
+        self.mailbox.post(others.iter().copied(), &no_notes);
     }
 
     fn serve(&mut self, id: ServiceId, rank: usize, message: &[u8]) {
