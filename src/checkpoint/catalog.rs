@@ -11,6 +11,7 @@ use safetensors::tensor::Metadata;
 use super::files::{self, MAX_JSON, attempt, bad};
 use super::manifest::{Checksums, Files};
 use super::memory::Section;
+use super::rearranged::Rearranged;
 use crate::device::DType;
 use crate::error::{Error, Result, error};
 
@@ -21,7 +22,7 @@ pub(super) const TYPES: [(DType, Dtype); 3] =
 /// How many tensors an error lists for each kind of fault.
 const LISTED: usize = 20;
 
-const MAX_DIMS: usize = 64;
+pub(super) const MAX_DIMS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Catalog(pub BTreeMap<String, Stored>);
@@ -34,6 +35,8 @@ pub(super) struct Stored {
     pub dtype: Result<DType, Dtype>,
     pub shape: Vec<usize>,
     pub crc: Option<u32>,
+    /// If the tensor is made of others, `path` and `offset` are those of the first.
+    pub rearranged: Option<Arc<Rearranged>>,
 }
 
 /// The faults that [`Catalog::fit`] lets pass.
@@ -94,6 +97,7 @@ impl Catalog {
                     .ok_or(info.dtype),
                 shape: info.shape.clone(),
                 crc: checksums.and_then(|checksums| checksums.tensors.get(&name).copied()),
+                rearranged: None,
             };
             catalog.0.insert(name, stored);
         }
@@ -147,11 +151,18 @@ impl Catalog {
     /// A checksum of each tensor's name, shape and first bytes, which tells two trainings of a model apart.
     pub fn fingerprint(&self) -> Result<u32> {
         let mut crc = crc32fast::Hasher::new();
-        for (name, Stored { path, offset, dtype, shape, .. }) in &self.0 {
+        let mut tensors = Vec::from_iter(&self.0);
+        while let Some((name, Stored { path, offset, dtype, shape, rearranged, .. })) =
+            tensors.pop()
+        {
+            crc.update(format!("{name}{shape:?}").as_bytes());
+            if let Some(how) = rearranged {
+                tensors.extend(how.sources().iter().map(|source| (name, source)));
+                continue;
+            }
             let len = dtype.map_or(0, |dtype| dtype.size() * shape.iter().product::<usize>());
             let mut sample = vec![0; len.min(256)];
             attempt("read", path, files::open(path)?.0.read_exact_at(&mut sample, *offset))?;
-            crc.update(format!("{name}{shape:?}").as_bytes());
             crc.update(&sample);
         }
         Ok(crc.finalize())

@@ -3,12 +3,21 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// The most bytes in a header, an index or a manifest. It is the limit of safetensors for the first.
 pub(super) const MAX_JSON: u64 = 100_000_000;
+
+/// Refuses to write a header or an index that could not be read again.
+pub(super) fn expect_readable_size(what: &str, bytes: usize) -> Result<()> {
+    ensure!(
+        bytes as u64 <= MAX_JSON,
+        "{what} would have {bytes} bytes, and the limit is {MAX_JSON}; use shorter names or fewer tensors"
+    );
+    Ok(())
+}
 
 /// `action` completes "cannot ... the file".
 pub(super) fn attempt<T>(action: &str, path: &Path, result: io::Result<T>) -> Result<T> {
@@ -60,11 +69,30 @@ pub(super) fn create_inside(folder: &Path, name: &str, contents: &[u8]) -> Resul
 
 /// Makes a folder's list of names durable.
 pub(super) fn sync_folder(path: &Path) -> Result<()> {
-    attempt("sync", path, File::open(path).and_then(|folder| folder.sync_all()))
+    match File::open(path).and_then(|folder| folder.sync_all()) {
+        // Some network and FUSE file systems cannot sync a folder, and then there is nothing more to be done.
+        Err(cause)
+            if matches!(cause.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
+        {
+            Ok(())
+        }
+        synced => attempt("sync", path, synced),
+    }
+}
+
+/// Fails if the path leads through a link whose target is gone, as when a disk is not mounted.
+pub(super) fn expect_no_dangling_link(path: &Path) -> Result<()> {
+    // Through its components, since a slash at the end would follow the link.
+    let path = PathBuf::from_iter(path);
+    let is_dangling = |path: &&Path| path.is_symlink() && !path.exists();
+    let Some(link) = path.ancestors().find(is_dangling) else { return Ok(()) };
+    let target = attempt("read the link", link, fs::read_link(link))?;
+    Err(bad(link, format_args!("is a link to {target:?}, which does not exist")))
 }
 
 /// Makes a folder and its parents, unless they exist. The path is absolute.
 pub(super) fn create_folders(path: &Path) -> Result<()> {
+    expect_no_dangling_link(path)?;
     let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
     attempt("make the folder", path, fs::create_dir_all(path))?;
     path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
@@ -75,4 +103,11 @@ pub(super) fn stays_inside(name: &str) -> bool {
     Path::new(name)
         .components()
         .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+#[test]
+fn a_folder_that_cannot_be_synced_is_no_error() {
+    let refusal = File::open("/proc").unwrap().sync_all().unwrap_err();
+    assert_eq!(refusal.raw_os_error(), Some(rustix::io::Errno::INVAL.raw_os_error()));
+    assert_eq!(sync_folder("/proc".as_ref()), Ok(()));
 }

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::access::Access;
 use super::catalog::{Catalog, Tolerated};
 use super::files::{self, bad};
 use super::manifest::{self, Manifest};
-use super::memory::{Home, Memory};
+use super::memory::{Home, Memory, sections};
 use super::read::{self, Reader, Source};
-use super::{State, all_succeed, expect_same_files, index};
+use super::{State, base, index};
 use crate::error::{Result, error};
 use crate::model::{OptimizerState, RunIdentity};
 
@@ -64,6 +65,7 @@ impl Loaded {
 
 /// Restores `state` from one checkpoint's folder, and discards any gradients. The checkpoint may be of any
 /// mesh, strategy and grouping into units. If it is damaged or does not fit, all stays as it was.
+/// If it holds [only what trains](super::Checkpoints::trainable_only), the model must have its frozen weights already.
 ///
 /// ```
 /// use devicemesh::checkpoint::{self, Checkpoints, State};
@@ -80,19 +82,30 @@ impl Loaded {
 /// assert_eq!(model.read(point)?.sum(), 6.0);
 /// # Ok::<(), devicemesh::Error>(())
 /// ```
-pub fn load(folder: impl AsRef<Path>, mut state: State<'_>) -> Result<Loaded> {
-    let (folder, model) = (folder.as_ref(), state.memory.model);
-    let (sharding, purpose) = (state.memory.sharding(), format!("load {}", state.describe()));
-    model.engine().barrier("(load)")?;
-    let opened = all_succeed(sharding, &purpose, Opened::new(folder, &state))?;
-    expect_same_files(sharding, &purpose, opened.identity)?;
+pub fn load(folder: impl AsRef<Path>, state: State<'_>) -> Result<Loaded> {
+    let mut access = Access::new(state.memory.model, "(load)")?;
+    load_with(&mut access, folder.as_ref(), state)
+}
+
+pub(super) fn load_with(
+    access: &mut Access<'_>,
+    folder: &Path,
+    mut state: State<'_>,
+) -> Result<Loaded> {
+    let (model, peers) = (state.memory.model, &access.peers);
+    let purpose = format!("load {}", state.describe());
+    let opened = peers.all_succeed(&purpose, Opened::new(folder, &state))?;
+    peers.expect_same_files(&purpose, opened.identity)?;
+    if let Some(base) = &opened.manifest.base {
+        base::expect_loaded(base, folder, &state.memory, peers)?;
+    }
 
     let mut reader = Reader::new();
     let checked = opened
         .sources(folder, &mut state.memory)
         .and_then(|sources| Ok((reader.checksums(&sources)?, sources)));
-    let (shares, sources) = all_succeed(sharding, &purpose, checked)?;
-    all_succeed(sharding, &purpose, read::verify(sharding, &sources, &shares))?;
+    let (shares, sources) = peers.all_succeed(&purpose, checked)?;
+    peers.all_succeed(&purpose, read::verify(peers, &sources, &shares))?;
 
     model.zero_grad()?;
     reader.fill(&mut state.memory, &sources, Some(&shares))?;
@@ -106,6 +119,9 @@ pub fn load(folder: impl AsRef<Path>, mut state: State<'_>) -> Result<Loaded> {
     }
     if let Some((sampler, place)) = state.sampler.zip(sampler) {
         sampler.place = place;
+    }
+    if peers.is_first() {
+        access.kept.claims.note_loaded(folder);
     }
     let samples = sampler.map(|place| place.samples as usize);
     Ok(Loaded { folder: folder.into(), step, samples, values, rank_values })
@@ -149,16 +165,13 @@ impl Opened {
                 ));
             }
         }
-        if let Some(base) = &manifest.base {
-            let fault =
-                format!("lacks the frozen weights of {:?}; use a newer devicemesh", base.source);
-            return Err(bad(folder, fault));
-        }
-        let run = manifest
-            .run
-            .as_ref()
-            .map_or(Some(state.memory.model.engine().run_identity()), |run| run.identity());
-        let run = run.ok_or_else(|| bad(folder, "has a manifest whose run has no valid id"))?;
+        let own_seed = state.memory.model.engine().run_identity().seed;
+        let run = RunIdentity {
+            id: manifest
+                .run_id()
+                .ok_or_else(|| bad(folder, "has a manifest whose run has no valid id"))?,
+            seed: manifest.run.as_ref().map_or(own_seed, |run| run.seed),
+        };
 
         let mut optimizers = Vec::<(usize, _)>::new();
         for optimizer in &state.memory.optimizers {
@@ -183,7 +196,9 @@ impl Opened {
     /// Pairs the sections with their tensors, having allocated the slots that are stored.
     fn sources(&self, folder: &Path, memory: &mut Memory<'_>) -> Result<Vec<Source<'_>>> {
         let units = memory.model.units();
-        let weights = Vec::from_iter(memory.weights().into_iter().flat_map(|file| file.sections));
+        let is_in_base =
+            |name: &str| self.manifest.base.iter().any(|base| base.tensors.contains_key(name));
+        let weights = sections(memory.weights_where(|tensor| !is_in_base(&tensor.name)));
         self.weights.fit(folder, &weights, Tolerated::default())?;
         let source = |section| Source { section, catalog: &self.weights };
         let mut sources = Vec::from_iter(weights.into_iter().map(source));
@@ -201,7 +216,7 @@ impl Opened {
                 }
             }
         }
-        for section in memory.slots().into_iter().flat_map(|file| file.sections) {
+        for section in sections(memory.slots()) {
             let Home::Slot(id) = section.home else { unreachable!("these are slots") };
             sources.push(Source { catalog: &self.optimizers[id.optimizer].1[id.slot], section });
         }

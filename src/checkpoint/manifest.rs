@@ -42,7 +42,7 @@ pub(super) struct Manifest {
 pub(super) struct Run {
     /// 32 hexadecimal digits, since many readers of JSON would round so large a number.
     id: String,
-    seed: u64,
+    pub seed: u64,
     /// The steps that the model has made, which need not be the user's `step`.
     pub steps: u64,
 }
@@ -52,7 +52,7 @@ pub(super) struct Run {
 pub(super) struct Base {
     /// Where they came from, for messages.
     pub source: String,
-    /// The checksum of each, as it would be stored.
+    /// The checksum of each one's values as `f32`.
     pub tensors: BTreeMap<String, u32>,
 }
 
@@ -67,7 +67,7 @@ pub(super) struct Optimizer {
 pub(super) type Files = BTreeMap<String, Checksums>;
 
 /// Of a safetensors file.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Checksums {
     pub header: u32,
     pub tensors: BTreeMap<String, u32>,
@@ -128,6 +128,11 @@ impl Manifest {
         Ok((manifest, crc32))
     }
 
+    /// Version 1 names no run, so all its checkpoints count as those of run 0.
+    pub fn run_id(&self) -> Option<u128> {
+        self.run.as_ref().map_or(Some(0), |run| u128::from_str_radix(&run.id, 16).ok())
+    }
+
     /// All but the attached files, and the manifest itself.
     pub fn own_files(&self) -> impl Iterator<Item = &str> {
         let slots = self.optimizers.iter().flat_map(|optimizer| optimizer.slots.values());
@@ -138,10 +143,6 @@ impl Manifest {
 impl Run {
     pub fn new(RunIdentity { id, seed }: RunIdentity, steps: u64) -> Self {
         Self { id: format!("{id:032x}"), seed, steps }
-    }
-
-    pub fn identity(&self) -> Option<RunIdentity> {
-        Some(RunIdentity { id: u128::from_str_radix(&self.id, 16).ok()?, seed: self.seed })
     }
 }
 

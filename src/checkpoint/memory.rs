@@ -21,7 +21,7 @@ pub(super) struct Section {
     pub tensors: Vec<Tensor>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Home {
     Weights { flat: usize },
     Buffers,
@@ -29,7 +29,7 @@ pub(super) enum Home {
 }
 
 /// Indices of an optimizer in the state, of a unit, and of one of that optimizer's slots.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct SlotId {
     pub optimizer: usize,
     pub unit: usize,
@@ -43,7 +43,7 @@ pub(super) struct Tensor {
     pub part: TensorPart,
     /// Where that part lies in the whole section.
     pub range: Range<usize>,
-    /// Whether a NaN in it means that the training has gone wrong.
+    /// Whether training changes it. A NaN in it then means that the training has gone wrong.
     pub is_trained: bool,
 }
 
@@ -102,6 +102,11 @@ impl<'a> Memory<'a> {
 
     /// What Hugging Face calls the model: parameters and buffers.
     pub fn weights(&self) -> Vec<TensorFile> {
+        self.weights_where(|_| true)
+    }
+
+    /// Those of them that `choose` keeps. It may also rename them.
+    pub fn weights_where(&self, mut choose: impl FnMut(&mut Tensor) -> bool) -> Vec<TensorFile> {
         let (sharding, units) = (self.sharding(), self.model.units());
         let section = |flat| Section {
             home: Home::Weights { flat },
@@ -123,7 +128,14 @@ impl<'a> Memory<'a> {
             tensors: buffers.collect(),
         });
         let files = units.units().iter().map(|unit| unit.flats.clone().map(section).collect());
-        numbered(files.chain([Vec::from_iter(buffers)]), "model", "safetensors")
+        let chosen = files.chain([Vec::from_iter(buffers)]).map(|mut sections| {
+            sections.retain_mut(|section| {
+                section.tensors.retain_mut(&mut choose);
+                !section.tensors.is_empty()
+            });
+            sections
+        });
+        numbered(chosen, "model", "safetensors")
     }
 
     /// The slots that the optimizers have allocated.
@@ -250,6 +262,10 @@ impl<'a> Memory<'a> {
             Ok(())
         })
     }
+}
+
+pub(super) fn sections(files: Vec<TensorFile>) -> Vec<Section> {
+    files.into_iter().flat_map(|file| file.sections).collect()
 }
 
 fn numbered(

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use signal_hook::consts::SIGTERM;
 
+use super::background;
 use crate::comm::ReduceOp;
 use crate::error::{Error, Result};
 use crate::mesh::DeviceMesh;
@@ -44,10 +45,14 @@ impl Preemption {
     }
 
     /// Whether any rank has had the signal. All ranks ask after the same steps, and get the same answer.
+    /// Before it says yes, it waits for any save in the background.
     pub fn is_due(&self) -> Result<bool> {
         let mut due = [u8::from(self.signalled.load(Ordering::Relaxed))];
         for group in self.mesh.groups()? {
             group.all_reduce(&mut due, ReduceOp::Max)?;
+        }
+        if due == [1] {
+            background::await_all(self.mesh.world())?;
         }
         Ok(due == [1])
     }

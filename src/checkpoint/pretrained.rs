@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::access::Access;
 use super::catalog::{Catalog, Stored, Tolerated};
 use super::files::{self, bad};
-use super::memory::{Memory, Section};
+use super::index;
+use super::memory::{Home, Memory, Section, sections};
 use super::read::{Reader, Source};
-use super::{all_succeed, expect_same_files, index};
 use crate::error::{Result, error};
 use crate::model::DataParallel;
 
@@ -21,7 +22,10 @@ pub(super) fn entry_of(folder: &Path) -> Option<PathBuf> {
 }
 
 /// Weights in safetensors files, as `f32`, `bf16` or `f16`. Each rank reads its shards, and rounds those
-/// that are [frozen as](crate::model::Units::freeze_as) `BF16`.
+/// that are [frozen as](crate::model::Units::freeze_as) `BF16`. A buffer can also be stored as integers.
+///
+/// Tensors are renamed first, then transposed, split, joined and tied. A rank reads all of a tensor that it
+/// transposes, splits or joins.
 ///
 /// Such files have no checksums. For a checkpoint, [`load`](super::load) checks the manifest's.
 ///
@@ -44,9 +48,19 @@ pub(super) fn entry_of(folder: &Path) -> Option<PathBuf> {
 pub struct Pretrained<'a> {
     path: PathBuf,
     rename: Box<Rename<'a>>,
+    transpose: Box<dyn Fn(&str) -> bool + 'a>,
+    splits: Vec<Parts>,
+    joins: Vec<Parts>,
     /// The parameter for which each further name stands.
     ties: BTreeMap<String, String>,
     tolerated: Tolerated,
+}
+
+/// The names of a tensor, and of its parts along an axis.
+struct Parts {
+    whole: String,
+    axis: usize,
+    parts: Vec<String>,
 }
 
 type Rename<'a> = dyn Fn(&str) -> Option<String> + 'a;
@@ -67,6 +81,9 @@ impl<'a> Pretrained<'a> {
         Self {
             path: path.as_ref().into(),
             rename: Box::new(|name| Some(name.into())),
+            transpose: Box::new(|_| false),
+            splits: Vec::new(),
+            joins: Vec::new(),
             ties: BTreeMap::new(),
             tolerated: Tolerated::default(),
         }
@@ -76,6 +93,44 @@ impl<'a> Pretrained<'a> {
     #[must_use]
     pub fn rename(self, rename: impl Fn(&str) -> Option<String> + 'a) -> Self {
         Self { rename: Box::new(rename), ..self }
+    }
+
+    /// Transposes the matrices whose names it chooses, as GPT-2's need.
+    #[must_use]
+    pub fn transpose(self, choose: impl Fn(&str) -> bool + 'a) -> Self {
+        Self { transpose: Box::new(choose), ..self }
+    }
+
+    /// Cuts the stored tensor `whole` along an `axis` into the model's `parts`, whose shapes say where.
+    #[must_use]
+    pub fn split(
+        mut self,
+        whole: impl Into<String>,
+        axis: usize,
+        parts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        self.splits.push(Parts {
+            whole: whole.into(),
+            axis,
+            parts: parts.into_iter().map(Into::into).collect(),
+        });
+        self
+    }
+
+    /// Joins the stored `parts` along an `axis` into the model's tensor `whole`.
+    #[must_use]
+    pub fn join(
+        mut self,
+        parts: impl IntoIterator<Item = impl Into<String>>,
+        axis: usize,
+        whole: impl Into<String>,
+    ) -> Self {
+        self.joins.push(Parts {
+            whole: whole.into(),
+            axis,
+            parts: parts.into_iter().map(Into::into).collect(),
+        });
+        self
     }
 
     /// Says that `alias`, after renaming, is the same weight as the parameter `name`. The files may have
@@ -104,16 +159,15 @@ impl<'a> Pretrained<'a> {
     /// them, and the model stays as it was.
     pub fn load(&self, model: &dyn DataParallel) -> Result<Unmatched> {
         let (mut memory, mut reader) = (Memory { model, optimizers: Vec::new() }, Reader::new());
-        model.engine().barrier("(load)")?;
-        let sections = Vec::from_iter(memory.weights().into_iter().flat_map(|file| file.sections));
+        let (access, sections) = (Access::new(model, "(load)")?, sections(memory.weights()));
         let mut open = || {
             memory.expect_none_lent()?;
             let catalog = self.catalog(&sections, &mut reader)?;
             Ok((self.unmatched(&catalog, &sections)?, catalog.fingerprint()?, catalog))
         };
-        let (sharding, purpose) = (model.engine().sharding(), "load pretrained weights");
-        let (unmatched, fingerprint, catalog) = all_succeed(sharding, purpose, open())?;
-        expect_same_files(sharding, purpose, fingerprint)?;
+        let (peers, purpose) = (&access.peers, "load pretrained weights");
+        let (unmatched, fingerprint, catalog) = peers.all_succeed(purpose, open())?;
+        peers.expect_same_files(purpose, fingerprint)?;
         let sources = sections.into_iter().map(|section| Source { section, catalog: &catalog });
         reader.fill(&mut memory, &Vec::from_iter(sources), None).map(|()| unmatched)
     }
@@ -148,7 +202,18 @@ impl<'a> Pretrained<'a> {
                     "tensors {other:?} and {origin:?} are both renamed to {name:?}; if they are one weight, tie them"
                 ));
             }
+            let stored = if (self.transpose)(&name) { stored.transposed(&name)? } else { stored };
             catalog.0.insert(name, stored);
+        }
+        self.split_and_join(&mut catalog, sections)?;
+        // Integers in a parameter are quantised weights, which must not pass for their values.
+        for tensor in
+            sections.iter().filter(|it| it.home == Home::Buffers).flat_map(|it| &it.tensors)
+        {
+            catalog
+                .0
+                .get_mut(&tensor.name)
+                .map_or(Ok(()), |stored| stored.widen_counts(&tensor.name))?;
         }
         let mut twice = Vec::new();
         for (alias, name) in &self.ties {
@@ -184,6 +249,48 @@ impl<'a> Pretrained<'a> {
             }
         }
         Ok(catalog)
+    }
+
+    fn split_and_join(&self, catalog: &mut Catalog, sections: &[Section]) -> Result<()> {
+        let tensors = sections.iter().flat_map(|section| &section.tensors);
+        let shapes =
+            BTreeMap::from_iter(tensors.map(|tensor| (&tensor.name, tensor.part.global_shape())));
+        let take = |catalog: &mut Catalog, name: &String, action: &str| {
+            let lacking = || bad(&self.path, format_args!("has no tensor {name:?} to {action}"));
+            catalog.0.remove(name).ok_or_else(lacking)
+        };
+        let put = |catalog: &mut Catalog, name: &String, stored| match catalog
+            .0
+            .insert(name.clone(), stored)
+        {
+            None => Ok(()),
+            Some(_) => {
+                Err(error!(Invalid, "a split or a join makes {name:?}, which is there already"))
+            }
+        };
+        for Parts { whole, axis, parts } in &self.splits {
+            let len = |part: &String| {
+                let len = shapes.get(part).and_then(|shape| shape.get(*axis)).copied();
+                len.ok_or_else(|| {
+                    error!(
+                        Invalid,
+                        "cannot split {whole:?}: the model has no {part:?} with an axis {axis}"
+                    )
+                })
+            };
+            let lens = parts.iter().map(len).collect::<Result<Vec<_>>>()?;
+            for (name, stored) in
+                parts.iter().zip(take(catalog, whole, "split")?.split(whole, *axis, &lens)?)
+            {
+                put(catalog, name, stored)?;
+            }
+        }
+        for Parts { whole, axis, parts } in &self.joins {
+            let parts =
+                parts.iter().map(|part| take(catalog, part, "join")).collect::<Result<_>>()?;
+            put(catalog, whole, Stored::join(parts, whole, *axis)?)?;
+        }
+        Ok(())
     }
 
     fn stored(&self) -> Result<Catalog> {

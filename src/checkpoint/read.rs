@@ -1,19 +1,15 @@
 //! Reading this rank's bytes of stored tensors: to check them, or to keep them.
-//!
-//! A CRC is linear. So each rank can work out its *share* of a tensor's checksum from its own bytes, wherever those
-//! lie, and the XOR of all shares is the checksum.
 
 use std::os::unix::fs::FileExt;
 
-use crc32fast::Hasher;
-
 use super::catalog::{Catalog, Stored};
+use super::checksum::{self, Share, Shares};
 use super::files::{self, attempt, bad};
 use super::memory::{Home, Memory, Section, Tensor};
-use crate::comm::Group;
+use super::peers::Peers;
 use crate::device::{DType, PIECE, ViewMut, kernels};
 use crate::error::Result;
-use crate::model::{Sharding, within};
+use crate::model::within;
 
 /// A section, and where its tensors are stored.
 pub(super) struct Source<'a> {
@@ -26,9 +22,6 @@ impl Source<'_> {
         self.section.tensors.iter().map(|tensor| (tensor, self.catalog.0.get(&tensor.name)))
     }
 }
-
-/// For each source and each of its tensors, this rank's share of the checksum.
-pub(super) type Shares = Vec<Vec<u32>>;
 
 pub(super) struct Reader {
     /// A piece as it is stored.
@@ -53,20 +46,25 @@ impl Reader {
             return Ok(0);
         }
         let (file, dtype) = (files::open(path)?.0, stored.dtype.expect("the catalog fits"));
-        let (mut next, mut position, mut crc) = (mine.start, 0, Hasher::new());
-        let mut share = 0;
+        let whole = stored.rearranged.as_ref().map(|_| stored.values()).transpose()?;
+        let whole =
+            whole.as_ref().and_then(|values| values.as_slice()).map(bytemuck::cast_slice::<_, u8>);
+        let (mut next, mut share) = (mine.start, Share::default());
         let mut read_next = |mut bytes: &mut [u8]| {
             let elements = next..next + bytes.len() / dtype.size();
             next = elements.end;
             for run in tensor.part.runs(elements) {
-                let [start, end] =
-                    [run.global.start, run.global.end].map(|at| (at * dtype.size()) as u64);
-                let bytes =
-                    bytes.split_off_mut(..(end - start) as usize).expect("the runs fill it");
-                attempt("read", path, file.read_exact_at(bytes, stored.offset + start))?;
-                crc.update(bytes);
-                share = shifted(share, end - position) ^ std::mem::take(&mut crc).finalize();
-                position = end;
+                let place = run.global.start * dtype.size()..run.global.end * dtype.size();
+                let bytes = bytes.split_off_mut(..place.len()).expect("the runs fill it");
+                match whole {
+                    Some(whole) => bytes.copy_from_slice(&whole[place.clone()]),
+                    None => attempt(
+                        "read",
+                        path,
+                        file.read_exact_at(bytes, stored.offset + place.start as u64),
+                    )?,
+                }
+                share.add(place, bytes);
             }
             Ok(())
         };
@@ -84,7 +82,7 @@ impl Reader {
                 kernels::cast(piece.into(), ViewMut::of_bytes(narrow, dtype).view(), 1.0)
             }),
         }?;
-        Ok(shifted(share, (tensor.part.global_len() * dtype.size()) as u64 - position))
+        Ok(share.finish(tensor.part.global_len() * dtype.size()))
     }
 
     pub fn checksums(&mut self, sources: &[Source<'_>]) -> Result<Shares> {
@@ -122,40 +120,20 @@ impl Reader {
         let world = memory.model.mesh().world();
         filled.map_err(|cause| world.abort(format_args!("its model is half loaded: {cause}")))?;
         // No rank goes on, and perhaps removes the files, while another is reading them.
-        super::all_succeed(memory.sharding(), "finish loading", Ok(()))
+        Peers::of(memory.sharding()).all_succeed("finish loading", Ok(()))
     }
 }
 
-/// What a checksum contributes to that of a text in which so many more `bytes` follow.
-fn shifted(crc: u32, bytes: u64) -> u32 {
-    let mut joined = Hasher::new_with_initial(crc);
-    joined.combine(&Hasher::new_with_initial_len(0, bytes));
-    joined.finalize()
-}
-
-/// Joins the ranks' shares into the checksums of whole tensors, and compares them with the stored ones.
-/// So every byte is checked, though no rank has read more than its own.
-pub(super) fn verify(sharding: &Sharding, sources: &[Source<'_>], shares: &Shares) -> Result<()> {
-    let (mut shares, mut checksums) = (shares.iter(), Vec::new());
-    for alike in sources.chunk_by(|a, b| a.section.slice.group == b.section.slice.group) {
-        let mine = Vec::from_iter(shares.by_ref().take(alike.len()).flatten().copied());
-        checksums.extend(xor_over(alike[0].section.slice.group.as_ref(), &mine)?);
-    }
-    let over_parts = xor_over(sharding.tensor_group.as_ref(), &checksums)?;
-    for (at, (tensor, stored)) in sources.iter().flat_map(Source::tensors).enumerate() {
-        let found = if tensor.is_split() { over_parts[at] } else { checksums[at] };
+/// Compares the checksums of whole tensors with the stored ones. So every byte is checked, though no rank has read
+/// more than its own.
+pub(super) fn verify(peers: &Peers, sources: &[Source<'_>], shares: &Shares) -> Result<()> {
+    let checksums =
+        checksum::join(peers, &Vec::from_iter(sources.iter().map(|it| &it.section)), shares)?;
+    for ((tensor, stored), found) in sources.iter().flat_map(Source::tensors).zip(checksums) {
         if let Some(stored) = stored.filter(|stored| stored.crc.is_some_and(|crc| crc != found)) {
             let fault = format!("is damaged: the checksum of tensor {:?} is wrong", tensor.name);
             return Err(bad(&stored.path, fault));
         }
     }
     Ok(())
-}
-
-fn xor_over(group: Option<&Group>, mine: &[u32]) -> Result<Vec<u32>> {
-    let Some(group) = group else { return Ok(mine.to_vec()) };
-    let mut all = vec![0_i32; mine.len() * group.size()];
-    group.all_gather(bytemuck::cast_slice::<_, i32>(mine), &mut all)?;
-    let column = |at| all.iter().skip(at).step_by(mine.len()).fold(0, |xor, share| xor ^ share);
-    Ok((0..mine.len()).map(|at| column(at).cast_unsigned()).collect())
 }

@@ -1,17 +1,19 @@
 //! Making a model folder, with or without what makes it a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::Path;
 
 use super::gather::Writer;
-use super::manifest::{self, Files, Manifest};
+use super::manifest::{self, Checksums, Files, Manifest};
 use super::memory::{Home, TensorFile};
+use super::peers::Peers;
+use super::slices::Slices;
 use super::staging::{self, Staging};
 use super::write::{self, Encoding};
-use super::{State, all_succeed, files, index, is_first, together};
+use super::{State, files, index};
 use crate::device::DType;
 use crate::error::{Error, Result, ensure, error};
-use crate::model::Sharding;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
@@ -19,104 +21,164 @@ pub(super) enum Form {
     Export(DType),
 }
 
-/// Saves in a folder inside `parent`, and returns that. The first rank calls `begin` with the names
-/// of the files, and `tidy` once the folder is durable.
-pub(super) fn save(
-    state: &State<'_>,
-    form: Form,
-    parent: &Path,
-    begin: impl FnOnce(&[&str]) -> Result<Staging>,
-    tidy: impl FnOnce(),
-) -> Result<PathBuf> {
-    let (memory, sharding) = (&state.memory, state.memory.sharding());
-    let (engine, world) = (memory.model.engine(), sharding.mesh.world());
-    let tensor_files = Vec::from_iter(memory.weights().into_iter().chain(memory.slots()));
-    let (encoding, purpose) = match form {
-        Form::Checkpoint { step } => {
-            (Encoding::Checkpoint, format!("save step {step} with {}", state.describe()))
-        }
-        Form::Export(dtype) => (Encoding::Export(dtype), format!("export weights as {dtype}")),
-    };
-    let prepare = || {
-        // On a GPU, this is where a collective that did not match shows.
-        sharding.mesh.device().synchronize()?;
-        let names = file_names(state, &tensor_files, encoding)?;
-        engine.expect_fit_to_save()?;
-        ensure!(
-            matches!(form, Form::Export(_)) || !engine.is_averaged()?,
-            "a checkpoint needs the weights themselves, not their average; export the average, or save it with `State::average`"
-        );
-        Ok((names, Writer::new(memory, &tensor_files, encoding)?))
-    };
-    let (names, writer) = all_succeed(sharding, &purpose, prepare())?;
-    state.expect_alike(&tensor_files)?;
-
-    let (folder, staging) = stage(sharding, &purpose, parent, || begin(&names))?;
-    let written = all_succeed(sharding, &purpose, writer.write(&folder))?;
-    let notes =
-        world.gather(&sharding.all_ranks, &purpose, &(written, state.rank_values_as_text()))?;
-    let (written, rank_values): (Vec<_>, Vec<_>) = notes.into_iter().unzip();
-    let finish = |staging: Staging| {
-        for file in &tensor_files {
-            files::open(&folder.join(&file.name)).map_err(|cause| unshared(&cause))?;
-        }
-        let weights = tensor_files.iter().filter(|file| !matches!(file.home(), Home::Slot(_)));
-        let index = index::of(weights, encoding.dtype());
-        files::create(&folder.join(index::NAME), index.as_bytes())?;
-        for (name, contents) in &state.attached {
-            files::create_inside(&folder, name, contents)?;
-        }
-        if let Form::Checkpoint { step } = form {
-            let written = written.into_iter().flatten().collect();
-            let manifest = Manifest {
-                rank_values: manifest::by_name(&rank_values)?,
-                index_crc32: manifest::text_crc(&index),
-                ..manifest(state, step, &tensor_files, written)?
-            };
-            files::create(&folder.join(manifest::NAME), manifest.encode()?.as_bytes())?;
-        }
-        staging.publish().map(|()| tidy())
-    };
-    all_succeed(sharding, &purpose, staging.map_or(Ok(()), finish))?;
-    Ok(folder.with_extension(""))
+/// All of a save but its tensors' values. It borrows nothing, so it can be written while training goes on.
+pub(super) struct Save {
+    pub files: Vec<TensorFile>,
+    /// That of a checkpoint, without its checksums and the ranks' own values.
+    pub manifest: Option<Manifest>,
+    purpose: String,
+    encoding: Encoding,
+    /// Of all files of the folder.
+    names: Vec<String>,
+    index: String,
+    attached: BTreeMap<String, Vec<u8>>,
+    /// This rank's, as text.
+    rank_values: BTreeMap<String, String>,
 }
 
-/// The first rank calls `begin`, and all learn the folder inside `parent` that it has made.
-pub(super) fn stage(
-    sharding: &Sharding,
+impl Form {
+    pub fn purpose(self, state: &State<'_>) -> String {
+        match self {
+            Self::Checkpoint { step } => format!("save step {step} with {}", state.describe()),
+            Self::Export(dtype) => format!("export weights as {dtype}"),
+        }
+    }
+}
+
+impl Save {
+    /// Fails if the state does not fit the format. It does not communicate.
+    pub fn new(state: &State<'_>, form: Form, weights: Vec<TensorFile>) -> Result<Self> {
+        state.check()?;
+        let encoding = match form {
+            Form::Checkpoint { .. } => Encoding::Checkpoint,
+            Form::Export(dtype) => Encoding::Export(dtype),
+        };
+        let index = index::of(weights.iter(), encoding.dtype());
+        let files = Vec::from_iter(weights.into_iter().chain(state.memory.slots()));
+        files.iter().try_for_each(|file| write::header(file, encoding).map(drop))?;
+        files::expect_readable_size(index::NAME, index.len())?;
+        Ok(Self {
+            manifest: match form {
+                Form::Checkpoint { step } => Some(manifest(state, step, &files)?),
+                Form::Export(_) => None,
+            },
+            purpose: form.purpose(state),
+            names: file_names(state, &files)?,
+            attached: state
+                .attached
+                .iter()
+                .map(|(&name, &bytes)| (name.into(), bytes.into()))
+                .collect(),
+            rank_values: state.rank_values_as_text(),
+            files,
+            encoding,
+            index,
+        })
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.names.iter().map(String::as_str).collect()
+    }
+
+    /// Writes a folder inside `parent`, and returns its name. The first rank calls `begin` with the names of the
+    /// files, and `tidy` once the folder is durable.
+    pub fn write(
+        mut self,
+        slices: &mut impl Slices,
+        peers: &Peers,
+        parent: &Path,
+        begin: impl FnOnce(&[&str]) -> Result<Staging>,
+        tidy: impl FnOnce(),
+    ) -> Result<OsString> {
+        let (manifest, purpose) = (self.manifest.take(), &self.purpose);
+        let writer = peers.all_succeed(purpose, Writer::new(slices, &self.files, peers))?;
+        let (name, staging) = stage(peers, purpose, parent, || begin(&self.names()))?;
+        let folder = parent.join(name);
+        let written = peers.all_succeed(purpose, writer.write(&folder, self.encoding))?;
+        let notes =
+            peers.world.gather(&peers.ranks, purpose, &(written, self.rank_values.clone()))?;
+        let (written, rank_values): (Vec<_>, Vec<_>) = notes.into_iter().unzip();
+        let commit = |staging: Staging| {
+            for file in &self.files {
+                files::open(&folder.join(&file.name)).map_err(|cause| unshared(&cause))?;
+            }
+            files::create(&folder.join(index::NAME), self.index.as_bytes())?;
+            for (name, contents) in &self.attached {
+                files::create_inside(&folder, name, contents)?;
+            }
+            if let Some(mut manifest) = manifest {
+                fill_in_checksums(&mut manifest, written.into_iter().flatten().collect());
+                manifest.rank_values = manifest::by_name(&rank_values)?;
+                manifest.index_crc32 = manifest::text_crc(&self.index);
+                manifest.attached = self
+                    .attached
+                    .iter()
+                    .map(|(name, bytes)| (name.clone(), crc32fast::hash(bytes)))
+                    .collect();
+                files::create(&folder.join(manifest::NAME), manifest.encode()?.as_bytes())?;
+            }
+            staging.publish().map(|()| tidy())
+        };
+        peers.all_succeed(purpose, staging.map_or(Ok(()), commit))?;
+        Ok(folder.file_stem().unwrap_or_default().into())
+    }
+}
+
+/// Fails unless the model's weights are those of a whole number of steps.
+pub(super) fn expect_fit(state: &State<'_>, form: Form) -> Result<()> {
+    let model = state.memory.model;
+    // On a GPU, this is where a collective that did not match shows.
+    model.mesh().device().synchronize()?;
+    model.engine().expect_fit_to_save()?;
+    ensure!(
+        matches!(form, Form::Export(_)) || !model.engine().is_averaged()?,
+        "a checkpoint needs the weights themselves, not their average; export the average, or save it with `State::average`"
+    );
+    ensure!(
+        state.sampler.is_none() || !model.engine().has_pending_gradients()?,
+        "cannot save a sampler between a backward and its step: gradients are not saved, so a resumed run would lose \
+         those samples. Save after the step, or after zero_grad"
+    );
+    Ok(())
+}
+
+/// Takes all ranks through the steps of a save that a folder or a file system can refuse, and leaves nothing behind.
+pub(super) fn rehearse(
+    peers: &Peers,
     purpose: &str,
     parent: &Path,
     begin: impl FnOnce() -> Result<Staging>,
-) -> Result<(PathBuf, Option<Staging>)> {
-    let staging = is_first(sharding).then(begin).transpose();
+) -> Result<()> {
+    let (_, staging) = stage(peers, purpose, parent, begin)?;
+    peers.all_succeed(purpose, staging.map_or(Ok(()), Staging::discard_by_renaming))
+}
+
+/// The first rank calls `begin`, and all learn the name of the folder inside `parent` that it has made.
+fn stage(
+    peers: &Peers,
+    purpose: &str,
+    parent: &Path,
+    begin: impl FnOnce() -> Result<Staging>,
+) -> Result<(OsString, Option<Staging>)> {
+    let staging = peers.is_first().then(begin).transpose();
     let name = staging.as_ref().map(|staging| {
         staging.as_ref().and_then(|staging| staging.folder().file_name()).map(ToOwned::to_owned)
     });
-    let folder = parent.join(
-        together(sharding, purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default(),
-    );
+    let name =
+        peers.together(purpose, name.map_err(Error::clone))?.swap_remove(0).unwrap_or_default();
     let staging = staging?;
     // Even a rank with nothing to write must be able to load this later.
-    all_succeed(
-        sharding,
-        purpose,
-        files::open(&folder.join(staging::LIST)).map_err(|cause| unshared(&cause)),
-    )?;
-    Ok((folder, staging))
+    let list = files::open(&parent.join(&name).join(staging::LIST));
+    peers.all_succeed(purpose, list.map_err(|cause| unshared(&cause)))?;
+    Ok((name, staging))
 }
 
 fn unshared(cause: &Error) -> Error {
     error!(System, "{cause}; all ranks must save to one folder, on a file system that they share")
 }
 
-/// All files of the folder, if the state can be saved.
-pub(super) fn file_names<'a>(
-    state: &'a State<'_>,
-    tensor_files: &'a [TensorFile],
-    encoding: Encoding,
-) -> Result<Vec<&'a str>> {
-    state.check()?;
-    tensor_files.iter().try_for_each(|file| write::header(file, encoding).map(drop))?;
+/// All files of the folder, if no two are in each other's way.
+fn file_names(state: &State<'_>, tensor_files: &[TensorFile]) -> Result<Vec<String>> {
     let mut names = BTreeSet::from_iter(
         tensor_files.iter().map(|file| &*file.name).chain([index::NAME, manifest::NAME]),
     );
@@ -135,17 +197,11 @@ pub(super) fn file_names<'a>(
             );
         }
     }
-    Ok(names.into_iter().collect())
+    Ok(names.into_iter().map(Into::into).collect())
 }
 
-/// All but the index's checksum and the ranks' own values.
-fn manifest(
-    state: &State<'_>,
-    step: u64,
-    tensor_files: &[TensorFile],
-    mut written: Files,
-) -> Result<Manifest> {
-    let (model, mut optimizers) = (state.memory.model, Vec::new());
+fn manifest(state: &State<'_>, step: u64, tensor_files: &[TensorFile]) -> Result<Manifest> {
+    let (model, mut optimizers, mut weights) = (state.memory.model, Vec::new(), Files::new());
     for optimizer in &state.memory.optimizers {
         let own = model.units().params().iter().filter(|param| optimizer.params.contains(param));
         optimizers.push(manifest::Optimizer {
@@ -158,21 +214,29 @@ fn manifest(
         });
     }
     for file in tensor_files {
-        if let Home::Slot(id) = file.home() {
-            let slot = state.memory.optimizers[id.optimizer].names[id.slot].clone();
-            let files = optimizers[id.optimizer].slots.entry(slot).or_default();
-            files.extend(written.remove_entry(&file.name));
-        }
+        let files = match file.home() {
+            Home::Slot(id) => {
+                let slot = state.memory.optimizers[id.optimizer].names[id.slot].clone();
+                optimizers[id.optimizer].slots.entry(slot).or_default()
+            }
+            Home::Weights { .. } | Home::Buffers => &mut weights,
+        };
+        files.insert(file.name.clone(), Checksums::default());
     }
-    let checksum = |(&name, contents): (&&str, &&[u8])| (name.into(), crc32fast::hash(contents));
     Ok(Manifest {
         step,
         run: Some(manifest::Run::new(model.engine().run_identity(), model.engine().steps()?)),
         values: state.values.clone(),
         sampler: state.sampler.as_ref().map(|sampler| sampler.place),
-        attached: state.attached.iter().map(checksum).collect(),
-        weights: written,
+        weights,
         optimizers,
         ..Manifest::default()
     })
+}
+
+fn fill_in_checksums(manifest: &mut Manifest, mut written: Files) {
+    let slots = manifest.optimizers.iter_mut().flat_map(|optimizer| optimizer.slots.values_mut());
+    for (name, checksums) in slots.chain([&mut manifest.weights]).flatten() {
+        *checksums = written.remove(name).unwrap_or_default();
+    }
 }

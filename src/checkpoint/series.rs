@@ -1,23 +1,24 @@
-//! The checkpoints of one run: finding the latest, and keeping the last few.
+//! The checkpoints of one run: saving them, at once or in the background, and resuming the latest.
 
-use std::fmt;
-use std::fs;
-use std::io;
 use std::path::{self, Path, PathBuf};
 
-use super::files::{self, attempt};
-use super::manifest::{self, Manifest};
-use super::save::{Form, save};
-use super::staging::{self, PARTIAL, Staging, with_suffix};
-use super::{Loaded, State, all_succeed, is_first, load, pretrained, together};
-use crate::error::{Result, ensure};
-
-/// The suffix of a checkpoint that is being removed.
-const OLD: &str = ".being-removed";
+use super::access::Access;
+use super::claim::{self, Permit};
+use super::files::attempt;
+use super::folder::{Folder, warn_of};
+use super::load::load_with;
+use super::peers::Peers;
+use super::save::{self, Form, Save};
+use super::slices::{Live, Slices, Snapshot};
+use super::staging::Staging;
+use super::{Loaded, Saving, State, pretrained};
+use crate::error::{Error, Result, ensure};
+use crate::model::DataParallel;
 
 /// A folder of checkpoints, each in a folder of its own such as `step-00000100`.
 ///
 /// A save is atomic and durable: after a kill, a full disk or a power cut, the last complete one loads.
+/// The folder belongs to the first model that saves in it, for as long as that lives, and no run removes another's checkpoints.
 ///
 /// ```
 /// use devicemesh::checkpoint::{Checkpoints, State};
@@ -41,162 +42,205 @@ const OLD: &str = ".being-removed";
 pub struct Checkpoints {
     folder: PathBuf,
     keep: usize,
+    /// The name of the frozen weights, if those are left out.
+    base: Option<String>,
 }
 
-/// A step that is saved again gets a new name, so that the old one stays until the new one is durable.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Name {
+/// A save that all ranks have agreed on.
+struct Agreed {
+    save: Save,
     step: u64,
-    repeat: u32,
+    run: u128,
+    series: Checkpoints,
+    /// That of the series, which stays the same if the program changes its directory.
+    absolute_path: PathBuf,
+    /// The first rank has it.
+    permit: Option<Permit>,
 }
 
 impl Checkpoints {
-    /// The folder is made by the first save.
+    /// The folder is made when it is first needed.
     pub fn new(folder: impl AsRef<Path>) -> Self {
-        Self { folder: folder.as_ref().into(), keep: usize::MAX }
+        Self { folder: folder.as_ref().into(), keep: usize::MAX, base: None }
     }
 
-    /// Has each save remove all but the last `count`. By default all are kept. One that cannot be
-    /// removed is a warning through `tracing`.
+    /// Has each save remove all of this run's checkpoints but the last `count`. By default all are kept. One that
+    /// cannot be removed is a warning through `tracing`.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { keep: count, ..self }
     }
 
-    /// The folder of the checkpoint with the highest step. One rank may ask alone.
-    pub fn latest(&self) -> Result<Option<PathBuf>> {
-        Ok(self.list("")?.last().map(|name| self.path(*name)))
+    /// Leaves frozen weights out, and saves only their checksums. `base` says where they come from, for messages.
+    /// Load them before resuming: a checkpoint is refused over any other values.
+    #[must_use]
+    pub fn trainable_only(self, base: impl Into<String>) -> Self {
+        Self { base: Some(base.into()), ..self }
     }
 
-    /// [Loads](load) the latest checkpoint, if there is one. If that is damaged, it is an error.
+    /// The folder of the checkpoint with the highest step. One rank may ask alone.
+    pub fn latest(&self) -> Result<Option<PathBuf>> {
+        let folder = Folder(&self.folder);
+        Ok(folder.latest()?.map(|name| folder.path(name)))
+    }
+
+    /// Takes the folder for this model, and finds out whether a save there would work, so that a run need not find
+    /// out after its training. All ranks call it.
+    pub fn claim(&self, model: &dyn DataParallel) -> Result<()> {
+        self.claim_with(&mut Access::new(model, "(claim)")?)
+    }
+
+    /// [Loads](super::load) the latest checkpoint, if there is one. If that is damaged, it is an error.
+    ///
+    /// A state with an optimizer is about to be trained. So it is refused while another job saves in the folder, and
+    /// it [claims](Self::claim) a folder that has no checkpoint.
     pub fn resume(&self, state: State<'_>) -> Result<Option<Loaded>> {
-        state.memory.model.engine().barrier("(resume)")?;
-        let sharding = state.memory.sharding();
+        let mut access = Access::new(state.memory.model, "(resume)")?;
+        let (folder, will_train) = (&self.folder, state.is_for_training);
         let find = || {
             state.check()?;
-            if !is_first(sharding) {
+            if !access.peers.is_first() {
                 return Ok(None);
             }
-            let (folder, latest) = (&self.folder, self.list("")?.last().map(Name::to_string));
+            let latest = Folder(folder).latest()?;
             ensure!(
                 latest.is_some() || pretrained::entry_of(folder).is_none(),
                 "{folder:?} has a model's weights, and no checkpoints; load it with Pretrained, and keep checkpoints elsewhere"
             );
-            Ok(latest)
+            if will_train && latest.is_some() {
+                claim::expect_no_other_job(folder)?;
+            }
+            Ok(latest.map(|name| name.to_string()))
         };
-        let latest = together(sharding, "find the latest checkpoint", find())?.swap_remove(0);
-        latest.map(|name| load(self.folder.join(name), state)).transpose()
+        let purpose = format!("find the latest checkpoint, to load {}", state.describe());
+        match access.peers.together(&purpose, find())?.swap_remove(0) {
+            Some(name) => load_with(&mut access, &folder.join(name), state).map(Some),
+            None if will_train => self.claim_with(&mut access).map(|()| None),
+            None => Ok(None),
+        }
     }
 
-    /// Saves `state`, and returns its folder once that is durable. It takes the place of a checkpoint of
+    /// Saves `state`, and returns its folder once that is durable. It takes the place of this run's checkpoint of
     /// the same step. A step before the latest is an error, because it would never be resumed.
     pub fn save(&self, step: u64, state: State<'_>) -> Result<PathBuf> {
-        state.memory.model.engine().barrier("(save)")?;
-        let folder = attempt("find", &self.folder, path::absolute(&self.folder));
-        let folder = all_succeed(state.memory.sharding(), "save a checkpoint", folder)?;
-        let begin = |names: &[&str]| {
-            ensure!(self.keep > 0, "at least one checkpoint must be kept");
-            let lock = staging::lock(&folder)?;
-            Staging::begin(folder.join(self.make_room(step)?.to_string()), names, lock)
+        let mut access = Access::new(state.memory.model, "(save)")?;
+        let earlier = access.kept.background.take_failure(&access.peers)?;
+        let agreed = self.agree(step, &state, &mut access, "at once", |live, _, _| Ok(live));
+        let saved = agreed.and_then(|(agreed, mut live)| agreed.write(&mut live, &access.peers));
+        after_failure(earlier, saved, &format!("step {step} has been saved"))
+    }
+
+    /// As [`save`](Self::save), but returns once the state has been copied to host memory. Training can go on, and
+    /// the checkpoint appears with no further call.
+    ///
+    /// The model's next save, load or export waits for it, and so do dropping the model and a
+    /// [`Preemption`](super::Preemption) that is due. If it fails, [`Saving::wait`] returns the error. Unless all ranks
+    /// have had it from there, the model's next save returns it, and is made all the same. With no next save, it fails
+    /// the job at its end.
+    ///
+    /// ```
+    /// # use devicemesh::checkpoint::{Checkpoints, State};
+    /// # use devicemesh::model::{Init, Units};
+    /// # use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig};
+    /// # let (mesh, mut units) = (DeviceMesh::new("cpu", [1], ["shard"])?, Units::new());
+    /// # let (unit, folder) = (units.add_unit("point"), tempfile::tempdir().unwrap());
+    /// let point = units.add_param(unit, "point", [2], Init::Constant(3.0));
+    /// let (model, checkpoints) = (Hsdp::new(&mesh, units, HsdpConfig::default())?, Checkpoints::new(&folder));
+    /// let saving = checkpoints.start_save(7, State::of(&model))?;
+    /// model.write(point, [0.0_f32; 2].as_slice().into())?;
+    /// assert!(saving.wait()?.ends_with("step-00000007"));
+    /// checkpoints.resume(State::of(&model))?;
+    /// assert_eq!(model.read(point)?.sum(), 6.0);
+    /// # Ok::<(), devicemesh::Error>(())
+    /// ```
+    pub fn start_save(&self, step: u64, state: State<'_>) -> Result<Saving> {
+        let mut access = Access::new(state.memory.model, "(save)")?;
+        let earlier = access.kept.background.take_failure(&access.peers)?;
+        let take_snapshot = |live, save: &Save, access: &mut Access<'_>| {
+            Snapshot::take(live, &save.files, &access.peers, access.kept.background.snapshot.take())
         };
-        let tidy = || warn_of(self.prune());
-        save(&state, Form::Checkpoint { step }, &self.folder, begin, tidy)
+        let agreed = self.agree(step, &state, &mut access, "in the background", take_snapshot);
+        let started = agreed.and_then(|(mut agreed, snapshot)| {
+            let background = &mut access.kept.background;
+            let peers = background.connect(state.memory.model.engine(), &mut agreed.save.files)?;
+            background.start(&access.peers.world, step, snapshot, move |slices| {
+                agreed.write(slices, &peers)
+            })
+        });
+        after_failure(earlier, started, &format!("step {step} is being saved"))
     }
 
-    /// Removes what interrupted saves have left, and finds a name that is free.
-    fn make_room(&self, step: u64) -> Result<Name> {
-        for suffix in [PARTIAL, OLD] {
-            let leftovers =
-                self.list(suffix)?.into_iter().map(|name| with_suffix(&self.path(name), suffix));
-            leftovers
-                .filter(|path| !path.is_symlink())
-                .for_each(|path| warn_of(staging::remove(&path)));
-        }
-        let mut name = Name { step, repeat: 0 };
-        if let Some(&latest) = self.list("")?.last() {
-            ensure!(
-                latest.step <= step,
-                "cannot save step {step}, because {:?} is later; resume from that, move it away, or use another folder",
-                self.path(latest)
-            );
-            name = name.max(latest);
-        }
-        while ["", PARTIAL, OLD].iter().any(|suffix| with_suffix(&self.path(name), suffix).exists())
-        {
-            name.repeat += 1;
-        }
-        Ok(name)
-    }
-
-    /// Leaves alone links, and whatever has no manifest that this release can read.
-    fn prune(&self) -> Result<()> {
-        let is_ours = |path: PathBuf| !path.is_symlink() && Manifest::read(&path).is_ok();
-        let (mut kept, mut last_step) = (0, None);
-        for name in self.list("")?.into_iter().rev() {
-            let repeated = last_step.replace(name.step) == Some(name.step);
-            if !repeated && self.keep == usize::MAX || !is_ours(self.path(name)) {
-                continue;
-            }
-            if !repeated && kept < self.keep {
-                kept += 1;
-                continue;
-            }
-            // Renamed first, so that a half-removed folder never passes for a checkpoint.
-            let (path, old) = (self.path(name), with_suffix(&self.path(name), OLD));
-            attempt("rename", &path, fs::rename(&path, &old))?;
-            files::sync_folder(&self.folder)?;
-            warn_of(staging::remove(&old));
-        }
-        Ok(())
-    }
-
-    /// The folders whose names are a checkpoint's followed by `suffix`, earliest first.
-    fn list(&self, suffix: &str) -> Result<Vec<Name>> {
-        let folder = &self.folder;
-        ensure!(
-            Manifest::read(folder).is_err(),
-            "{folder:?} is one checkpoint, as it has a {}; give the folder above it",
-            manifest::NAME
-        );
-        let entries = match fs::read_dir(folder) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-            entries => {
-                attempt("list", folder, entries.and_then(Iterator::collect::<io::Result<Vec<_>>>))?
-            }
+    /// Makes the checks that need no disk, claims the folder, and has `prepare` find this rank's slices.
+    fn agree<'a, S>(
+        &self,
+        step: u64,
+        state: &'a State<'_>,
+        access: &mut Access<'_>,
+        manner: &str,
+        prepare: impl FnOnce(Live<'a>, &Save, &mut Access<'_>) -> Result<S>,
+    ) -> Result<(Agreed, S)> {
+        let (form, memory) = (Form::Checkpoint { step }, &state.memory);
+        let without = if self.base.is_some() { " and no frozen weights" } else { "" };
+        let purpose = format!("{}{without}, {manner}", form.purpose(state));
+        let plan = |access: &mut Access<'_>| {
+            let weights = memory.weights_where(|tensor| tensor.is_trained || self.base.is_none());
+            let save = Save::new(state, form, weights)?;
+            save::expect_fit(state, form)?;
+            let live = Live::new(memory, &save.files)?;
+            let (absolute_path, permit) = self.permit(access)?;
+            let slices = prepare(live, &save, access)?;
+            let (run, series) = (memory.model.engine().run_identity().id, self.clone());
+            Ok((Agreed { save, step, run, series, absolute_path, permit }, slices))
         };
-        let name = |entry: &fs::DirEntry| {
-            Name::parse(entry.file_name().to_str()?.strip_suffix(suffix)?)
-                .filter(|_| !entry.path().is_file())
-        };
-        let mut names = Vec::from_iter(entries.iter().filter_map(name));
-        names.sort_unstable();
-        Ok(names)
+        let planned = plan(access);
+        let (mut agreed, slices) = access.peers.all_succeed(&purpose, planned)?;
+        state.expect_alike(&agreed.save.files, &access.peers)?;
+        if let Some((source, manifest)) = self.base.as_ref().zip(agreed.save.manifest.as_mut()) {
+            manifest.base = Some(access.kept.base.describe(source, memory, &access.peers)?);
+        }
+        Ok((agreed, slices))
     }
 
-    fn path(&self, name: Name) -> PathBuf {
-        self.folder.join(name.to_string())
+    fn claim_with(&self, access: &mut Access<'_>) -> Result<()> {
+        const PURPOSE: &str = "claim a folder for checkpoints";
+
+        let permit = self.permit(access);
+        let (path, permit) = access.peers.all_succeed(PURPOSE, permit)?;
+        let (folder, peers) = (Folder(&path), &access.peers);
+        save::rehearse(peers, PURPOSE, &path, || {
+            let name = folder.make_room(folder.latest()?.map_or(0, |latest| latest.step))?;
+            Staging::begin(folder.path(name), &[], permit)
+        })
+    }
+
+    /// With the folder's absolute path.
+    fn permit(&self, access: &mut Access<'_>) -> Result<(PathBuf, Option<Permit>)> {
+        ensure!(self.keep > 0, "at least one checkpoint must be kept");
+        let path = attempt("find", &self.folder, path::absolute(&self.folder))?;
+        let permit =
+            access.peers.is_first().then(|| access.kept.claims.claim(&path)).transpose()?;
+        Ok((path, permit))
     }
 }
 
-/// What cannot be removed costs room, which is no reason to stop a run.
-fn warn_of(removal: Result<()>) {
-    if let Err(cause) = removal {
-        tracing::warn!("an old checkpoint stays: {cause}");
+impl Agreed {
+    fn write(self, slices: &mut impl Slices, peers: &Peers) -> Result<PathBuf> {
+        let Self { save, step, run, series, absolute_path, permit } = self;
+        let folder = Folder(&absolute_path);
+        let begin =
+            |names: &[&str]| Staging::begin(folder.path(folder.make_room(step)?), names, permit);
+        let tidy = || warn_of(folder.prune(run, series.keep));
+        Ok(series.folder.join(save.write(slices, peers, &absolute_path, begin, tidy)?))
     }
 }
 
-impl Name {
-    fn parse(text: &str) -> Option<Self> {
-        let numbers = text.strip_prefix("step-")?;
-        let (step, repeat) = numbers.split_once('-').unwrap_or((numbers, "0"));
-        let name = Self { step: step.parse().ok()?, repeat: repeat.parse().ok()? };
-        (name.to_string() == text && name.repeat < u32::MAX).then_some(name)
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "step-{:08}", self.step)?;
-        if self.repeat > 0 { write!(f, "-{}", self.repeat) } else { Ok(()) }
-    }
+/// The result of a save, unless there is an `earlier` failure to report. `done` says that this save has gone well.
+fn after_failure<T>(earlier: Option<Error>, result: Result<T>, done: &str) -> Result<T> {
+    let Some(earlier) = earlier else { return result };
+    Err(match result {
+        Ok(_) => earlier.reworded(format_args!("{earlier}. But {done}")),
+        Err(cause) => {
+            earlier.reworded(format_args!("{earlier}. This save has failed too: {cause}"))
+        }
+    })
 }

@@ -3,6 +3,8 @@
 //! Nothing is removed that a list does not name: a checkpoint's manifest, or the list that a staging
 //! folder gets before any other file.
 
+use std::any::Any;
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -10,17 +12,20 @@ use std::path::{Path, PathBuf};
 
 use super::files::{self, attempt, stays_inside};
 use super::manifest::{self, Manifest};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 
-/// What has this suffix gets removed, so it is none that people give their own folders.
+/// The suffix of a staging folder. Saves remove such folders, so it is one that nobody would give their own.
 pub(super) const PARTIAL: &str = ".being-written";
+/// The suffix of a folder that is being removed.
+pub(super) const OLD: &str = ".being-removed";
 pub(super) const LIST: &str = "being-written.json";
 
-/// It is removed when it is dropped, unless it has been published.
+/// It is removed when it is dropped, unless all its files have been written.
 pub(super) struct Staging {
     target: PathBuf,
     folder: PathBuf,
-    _lock: Lock,
+    is_finished: Cell<bool>,
+    _lock: Box<dyn Any>,
 }
 
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
@@ -41,21 +46,22 @@ pub(super) fn lock(folder: &Path) -> Result<Lock> {
     files::create_folders(folder)?;
     let lock = attempt("open", folder, File::open(folder))?;
     match lock.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(error!(
-            Invalid,
-            "another job or mesh is saving in {folder:?}; give each its own folder"
-        )),
+        Err(TryLockError::WouldBlock) => Err(busy(folder)),
         // Some network file systems have no locks.
         _ => Ok(Lock(lock)),
     }
 }
 
+pub(super) fn busy(folder: &Path) -> Error {
+    error!(Invalid, "another job or mesh is saving in {folder:?}; give each its own folder")
+}
+
 impl Staging {
-    /// `names` are all files that it will get.
-    pub fn begin(target: PathBuf, names: &[&str], lock: Lock) -> Result<Self> {
+    /// `names` are all files that it will get. The `lock` keeps others away.
+    pub fn begin(target: PathBuf, names: &[&str], lock: impl Any) -> Result<Self> {
         let folder = with_suffix(&target, PARTIAL);
         attempt("make the folder", &folder, fs::create_dir_all(&folder))?;
-        let staging = Self { target, folder, _lock: lock };
+        let staging = Self { target, folder, is_finished: false.into(), _lock: Box::new(lock) };
         files::create(&staging.folder.join(LIST), serde_json::json!(names).to_string().as_bytes())?;
         files::sync_folder(&staging.folder).map(|()| staging)
     }
@@ -66,18 +72,43 @@ impl Staging {
 
     /// All its files have been synced.
     pub fn publish(&self) -> Result<()> {
-        files::sync_folder(&self.folder)?;
-        attempt("rename", &self.folder, fs::rename(&self.folder, &self.target))?;
+        let folder = &self.folder;
+        self.is_finished.set(true);
+        let rename = || attempt("rename", folder, fs::rename(folder, &self.target));
+        files::sync_folder(folder).and_then(|()| rename()).map_err(|cause| {
+            // With no list, no later save takes it for a leftover.
+            let _ = remove_file(&folder.join(LIST));
+            cause.reworded(format_args!("{cause}; its files are complete, and stay there"))
+        })?;
         self.target.parent().map_or(Ok(()), files::sync_folder)?;
         remove_file(&self.target.join(LIST))
+    }
+
+    /// Finds out whether it could be published, and removes it.
+    pub fn discard_by_renaming(self) -> Result<()> {
+        let old = with_suffix(&self.target, OLD);
+        attempt("rename", &self.folder, fs::rename(&self.folder, &old)).map_err(|cause| {
+            cause.reworded(format_args!(
+                "{cause}; saving needs a file system that can rename folders"
+            ))
+        })?;
+        remove(&old)
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // What stays now is removed by the next save.
-        let _ = remove(&self.folder);
+        if !self.is_finished.get() {
+            // What stays now is removed by the next save.
+            let _ = remove(&self.folder);
+        }
     }
+}
+
+/// Whether a staging folder has files and no list of them, as after a save that could not be published.
+pub(super) fn has_finished_files(folder: &Path) -> bool {
+    !folder.join(LIST).exists()
+        && fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some())
 }
 
 /// Removes what we wrote in a folder, and the folder too unless it holds anything else.
@@ -87,7 +118,7 @@ pub(super) fn remove(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Removes what we wrote in a folder.
+/// Removes the files that a folder's list or manifest names, except for attached files that have been edited.
 pub(super) fn clear(folder: &Path) -> Result<()> {
     let listed = files::read_text(&folder.join(LIST))
         .ok()

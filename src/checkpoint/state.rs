@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::memory::{Memory, TensorFile};
-use super::together;
+use super::peers::Peers;
 use crate::data::Sampler;
 use crate::error::{Error, Result, ensure, error, who_did_what};
-use crate::hash::stable_hash;
+use crate::hash::{random, stable_hash};
 use crate::model::{DataParallel, Optimizer, OptimizerState};
 use crate::optim::Ema;
 
@@ -19,6 +19,8 @@ use crate::optim::Ema;
 /// [`Checkpoints`](super::Checkpoints) has an example.
 pub struct State<'a> {
     pub(super) memory: Memory<'a>,
+    /// Whether there is an optimizer, and not only an average.
+    pub(super) is_for_training: bool,
     pub(super) sampler: Option<&'a mut Sampler>,
     pub(super) values: BTreeMap<String, Value>,
     rank_values: BTreeMap<String, Value>,
@@ -32,6 +34,7 @@ impl<'a> State<'a> {
         let memory = Memory { model, optimizers: Vec::new() };
         Self {
             memory,
+            is_for_training: false,
             sampler: None,
             values: BTreeMap::new(),
             rank_values: BTreeMap::new(),
@@ -44,7 +47,7 @@ impl<'a> State<'a> {
     /// for each optimizer; on loading, each gets the saved state of its own rule and parameters.
     #[must_use]
     pub fn optimizer(self, optimizer: &'a mut dyn Optimizer) -> Self {
-        self.unless(|state| {
+        Self { is_for_training: true, ..self }.unless(|state| {
             state.add(optimizer.state().ok_or_else(|| {
                 error!(Invalid, "this optimizer cannot be saved or loaded, because it does not implement `Optimizer::state`")
             })?)
@@ -138,7 +141,7 @@ impl<'a> State<'a> {
     }
 
     /// Fails unless all ranks would save the same of what only the first rank's copy is written.
-    pub(super) fn expect_alike(&self, files: &[TensorFile]) -> Result<()> {
+    pub(super) fn expect_alike(&self, files: &[TensorFile], peers: &Peers) -> Result<()> {
         let mut facts = Vec::new();
         for optimizer in &self.memory.optimizers {
             let (rule, steps) =
@@ -151,20 +154,24 @@ impl<'a> State<'a> {
             "has {tensors} tensors in {} files, with its optimizers' slots",
             files.len()
         ));
+        let names = files
+            .iter()
+            .flat_map(TensorFile::tensors)
+            .map(|tensor| stable_hash(tensor.name.as_bytes()));
+        facts.push(format!(
+            "has tensors whose names have the hash {:08x}",
+            names.fold(0, random) as u32
+        ));
         facts.extend(
             self.sampler.as_ref().map(|sampler| format!("has a sampler at {:?}", sampler.place)),
         );
         facts.push(format!("has its own values {:?}", Vec::from_iter(self.rank_values.keys())));
 
-        let sharding = self.memory.sharding();
-        let all = together(sharding, "compare what they save", Ok(facts))?;
+        let all = peers.together("compare what they save", Ok(facts))?;
         let differs = |at: &usize| all.iter().any(|facts| facts[*at] != all[0][*at]);
         let Some(at) = (0..all[0].len()).find(differs) else { return Ok(()) };
-        let ranks = sharding
-            .all_ranks
-            .iter()
-            .zip(all)
-            .map(|(&rank, mut facts)| (rank, facts.swap_remove(at)));
+        let ranks =
+            peers.ranks.iter().zip(all).map(|(&rank, mut facts)| (rank, facts.swap_remove(at)));
         Err(error!(Mismatch, "ranks would save different states: {}", who_did_what(ranks)))
     }
 

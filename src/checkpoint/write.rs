@@ -11,8 +11,8 @@ use crc32fast::Hasher;
 use rustix::fs::{Advice, fadvise};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::catalog::TYPES;
-use super::files::attempt;
+use super::catalog::{MAX_DIMS, TYPES};
+use super::files::{self, attempt};
 use super::manifest::Checksums;
 use super::memory::{Section, Tensor, TensorFile};
 use crate::device::{DType, PIECE, View, ViewMut, kernels};
@@ -89,6 +89,7 @@ impl FileWriter {
                 );
                 let mut bytes = bytemuck::cast_slice(piece);
                 if dtype != DType::F32 {
+                    expect_no_overflow(&tensor.name, piece, dtype)?;
                     let narrow = bytemuck::cast_slice_mut(&mut narrow[..piece.len()]);
                     kernels::cast(ViewMut::of_bytes(narrow, dtype), piece.into(), 1.0)?;
                     bytes = narrow;
@@ -129,6 +130,22 @@ impl FileWriter {
     }
 }
 
+/// Fails if a finite value would be rounded to infinity in a 16-bit type.
+fn expect_no_overflow(name: &str, values: &[f32], dtype: DType) -> Result<()> {
+    // Halfway between the type's largest value and the next power of two.
+    let limit = if dtype == DType::F16 { 65520.0 } else { f32::from_bits(0x7f7f_8000) };
+    let overflows = |value: &f32| (value.abs() >= limit) & value.is_finite();
+    // The first pass has no early exit, so that it is vectorised.
+    if !values.iter().fold(false, |any, value| any | overflows(value)) {
+        return Ok(());
+    }
+    let value = values.iter().copied().find(overflows).unwrap_or_default();
+    Err(error!(
+        Invalid,
+        "{name:?} holds {value}, which would become infinite as {dtype}; export it as a wider type"
+    ))
+}
+
 /// A split tensor as a whole, from `sections`, which has each member's section of `section_len` elements.
 fn join_parts(tensor: &Tensor, sections: View<'_>, section_len: usize) -> Result<Vec<f32>> {
     let (count, mut whole) = (sections.len() / section_len, vec![0.0; tensor.part.global_len()]);
@@ -159,6 +176,11 @@ pub(super) fn header(file: &TensorFile, encoding: Encoding) -> Result<Vec<u8>> {
             let data_offsets = (end, end + part.global_len() * dtype.size());
             end = data_offsets.1;
             let shape = part.global_shape().to_vec();
+            let dims = shape.len();
+            ensure!(
+                dims <= MAX_DIMS,
+                "cannot save {name:?}: it has {dims} dimensions, and the limit is {MAX_DIMS}"
+            );
             tensors.push((name.clone(), TensorInfo { dtype: stored, shape, data_offsets }));
         }
     }
@@ -170,5 +192,6 @@ pub(super) fn header(file: &TensorFile, encoding: Encoding) -> Result<Vec<u8>> {
     let mut header = serde_json::to_vec(&header).map_err(|cause| refused(&cause))?;
     // Loaders that map the file need the data to be aligned.
     header.resize(header.len().next_multiple_of(8), b' ');
+    files::expect_readable_size(&format!("the header of {}", file.name), header.len())?;
     Ok(header)
 }

@@ -1,10 +1,16 @@
 //! Saving, resuming, and loading pretrained weights.
 
+mod background;
 mod damage;
+mod file_systems;
+mod limits;
 mod placed;
 mod pretrained;
+mod rearranged;
 mod resume;
+mod runs;
 mod series;
+mod trainable;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -61,9 +67,11 @@ pub fn names(folder: &Path) -> Vec<String> {
     names
 }
 
+/// Of its files, without those in subfolders.
 fn contents(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     names(folder)
         .into_iter()
+        .filter(|name| folder.join(name).is_file())
         .map(|name| (name.clone(), fs::read(folder.join(name)).unwrap()))
         .collect()
 }

@@ -16,7 +16,7 @@ use crate::common::{assert_error, device};
 use crate::training::support::{Strategy, hsdp, under_each_strategy, vectors, weights};
 
 /// On a mesh of replicas, shards and tensor-parallel ranks. No size divides, and `tiny` has empty parts.
-fn build<S: Strategy>(mesh: &DeviceMesh, strategy: S) -> Result<S::Model> {
+pub fn build<S: Strategy>(mesh: &DeviceMesh, strategy: S) -> Result<S::Model> {
     let (mut units, init) = (Units::new(), Init::NormalAround { mean: 0.5, std: 1.0 });
     let [first, second] = ["first", "second"].map(|name| units.add_unit(name));
     for (unit, name, shape, placement) in [
@@ -34,7 +34,7 @@ fn build<S: Strategy>(mesh: &DeviceMesh, strategy: S) -> Result<S::Model> {
 }
 
 /// A step in which each gradient is its weights.
-fn step(model: &impl DataParallel, optimizer: &mut AdamW) -> Result<f32> {
+pub fn step(model: &impl DataParallel, optimizer: &mut AdamW) -> Result<f32> {
     for param in model.units().params().iter().filter(|param| param.is_trainable()) {
         let (unit, id) = (param.unit(), param.id());
         model.backward(unit, |params, grads| grads.add_to(id)?.copy_from(&params.get(id)?))?;
@@ -48,7 +48,7 @@ fn alone(mesh: &DeviceMesh) -> Result<DeviceMesh> {
     DeviceMesh::subset(mesh.world(), device(), layout)
 }
 
-fn reshaped(mesh: &DeviceMesh, shape: [usize; 3]) -> Result<DeviceMesh> {
+pub fn reshaped(mesh: &DeviceMesh, shape: [usize; 3]) -> Result<DeviceMesh> {
     DeviceMesh::from_layout(mesh.world(), device(), Layout::new(shape)?)
 }
 
@@ -65,7 +65,11 @@ fn any_mesh_trains_saves_and_resumes_as_one_rank_does(strategy: impl Strategy) {
             assert_eq!(weights(&model)?, weights(&serial)?, "{shape:?}");
             assert_eq!(step(&model, &mut optimizer)?, step(&serial, &mut serial_optimizer)?);
             model.check_replicas()?;
-            checkpoints.save(number, State::of(&model).optimizer(&mut optimizer))?;
+            let state = State::of(&model).optimizer(&mut optimizer);
+            match number % 2 {
+                0 => checkpoints.start_save(number, state)?.wait()?,
+                _ => checkpoints.save(number, state)?,
+            };
         }
         Ok(())
     });
