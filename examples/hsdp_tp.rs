@@ -64,6 +64,9 @@ fn train(mesh: &DeviceMesh, steps: u64, checkpoints: Option<Checkpoints>) -> Res
     if let Some(checkpoints) = &checkpoints {
         let loaded = checkpoints.resume(State::of(&model).optimizer(&mut optimizer))?;
         done = loaded.map_or(0, |loaded| loaded.step());
+        if done < steps {
+            checkpoints.claim(&model)?;
+        }
     }
 
     // The ranks of a tp group have the same samples.

@@ -93,9 +93,17 @@ fn a_checkpoint_is_set_against_a_copy_and_leaves_nothing() {
         json(&format!("checkpoint --mb 3 --rounds 1 --dir {}", folder.path().display())).remove(0);
     assert!((figure(&report, "bytes") / 3e6 - 1.0).abs() < 0.05, "{report}");
     assert!(
-        ["copy_s", "save_s", "load_s", "cold_load_s"]
-            .iter()
-            .all(|time| figure(&report, time) > 0.0)
+        [
+            "copy_s",
+            "save_s",
+            "load_s",
+            "cold_load_s",
+            "memory_copy_s",
+            "stall_s",
+            "overlapped_step_s"
+        ]
+        .iter()
+        .all(|time| figure(&report, time) > 0.0)
     );
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
 }

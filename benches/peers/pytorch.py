@@ -3,12 +3,14 @@
 pytorch.py all-reduce BYTES CALLS   over Gloo
 pytorch.py hsdp|ddp RxS STEPS       the model of `devicemesh bench step`
     ... cuda WIDTH ROWS             the same on GPUs, over NCCL, with that size
+pytorch.py async-save MB FOLDER     the state of `devicemesh bench checkpoint`, under FSDP2
 pytorch.py mesh                     builds 2x4, and ends
 """
 
 import json
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -87,6 +89,38 @@ def step(
     return {"step_ms": taken * 1e3, "idle_mib": idle, "peak_mib": mib(device)}
 
 
+def async_save(mb: int, folder: Path) -> dict[str, float]:
+    """How long it holds training up, with a stager that has its memory already."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = nn.Sequential(*(nn.Linear(1000, mb * 1000 // (LAYERS * 12), bias=False) for _ in range(LAYERS)))
+    for module in *model, model:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    # It refers to the live tensors, so it is made once, and its cost is left out.
+    state = dict(zip(["model", "optimizer"], get_state_dict(model, optimizer), strict=True))
+    options = StagingOptions(
+        use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+    )
+    stager, own_group, stalls = DefaultStager(options), dist.new_group(backend="gloo"), []
+    for _ in range(6):
+        dist.barrier()
+        start = time.perf_counter()
+        saving = dcp.async_save(state, checkpoint_id=folder, process_group=own_group, async_stager=stager)
+        stalls.append(time.perf_counter() - start)
+        saving.result()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            written = sum(file.stat().st_size for file in folder.iterdir())
+            assert 0.99 < written / 1e6 / mb < 1.01, written
+            shutil.rmtree(folder)
+    return {"stall_s": median(stalls[1:])}
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if "cuda" in sys.argv[1:] else None
@@ -102,6 +136,8 @@ if __name__ == "__main__":
             figures = step(strategy, shape, int(steps))
         case ["hsdp" | "ddp" as strategy, shape, steps, "cuda", width, rows]:
             figures = step(strategy, shape, int(steps), "cuda", int(width), int(rows))
+        case ["async-save", mb, folder]:
+            figures = async_save(int(mb), Path(folder))
         case ["mesh"]:
             figures = {"ranks": init_device_mesh("cpu", (2, 4), mesh_dim_names=("replicate", "shard")).size()}
         case _:

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use devicemesh::candle::candle_core::Tensor;
 use devicemesh::candle::{Activations, Trainer};
-use devicemesh::checkpoint::{Checkpoints, Export, Preemption, State};
+use devicemesh::checkpoint::{Checkpoints, Export, Preemption, Saving, State};
 use devicemesh::data::{Batch, Sampler, SamplerConfig};
 use devicemesh::model::GradientSync;
 use devicemesh::optim::{AdamW, AdamWConfig};
@@ -83,7 +83,11 @@ impl<'a> Training<'a> {
         } else {
             self.folder.load_weights(model)?;
         }
+        if let Some(checkpoints) = checkpoints.as_ref().filter(|_| done < args.steps) {
+            checkpoints.claim(model)?;
+        }
 
+        let mut saving: Option<Saving> = None;
         for step in (done..args.steps).map(|before| before + 1) {
             let (start, batch) = (Instant::now(), sampler.next_batch());
             let loss = self.learn(model, &trainer, llama, &positions, &batch)?;
@@ -98,12 +102,20 @@ impl<'a> Training<'a> {
             }
 
             let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
-            let due = step == args.steps || args.save_every.is_some_and(|every| step % every == 0);
-            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due || preempted) {
+            let is_last = preempted || step == args.steps;
+            let due = is_last || args.save_every.is_some_and(|every| step % every == 0);
+            if let Some(earlier) = saving.take_if(|saving| due || saving.is_finished()) {
+                report.note(format_args!("saved {:?}", earlier.wait()?));
+            }
+            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
                 let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
                 let state =
                     companions.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
-                report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
+                if is_last {
+                    report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
+                } else {
+                    saving = Some(checkpoints.start_save(step, state)?);
+                }
             }
             if preempted {
                 return Ok(());

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::path::PathBuf;
 
-use devicemesh::checkpoint::{Checkpoints, Loaded, Preemption, State};
+use devicemesh::checkpoint::{Checkpoints, Loaded, Preemption, Saving, State};
 use devicemesh::data::Sampler;
 use devicemesh::mesh::Shape;
 use devicemesh::optim::{AdamW, AdamWConfig};
@@ -37,7 +37,7 @@ pub struct Training {
     /// Resume from this folder if it has a checkpoint, and save there at the end or on SIGTERM
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
-    /// Also save after every N steps
+    /// Also save after every N steps, in the background
     #[arg(long, value_name = "N", requires = "checkpoint", value_parser = clap::value_parser!(u64).range(1..))]
     save_every: Option<u64>,
     /// Gather and lend the weights in bf16
@@ -66,7 +66,11 @@ impl Training {
             Some(from) => self.resume(from, model, &mut optimizer, &mut sampler, &report)?,
             None => 0,
         };
+        if let Some(checkpoints) = checkpoints.as_ref().filter(|_| done < self.steps) {
+            checkpoints.claim(model)?;
+        }
 
+        let mut saving: Option<Saving> = None;
         for step in (done..self.steps).map(|before| before + 1) {
             let batch = text.batch(&sampler.next_batch().indices, mesh.device())?;
             let loss = network.forward_and_backward(model, &batch)?;
@@ -85,11 +89,19 @@ impl Training {
             }
 
             let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
-            let due = step == self.steps || self.save_every.is_some_and(|every| step % every == 0);
-            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due || preempted) {
+            let is_last = preempted || step == self.steps;
+            let due = is_last || self.save_every.is_some_and(|every| step % every == 0);
+            if let Some(earlier) = saving.take_if(|saving| due || saving.is_finished()) {
+                report.note(format_args!("saved {:?}", earlier.wait()?));
+            }
+            if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
                 let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
-                let folder = checkpoints.save(step, state.value(OWN_TEXT, &self.text.is_some()))?;
-                report.note(format_args!("saved {folder:?}"));
+                let state = state.value(OWN_TEXT, &self.text.is_some());
+                if is_last {
+                    report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
+                } else {
+                    saving = Some(checkpoints.start_save(step, state)?);
+                }
             }
             if preempted {
                 return Ok(());

@@ -1,5 +1,6 @@
 """Long checks of checkpoints and of bf16."""
 
+import hashlib
 import json
 import os
 import random
@@ -26,6 +27,12 @@ def contents_of_any_run(checkpoint: Path) -> dict[str, bytes]:
     manifest = json.loads(files["manifest.json"])["checkpoint"]
     del manifest["run"]["id"]
     return files | {"manifest.json": json.dumps(manifest).encode()}
+
+
+def digest(series: Path, step: int) -> str:
+    """Of the checkpoint of a step, whichever run has made it."""
+    files = contents_of_any_run(max(path for path in series.glob(f"step-{step:08}*") if not path.suffix))
+    return hashlib.sha256(b"".join(name.encode() + files[name] for name in sorted(files))).hexdigest()
 
 
 def complete_steps(series: Path) -> list[int]:
@@ -75,12 +82,14 @@ def bf16(sample: bool) -> None:
 
 
 def killed_saves(sample: bool) -> None:
+    """All saves but a run's last are made in the background."""
     chance, trials, interrupted, saved = random.Random(2), 0, 0, 0
-    with TemporaryDirectory() as folder:
+    flags = "--mesh 2x2 --batch 8 --save-every 1"
+    with TemporaryDirectory() as folder, TemporaryDirectory() as undisturbed:
         series = Path(folder)
         # A kill counts only if it is seen to have cut a save short.
         while interrupted < (5 if sample else 100):
-            command = train(series, "--mesh 2x2 --batch 8 --steps 1000000 --save-every 1")
+            command = train(series, f"{flags} --steps 1000000")
             with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
                 try:
                     assert job.stdout is not None
@@ -99,27 +108,38 @@ def killed_saves(sample: bool) -> None:
             assert steps[-1] >= reported[-1] and len(steps) >= min(3, steps[-1]), f"{steps} after {said}"
             saved, trials = steps[-1], trials + 1
             interrupted += any(path.suffix for path in series.iterdir())
+        # Each run has resumed the one before, so a wrong bit in any of them would show here.
+        output(*train(undisturbed, f"--mesh 2x2 --batch 8 --steps {saved}"))
+        assert digest(series, saved) == digest(Path(undisturbed), saved)
         output(*train(series, f"--mesh 2 --batch 8 --steps {saved + 1}"))
         left = [path.name for path in series.iterdir()]
-        require(len(left) == 3, f"{trials} kills, {interrupted} inside a save, lost nothing and left {left}")
+        finding = f"{trials} kills, {interrupted} inside a save, lost nothing, changed no bit, and left {left}"
+        require(len(left) == 3, finding)
 
 
 def full_disk(_sample: bool) -> None:
-    """A disk of its own, with room for two checkpoints and not for three."""
-    script = """mount -t tmpfs -o size=6m none "$0"
-        "$@" --steps 9 --save-every 1 2>&1; ls "$0"; "$@" --steps 2 | head -1"""
+    """A disk of its own, with room for two checkpoints and not for three, until it is made larger."""
+    script = """mount -t tmpfs -o size=6m none "$0/small"
+        "$@" --steps 9 --save-every 1 2>&1; echo "status $?"; ls "$0/small"
+        mount -o remount,size=20m "$0/small"; "$@" --steps 9 --save-every 1 | grep ^resumed
+        cp -r "$0/small" "$0/resumed" """
     with TemporaryDirectory() as folder:
-        said = output("unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, *train(folder, ""))
-    *_, error, first, second, resumed = said.splitlines()
-    intact = [first, second] == ["step-00000001", "step-00000002"] and resumed.endswith('step-00000002"')
-    require("No space left on device" in error and intact, f"both checkpoints outlive: {error}")
+        small, resumed, undisturbed = (Path(folder, name) for name in ("small", "resumed", "undisturbed"))
+        small.mkdir()
+        said = output("unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, *train(small, ""))
+        *_, error, status, first, second, resumption = said.splitlines()
+        intact = [first, second] == ["step-00000001", "step-00000002"] and resumption.endswith(f'{second}"')
+        named = "No space left on device" in error and status == "status 1"
+        require(named and intact, f"both checkpoints outlive: {error}")
+        output(*train(undisturbed, "--steps 9"))
+        require(digest(resumed, 9) == digest(undisturbed, 9), "the run ends with the bits of an undisturbed one")
 
 
 def order_of_syncs(_sample: bool) -> None:
     with TemporaryDirectory() as folder:
         log, series = Path(folder, "log"), Path(folder, "run").resolve()
         calls = "trace=fsync,rename,renameat,renameat2,unlink,unlinkat"
-        command = train(series, "--mesh 2x2 --steps 4 --save-every 1")
+        command = train(series, "--mesh 2x2 --steps 5 --save-every 1")
         output("strace", "-f", "-y", "-z", "-o", str(log), "-e", calls, *command)
         lines = log.read_text().splitlines()
         files = [path.name for path in (series / "step-00000004").iterdir()]
@@ -213,5 +233,43 @@ def checkpoint_speed(_sample: bool) -> None:
         require(ratio <= 1.5 and growth < 15, finding)
 
 
+def background_speed(_sample: bool) -> None:
+    ours = json.loads(output(BINARY, "bench", "checkpoint", "--json", "--dir", "target", "--mb", "1000"))
+    with TemporaryDirectory(dir="target") as folder:
+        torchrun = [f"{python_with('torch', 'numpy')}/torchrun", "--standalone", "--nproc-per-node=2"]
+        peer = [*torchrun, "benches/peers/pytorch.py", "async-save", "1000", f"{folder}/saved"]
+        theirs = json.loads(output(*peer, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"))["stall_s"]
+    stall, copy, slowdown = ours["stall_s"], ours["memory_copy_s"], ours["overlapped_step_s"] / ours["step_s"]
+    require(
+        stall <= 1.5 * copy and stall < theirs,
+        f"1 GB on 1x2 holds training up for {stall:.3f} s; a copy takes {copy:.3f}, and async_save {theirs:.3f}. "
+        f"For {ours['write_s']:.2f} s, steps of {ours['step_s']:.2f} s take {slowdown:.2f} times as long",
+    )
+
+
+def background_memory(_sample: bool) -> None:
+    report = json.loads(output(BINARY, *"bench checkpoint --json --dir target --mb 100 --rounds 100".split()))
+    first, last = report["first_mib"], report["last_mib"]
+    require(last - first < 1, f"over 100 saves of 100 MB, the ranks go from {first:.1f} to {last:.1f} MiB")
+
+
+def adapter_checkpoint(_sample: bool) -> None:
+    base = Path(weights_file())
+    with TemporaryDirectory(dir="target") as folder:
+        series, other = Path(folder, "series"), Path(folder, "other.safetensors")
+        flags = ["--json", "--lora", "2", "--steps", "1", "--checkpoint", str(series)]
+        for mesh in "1x2", "1x3":
+            report = json.loads(output(BINARY, "bench", "optimizer", str(base), "--mesh", mesh, *flags))
+        adapter, size = 4 * report["trainable"], sum(it.stat().st_size for it in series.glob("step-00000004/*"))
+        require(3 < size / adapter <= 3.3, f"a checkpoint has {size} bytes, {size / adapter:.2f} times its adapter")
+
+        weights = bytearray(base.read_bytes())
+        weights[len(weights) // 4 * 2] ^= 1
+        other.write_bytes(weights)
+        command = [BINARY, "bench", "optimizer", str(other), *flags]
+        said = subprocess.run(command, check=False, capture_output=True, text=True).stderr
+        require("1 of those 272 tensors have other values" in said, f"a base with one other bit is refused: {said}")
+
+
 SAMPLED: list[Callable[[bool], None]] = [resuming, bf16, killed_saves, order_of_syncs, damage, python_s_files]
-REST: list[Callable[[bool], None]] = [full_disk, real_model, shared_optimizer, checkpoint_speed]
+REST: list[Callable[[bool], None]] = [full_disk, real_model, shared_optimizer, checkpoint_speed, background_speed, background_memory, adapter_checkpoint]

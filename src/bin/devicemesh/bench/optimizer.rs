@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::value_parser;
-use devicemesh::checkpoint::Pretrained;
+use devicemesh::checkpoint::{Checkpoints, Pretrained, State};
 use devicemesh::launch::{self, Exit};
 use devicemesh::mesh::{Layout, Shape};
 use devicemesh::model::{Init, Param, ParamId, UnitId, Units};
@@ -30,6 +30,9 @@ pub struct Args {
     /// Freeze the model in bf16, and train two matrices of this rank beside each matrix of its blocks
     #[arg(long, value_name = "RANK", value_parser = value_parser!(u16).range(1..))]
     lora: Option<u16>,
+    /// Resume from this folder, and save there at the end, without the frozen weights
+    #[arg(long, value_name = "DIR")]
+    checkpoint: Option<PathBuf>,
     /// Timed steps, after one that is not
     #[arg(long, default_value_t = 3, value_parser = value_parser!(u32).range(1..=MAX_REPEATS))]
     steps: u32,
@@ -101,6 +104,13 @@ impl Args {
         let model = Hsdp::new(&mesh, units, HsdpConfig::default())?;
         Pretrained::new(&self.model).allow_missing().load(&model)?;
         let mut optimizers = self.optimizers(&model, matrices)?;
+        let base = self.model.display().to_string();
+        let checkpoints =
+            self.checkpoint.as_ref().map(|it| Checkpoints::new(it).keep(1).trainable_only(base));
+        let loaded = checkpoints
+            .as_ref()
+            .map(|from| from.resume(state(&model, &mut optimizers)))
+            .transpose()?;
 
         let mut times = Vec::new();
         for _ in 0..=self.steps {
@@ -111,6 +121,10 @@ impl Args {
             optimizers.iter_mut().try_for_each(|optimizer| optimizer.step(&model))?;
             everyone.barrier()?;
             times.push(start.elapsed().as_secs_f64() * 1e3);
+        }
+        if let Some(checkpoints) = checkpoints {
+            let step = loaded.flatten().map_or(0, |loaded| loaded.step()) + times.len() as u64;
+            checkpoints.save(step, state(&model, &mut optimizers))?;
         }
         let count = |is_counted: &dyn Fn(&Param) -> bool| {
             model.units().params().iter().filter(|param| is_counted(param)).map(Param::len).sum()
@@ -148,8 +162,14 @@ impl Args {
     }
 }
 
+fn state<'a>(model: &'a Hsdp, optimizers: &'a mut [Box<dyn Optimizer>]) -> State<'a> {
+    optimizers
+        .iter_mut()
+        .fold(State::of(model), |state, optimizer| state.optimizer(&mut **optimizer))
+}
+
 /// Enters the units as a forward and a backward would. Each gradient is a copy of its weights.
-fn imitate_passes(model: &Hsdp, order: &[UnitId]) -> devicemesh::Result<()> {
+pub fn imitate_passes(model: &Hsdp, order: &[UnitId]) -> devicemesh::Result<()> {
     order.iter().try_for_each(|unit| model.forward(unit, |_| Ok(())))?;
     order.iter().rev().try_for_each(|&unit| {
         let params = model.units().params().iter();
