@@ -7,6 +7,7 @@ use std::{env, fs, process, thread};
 
 use devicemesh::ErrorKind::Invalid;
 use devicemesh::ReduceOp::Sum;
+use devicemesh::checkpoint::{Checkpoints, State};
 use devicemesh::launch::{self, Job};
 use devicemesh::{Buffer, DType, Device, DeviceMesh, Group, World};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
@@ -16,6 +17,7 @@ use crate::common::process::{
     Background, assert_gone, eventually, lacks_user_namespaces, part, reserve_port, this_test_as,
 };
 use crate::common::{Outcome, assert_error, job, job_with};
+use crate::training::support::{hsdp, vectors};
 
 /// Enough elements that peers use a buffer where it lies.
 const LEN: usize = 10_000;
@@ -154,6 +156,20 @@ fn a_forked_child_leaves_its_parent_s_buffers_and_job_untouched() {
     };
     rank().unwrap();
     println!("untouched over {transport}");
+}
+
+#[test]
+fn a_forked_child_that_drops_a_model_leaves_it_its_folder() -> devicemesh::Result<()> {
+    let report = job(1, |_| {
+        let model = hsdp(&DeviceMesh::new("cpu", [1], ["shard"])?, vectors([4]).0)?;
+        let folder = tempfile::tempdir()?;
+        Checkpoints::new(&folder).start_save(1, State::of(&model))?.wait()?;
+        thread::sleep(Duration::from_millis(100));
+        let model = in_a_fork(model, |_| Ok(()));
+        assert!(fs::File::open(&folder)?.try_lock().is_err());
+        Ok(Checkpoints::new(&folder).save(2, State::of(&model)).map(drop)?)
+    });
+    report.result
 }
 
 /// Starts this test as two ranks with no launcher. They use TCP if that is their `part`.

@@ -19,6 +19,7 @@ use crate::comm::{Group, Origin};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::model::Engine;
+use crate::os::process::Process;
 use crate::world::{Postponed, World};
 
 /// A save that goes on in the background; see [`Checkpoints::start_save`](super::Checkpoints::start_save).
@@ -63,7 +64,7 @@ impl fmt::Debug for Saving {
 /// What a model keeps for its saves in the background.
 #[derive(Default)]
 pub(super) struct Background {
-    thread: Option<JoinHandle<Snapshot>>,
+    thread: Option<(JoinHandle<Snapshot>, Process)>,
     /// That of the last save in the background, until the next save of any kind.
     outcome: Option<Arc<Outcome>>,
     /// The last one, whose memory the next one takes.
@@ -79,8 +80,10 @@ struct Latest(Mutex<Vec<Weak<Outcome>>>);
 impl Background {
     /// Waits for the save that is under way, which keeps its own deadlines.
     pub fn finish(&mut self) {
-        if let Some(thread) = self.thread.take() {
-            self.snapshot = thread.join().ok();
+        match self.thread.take() {
+            Some((thread, process)) if process.is_current() => self.snapshot = thread.join().ok(),
+            // A forked child does not have the thread.
+            other => std::mem::forget(other),
         }
     }
 
@@ -147,7 +150,8 @@ impl Background {
         // The other ranks' threads have started, and would wait for this one.
         let thread =
             thread.map_err(|cause| world.fail(Error::system("start a save's thread", cause)))?;
-        (self.thread, self.outcome) = (Some(thread), Some(Arc::clone(&outcome)));
+        self.thread = Some((thread, Process::current()));
+        self.outcome = Some(Arc::clone(&outcome));
 
         let latest = world.resource(|| Ok(Latest::default()))?;
         let mut latest = latest.0.lock();

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use super::files::{self, attempt, stays_inside};
 use super::manifest::{self, Manifest};
 use crate::error::{Error, Result, error};
+use crate::os::process::Process;
 
 /// The suffix of a staging folder. Saves remove such folders, so it is one that nobody would give their own.
 pub(super) const PARTIAL: &str = ".being-written";
@@ -32,12 +33,14 @@ pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     OsString::from_iter([path.as_os_str(), suffix.as_ref()]).into()
 }
 
-pub(super) struct Lock(File);
+pub(super) struct Lock(File, Process);
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // Closing is not enough: a child that another thread has forked has the file open too.
-        let _ = self.0.unlock();
+        // A forked child shares the lock. So closing the file would not release it, and the child must not.
+        if self.1.is_current() {
+            let _ = self.0.unlock();
+        }
     }
 }
 
@@ -48,7 +51,7 @@ pub(super) fn lock(folder: &Path) -> Result<Lock> {
     match lock.try_lock() {
         Err(TryLockError::WouldBlock) => Err(busy(folder)),
         // Some network file systems have no locks.
-        _ => Ok(Lock(lock)),
+        _ => Ok(Lock(lock, Process::current())),
     }
 }
 

@@ -51,7 +51,8 @@ fn a_mount_that_cannot_be_written_or_cannot_rename_is_found_before_the_first_ste
                 assert_error(checkpoints.claim(&run.model), System, words);
                 assert_error(export.check(&run.model), System, words);
             });
-            shared.first(|| Ok(assert_eq!(names(&shared.path), [""; 0])))?;
+            assert_eq!(names(&shared.path), [""; 0]);
+            shared.everyone.barrier()?;
         }
         checkpoints.save(1, run.state())?;
         refusing(NEW_FOLDERS, libc::EROFS, || {
