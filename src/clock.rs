@@ -71,7 +71,6 @@ impl Deadline {
     }
 
     /// As `Receiver::recv_timeout`.
-    #[allow(dead_code, reason = "only optional transports use it")]
     pub fn receive<T>(&self, channel: &Receiver<T>) -> Result<T, RecvTimeoutError> {
         loop {
             let nap = self.nap();

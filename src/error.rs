@@ -36,6 +36,9 @@ pub enum ErrorKind {
     BadFile,
     /// The program's own code failed; see [`Error::other`].
     Other,
+    /// The run was pre-empted before its end; see
+    /// [`Preemption::unfinished`](crate::checkpoint::Preemption::unfinished).
+    Preempted,
 }
 
 /// A failure, as a sentence with a [kind](Error::kind).

@@ -4,13 +4,14 @@ use crate::comm::DeadlockWatch;
 use crate::comm::fingerprints::Fingerprints;
 use crate::error::Result;
 use crate::trace::Tracer;
-use crate::world::{CpuBackend, World};
+use crate::world::{CpuBackend, World, error_file};
 
 impl World {
     /// The job of this process, as its launcher's variables describe it. The first call joins it,
     /// and returns once all ranks have.
     pub fn global() -> Result<Self> {
         Self::of_process(&[Fingerprints::service, DeadlockWatch::service, Tracer::service])
+            .inspect_err(error_file::write)
     }
 
     /// Runs a job of `size` ranks, at most 256, as threads of this process, and returns what each

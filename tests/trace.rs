@@ -10,6 +10,7 @@ use devicemesh::optim::{Sgd, SgdConfig};
 use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Optimizer};
 use serde_json::{Value, json};
 
+use crate::cluster::hosts::Hosts;
 use crate::common::command::{Ended, run};
 use crate::common::{Outcome, device, job_with};
 
@@ -148,4 +149,49 @@ fn the_launcher_s_flag_names_the_file() {
     traced("train").assert_error("which is no trace");
     assert_eq!(fs::read(folder.path().join("train")).unwrap(), b"#!/bin/sh");
     traced("absent/t.json").assert_error("cannot write the trace");
+}
+
+/// `devicemesh bench step`, which writes far more spans than a pipe holds.
+fn long_traced(launcher: &str) -> String {
+    format!("{launcher} {BINARY} bench step --mesh 2 --width 8 --steps 40")
+}
+
+#[test]
+fn a_pipe_gets_the_trace_and_one_that_nobody_reads_is_named() {
+    let traced = |reader: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        let job = long_traced(&format!("{BINARY} run --nproc-per-node 2 --trace pipe"));
+        let script = format!("mkfifo pipe; {reader} {job}; status=$?; wait; exit $status");
+        (run(Command::new("sh").args(["-c", &script]).current_dir(&folder)), folder)
+    };
+    let [read, unopened, unread] = thread::scope(|scope| {
+        ["cat pipe > copy &", "", "exec 3<> pipe;"]
+            .map(|reader| scope.spawn(move || traced(reader)))
+            .map(|trial| trial.join().unwrap())
+    });
+    assert_eq!((read.0.status, &*read.0.stderr), (Some(0), ""));
+    assert!(events(&read.1.path().join("copy")).len() > 1000);
+    unopened.0.assert_error("/pipe\": nobody reads that pipe");
+    assert_eq!(unread.0.status, Some(0));
+    assert!(unread.0.stderr.starts_with("warning: the trace "), "{:?}", unread.0);
+    assert!(unread.0.stderr.ends_with("is cut short: nobody reads that pipe\n"));
+}
+
+#[test]
+fn a_full_disk_cuts_the_trace_short_with_a_warning() {
+    let Some(hosts) = Hosts::new(1) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let disk = folder.path().display();
+    for job in [
+        long_traced(&format!("{BINARY} run --nproc-per-node 2 --trace {disk}/t")),
+        long_traced(&format!("RANK=0 WORLD_SIZE=1 DEVICEMESH_TRACE={disk}/t"))
+            .replace("mesh 2", "mesh 1"),
+    ] {
+        let mount = format!("mount -t tmpfs -o size=32k small {disk}");
+        let script = format!("{mount} && {job} && {BINARY} trace {disk}/t --svg /dev/null");
+        let ended = run(hosts.on(0).args(["sh", "-c", &script]));
+        let said = format!("warning: the trace \"{disk}/t\" is cut short: No space left on device");
+        assert!(ended.stderr.starts_with(&said) && ended.stderr.lines().count() == 1, "{ended:?}");
+        assert_eq!(ended.status, Some(0));
+    }
 }

@@ -1,6 +1,7 @@
 //! What rank 0 prints. All ranks make these calls, since the figures come from all of them.
 
 use std::fmt;
+use std::io::{self, Write};
 
 use devicemesh::{Buffer, DType, DeviceMesh, Group, ReduceOp, Result};
 
@@ -24,9 +25,10 @@ impl Report {
         Ok(())
     }
 
+    /// A pre-emption may end the reader of the output first. `println!` would then panic before the save.
     pub fn note(&self, text: fmt::Arguments<'_>) {
         if self.everyone.rank() == 0 {
-            println!("{text}");
+            let _ = writeln!(io::stdout(), "{text}");
         }
     }
 

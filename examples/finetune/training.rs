@@ -1,5 +1,6 @@
 //! The training loop, which is the same under both strategies.
 
+use std::io::{self, Write};
 use std::path;
 use std::time::Instant;
 
@@ -117,8 +118,8 @@ impl<'a> Training<'a> {
                     saving = Some(checkpoints.start_save(step, state)?);
                 }
             }
-            if preempted {
-                return Ok(());
+            if preempted && (step < args.steps || args.out.is_some()) {
+                return Err(Preemption::unfinished(step).into());
             }
         }
         if let Some((export, out)) = self.export.as_ref().zip(args.out.as_ref()) {
@@ -160,7 +161,8 @@ impl<'a> Training<'a> {
         let Args { steps, seq_len, .. } = *self.args;
         let (rate, left) = ((batch * seq_len) as f64 / seconds, (steps - step) as f64 * seconds);
         let mib = mesh.device().memory_used()? >> 20;
-        eprintln!(
+        let _ = writeln!(
+            io::stderr(),
             "  {step}/{steps} in {seconds:.2} s, {rate:.0} tokens/s, {mib} MiB on rank 0, {left:.0} s left"
         );
         Ok(())

@@ -1,6 +1,7 @@
 //! The flags and the training loop, which are the same under every strategy.
 
 use std::error::Error;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use devicemesh::checkpoint::{Checkpoints, Loaded, Preemption, Saving, State};
@@ -103,8 +104,8 @@ impl Training {
                     saving = Some(checkpoints.start_save(step, state)?);
                 }
             }
-            if preempted {
-                return Ok(());
+            if preempted && step < self.steps {
+                return Err(Preemption::unfinished(step).into());
             }
         }
         let sample = network.continue_text(model, text.opening(), 200)?;
@@ -152,7 +153,7 @@ fn draw_bar(step: u64, steps: u64) {
     let done = "#".repeat((BAR as f64 * step as f64 / steps as f64) as usize);
     // One piece, which the launcher keeps below the other lines.
     let bar = format!("[{done:.<BAR$}] {step}/{steps}\r");
-    eprint!("{}", if step < steps { &bar } else { "\r" });
+    let _ = io::stderr().write_all(if step < steps { bar.as_bytes() } else { b"\r" });
 }
 
 /// Rises for 20 steps, then falls with the root of the step. It does not depend on the number of

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use signal_hook::consts::SIGTERM;
-
 use super::background;
 use crate::comm::ReduceOp;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
+use crate::launch::preemption_signals;
 use crate::mesh::DeviceMesh;
 
 /// Turns the SIGTERM that a scheduler sends ahead of pre-emption into an answer that all ranks share.
 ///
 /// Ranks get the signal at different moments, or not at all, and a save needs them all at one step.
+///
+/// The other signals that the launcher passes on count too, except for Ctrl-C. Those are SIGHUP and
+/// SIGQUIT, or what `--signals-to-handle` names.
 ///
 /// ```
 /// use devicemesh::{DeviceMesh, checkpoint::Preemption};
@@ -31,13 +33,16 @@ pub struct Preemption {
 }
 
 impl Preemption {
-    /// All ranks of `mesh` call it. From then on SIGTERM no longer ends this process, and
+    /// All ranks of `mesh` call it. From then on those signals no longer end this process, and
     /// `devicemesh run` allows the job its timeout to end, in place of 5 seconds.
     pub fn watch(mesh: &DeviceMesh) -> Result<Self> {
-        let signalled = Arc::default();
-        signal_hook::flag::register(SIGTERM, Arc::clone(&signalled))
-            .map_err(|cause| Error::system("catch SIGTERM", cause))?;
+        // The launcher hears first, so that it allows the time to every rank that catches a signal.
         mesh.world().expect_preemption()?;
+        let signalled = Arc::default();
+        for signal in preemption_signals() {
+            signal_hook::flag::register(signal.as_raw(), Arc::clone(&signalled))
+                .map_err(|cause| Error::system("catch the signals of a pre-emption", cause))?;
+        }
         Ok(Self {
             signalled,
             mesh: DeviceMesh::subset(mesh.world(), "cpu", mesh.layout().clone())?,
@@ -55,5 +60,20 @@ impl Preemption {
             background::await_all(self.mesh.world())?;
         }
         Ok(due == [1])
+    }
+
+    /// The error for all ranks to return from [`launch::run`](crate::launch::run) once they have saved
+    /// `step`, if steps are left. The program then says so, and exits with status 143. With status 0 a
+    /// scheduler would take the run for finished, and neither start it again nor hold back what depends on it.
+    ///
+    /// ```
+    /// use devicemesh::{ErrorKind, checkpoint::Preemption};
+    ///
+    /// let error = Preemption::unfinished(40);
+    /// assert_eq!(error.kind(), ErrorKind::Preempted);
+    /// assert_eq!(error.to_string(), "the run is unfinished: it was pre-empted after step 40");
+    /// ```
+    pub fn unfinished(step: u64) -> Error {
+        error!(Preempted, "the run is unfinished: it was pre-empted after step {step}")
     }
 }

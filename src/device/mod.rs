@@ -72,6 +72,15 @@ pub fn gpu_count() -> Result<usize> {
     Err(built_without_cuda())
 }
 
+/// The address on the PCI bus of the GPU that a local rank will use, as Linux names it.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+pub(crate) fn gpu_pci_address(local_rank: usize) -> Result<String> {
+    #[cfg(feature = "cuda")]
+    return cuda::driver::Driver::get().and_then(|it| it.pci_address(it.ordinal(local_rank)?));
+    #[cfg(not(feature = "cuda"))]
+    Err(built_without_cuda())
+}
+
 #[cfg(not(feature = "cuda"))]
 fn built_without_cuda() -> Error {
     error!(Unavailable, "devicemesh was built without its feature `cuda`")

@@ -10,7 +10,7 @@ use super::event::Event;
 use super::threads::spawn_source;
 use crate::error::error;
 use crate::net::Token;
-use crate::world::store::{Client, FIRST_CAUSE, LauncherStore, Server};
+use crate::world::store::{Client, FIRST_CAUSE, LauncherStore, Notice, Server};
 use crate::{Error, Result};
 
 /// The first sign that a job has failed.
@@ -59,6 +59,10 @@ impl FirstSign {
 
 pub(super) fn report(store: &Server) -> Option<Error> {
     postcard::from_bytes(&store.get(FIRST_CAUSE)?).ok()
+}
+
+pub(super) fn notice(store: &Server, notice: Notice) -> Option<Error> {
+    postcard::from_bytes(&store.get(notice.key())?).ok()
 }
 
 /// Sends an event when a rank first reports a failure, since a failed job may be stuck with no rank

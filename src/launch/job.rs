@@ -2,7 +2,13 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use rustix::process::Signal;
+
+use super::binding::{Binding, Cpus};
+use super::output::Routing;
+use super::signals;
 use crate::comm::FreeShm;
 use crate::device::gpu_count;
 use crate::error::{ensure, error};
@@ -26,13 +32,24 @@ pub struct Job {
     pub(super) ranks: usize,
     pub(super) nodes: usize,
     pub(super) node_rank: Option<usize>,
+    /// Whether this host may become node 0, if it has no `node_rank`.
+    pub(super) may_be_first: bool,
+    /// How long launchers wait for each other at the start, if not for the job's timeout.
+    pub(super) join_timeout: Option<Duration>,
     pub(super) host: String,
     pub(super) port: u16,
     pub(super) id: String,
+    pub(super) role: String,
     pub(super) max_restarts: usize,
     pub(super) on_restart: RestartHook,
     pub(super) log_dir: Option<PathBuf>,
-    pub(super) shown: Option<Vec<usize>>,
+    pub(super) routing: Routing,
+    /// The signals that stop the job, and are passed on to its ranks.
+    pub(super) signals: Vec<Signal>,
+    pub(super) shutdown_timeout: Option<Duration>,
+    pub(super) binding: Option<Binding>,
+    /// What `binding` gives each local rank, once the job is prepared.
+    pub(super) cpus: Vec<Cpus>,
     pub(super) share_gpu: bool,
     pub(super) trace: Option<PathBuf>,
 }
@@ -51,13 +68,20 @@ impl Job {
             ranks: 1,
             nodes: 1,
             node_rank: None,
+            may_be_first: true,
+            join_timeout: None,
             host: "127.0.0.1".into(),
             port: 0,
             id: "none".into(),
+            role: "default".into(),
             max_restarts: 0,
             on_restart: Box::new(|_, _| {}),
             log_dir: None,
-            shown: None,
+            routing: Routing::default(),
+            signals: signals::USUAL.into(),
+            shutdown_timeout: None,
+            binding: None,
+            cpus: Vec::new(),
             share_gpu: false,
             trace: None,
         }
@@ -112,8 +136,14 @@ impl Job {
     }
 
     /// Shows the output of these local ranks alone. Logs and the first cause still cover all.
-    pub fn show_only(self, ranks: impl IntoIterator<Item = usize>) -> Self {
-        Self { shown: Some(ranks.into_iter().collect()), ..self }
+    pub fn show_only(mut self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        self.routing.shown = Some(ranks.into_iter().collect());
+        self
+    }
+
+    /// Lets each rank, with all its threads, run on some of this host's cores only.
+    pub fn bind(self, binding: Binding) -> Self {
+        Self { binding: Some(binding), ..self }
     }
 
     /// Puts all ranks on the first GPU, so that one card can check a program's values. They take turns
@@ -128,9 +158,13 @@ impl Job {
     }
 
     /// Fails if the job cannot be started as it is described. It also raises the limit on open files.
-    pub(super) fn prepare(&self) -> Result<()> {
+    pub(super) fn prepare(&mut self) -> Result<()> {
         self.check()?;
         self.check_shm()?;
+        signals::spare_hangup(&mut self.signals);
+        if let Some(binding) = self.binding {
+            self.cpus = binding.assign(self.ranks, self.share_gpu)?;
+        }
         self.reserve_files()
     }
 
@@ -145,7 +179,7 @@ impl Job {
             node <= last,
             "there is no node {node}: with --nnodes {nodes}, they are 0 to {last}"
         );
-        for &rank in self.shown.iter().flatten() {
+        for &rank in self.routing.shown.iter().flatten() {
             let last = ranks - 1;
             ensure!(rank <= last, "cannot show rank {rank}: this host has local ranks 0 to {last}");
         }

@@ -4,6 +4,7 @@
 //! a program does that for itself. Both end in an [`Exit`], which `main` returns.
 
 mod attempt;
+mod binding;
 mod cause;
 mod cluster;
 mod end;
@@ -18,23 +19,31 @@ mod signals;
 mod stop;
 mod supervisor;
 mod threads;
+#[doc(hidden)]
+pub mod torchrun;
 mod worker_group;
 
 use std::env;
 use std::io::{self, IsTerminal};
 
+pub use binding::Binding;
 pub use exit::Exit;
 pub use job::Job;
 
+pub(crate) use self::signals::preemption_signals;
 use self::worker_group::TERMINAL;
-use crate::Error;
+use crate::world::store::Notice;
 use crate::world::{self, World};
+use crate::{Error, ErrorKind, trace};
 
 /// Runs `main` on every rank, and starts the ranks first if no launcher has.
 ///
 /// With no launcher, this starts the current program `ranks` times with the same arguments, as a
 /// [`Job`], so whatever precedes the call happens again in each rank. Under any launcher, `ranks`
 /// is ignored and this process joins the job. An error from `main` fails the whole job.
+///
+/// torchrun's `PET_*` variables are heeded, so on each pod of a Kubeflow job this starts that pod's
+/// ranks, and all are one job.
 ///
 /// ```standalone_crate
 /// use devicemesh::launch;
@@ -51,25 +60,24 @@ pub fn run(
     main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>,
 ) -> Exit {
     if world::launched() {
-        return run_as_rank(main);
+        return run_as_rank(main).with_warning(trace::unreported_failure());
     }
-    match env::current_exe() {
-        Ok(program) => Job::new(program).args(env::args_os().skip(1)).ranks(ranks).run(),
-        Err(cause) => Error::system("find this program, to start its ranks", cause).into(),
-    }
+    env::current_exe()
+        .map_err(|cause| Error::system("find this program, to start its ranks", cause))
+        .map(|program| Job::new(program).args(env::args_os().skip(1)).ranks(ranks))
+        .and_then(torchrun::heed_variables)
+        .map_or_else(Exit::from, Job::run)
 }
 
 fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>) -> Exit {
     let (error, launcher_knows) = match World::global().map(World::scoped) {
-        Ok(world) => match main(&world) {
-            // The last calls may still be under way, and may yet fail.
-            Ok(()) => match world.settle() {
-                Ok(()) => return Exit::SUCCESS,
-                Err(error) => (error, world.cause_reached_launcher()),
-            },
-            // The job is failed while `world` lives, so that peers hear the cause before they hear
-            // the goodbye.
-            Err(error) => (fail(&world, error), world.cause_reached_launcher()),
+        Ok(world) => match conclude(&world, main(&world)) {
+            Ok(None) => return Exit::SUCCESS,
+            Ok(Some(unfinished)) => {
+                let told = Notice::Unfinished.leave(&unfinished);
+                (unfinished, told)
+            }
+            Err(error) => (error, world.cause_reached_launcher()),
         },
         Err(error) => {
             let told = cause::tell_launcher(&error).is_some();
@@ -78,6 +86,25 @@ fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error
     };
     let exit = Exit::from(error);
     if launcher_knows { exit.quietly() } else { exit }
+}
+
+/// The job's failure, if any, given what `main` returned. A run that is only unfinished has not
+/// failed, and its error comes back as `Ok(Some(..))`.
+fn conclude(
+    world: &World,
+    returned: Result<(), Box<dyn std::error::Error>>,
+) -> Result<Option<Error>, Error> {
+    let unfinished = match returned {
+        Ok(()) => None,
+        Err(error) => match error.downcast_ref::<Error>() {
+            Some(ours) if ours.kind() == ErrorKind::Preempted => Some(ours.clone()),
+            // The job is failed while `world` lives, so that peers hear the cause before they hear
+            // the goodbye.
+            _ => return Err(fail(world, error)),
+        },
+    };
+    // The last calls may still be under way, and may yet fail.
+    world.settle().map(|()| unfinished)
 }
 
 /// Fails the job with the error of `main`. This rank gets the blame, unless the error blames a rank

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::Receiver;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -10,9 +10,12 @@ use super::cause::{self, FirstSign};
 use super::cluster::{Cluster, FromRendezvous, ToRendezvous};
 use super::end::End;
 use super::event::Event;
+use super::exit::PREEMPTED;
+use super::signals;
 use super::stop::Stop;
 use super::worker_group::WorkerGroup;
-use crate::world::store::SAVES_ON_SIGTERM;
+use crate::clock::Deadline;
+use crate::world::store::{Notice, SAVES_ON_SIGTERM};
 use crate::{Error, ErrorKind, world};
 
 /// How long ranks have to end by themselves, after a failure or a signal.
@@ -24,17 +27,24 @@ const SLOW_READER: Duration = Duration::from_secs(1);
 pub(super) struct Outcome {
     pub stop: Option<Stop>,
     pub cause: Option<Error>,
+    pub warning: Option<Error>,
 }
 
 pub(super) struct Monitor<'a> {
     workers: WorkerGroup,
     cluster: Option<&'a Cluster>,
+    /// The time for ranks to end after a signal, if the user has chosen it.
+    shutdown_timeout: Option<Duration>,
     running: usize,
     /// How each rank ended, except for those that the launcher ended itself.
     ends: HashMap<usize, End>,
     phase: Phase,
     /// Whether the ranks were given time to save.
     saving: bool,
+    /// What the ranks said, if they ended because they were pre-empted.
+    unfinished: Option<Error>,
+    /// The signals that the ranks have been sent, to have them stop.
+    passed_on: Vec<Signal>,
     failure: Option<FirstSign>,
     stop: Option<Stop>,
     /// Whether this very launcher has had a Ctrl-C.
@@ -42,22 +52,28 @@ pub(super) struct Monitor<'a> {
     output_done: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
 enum Phase {
     Running,
-    Grace { until: Instant },
+    Grace(Deadline),
     Killed,
 }
 
 impl<'a> Monitor<'a> {
-    pub fn new(workers: WorkerGroup, cluster: Option<&'a Cluster>) -> Self {
+    pub fn new(
+        workers: WorkerGroup,
+        cluster: Option<&'a Cluster>,
+        shutdown_timeout: Option<Duration>,
+    ) -> Self {
         Self {
             running: workers.ranks.len(),
             workers,
             cluster,
+            shutdown_timeout,
             ends: HashMap::new(),
             phase: Phase::Running,
             saving: false,
+            unfinished: None,
+            passed_on: Vec::new(),
             interrupted: false,
             failure: None,
             stop: None,
@@ -68,13 +84,13 @@ impl<'a> Monitor<'a> {
     pub fn run(mut self, events: &Receiver<Event>) -> Outcome {
         let size = self.running;
         while self.running > 0 {
-            let patience = match self.phase {
-                Phase::Grace { until } => until.saturating_duration_since(Instant::now()),
-                Phase::Running | Phase::Killed => Duration::MAX,
+            let event = match &self.phase {
+                Phase::Grace(deadline) => deadline.receive(events).ok(),
+                Phase::Running | Phase::Killed => events.recv().ok(),
             };
-            match events.recv_timeout(patience) {
-                Ok(event) => self.handle(event),
-                Err(_) => self.kill(),
+            match event {
+                Some(event) => self.handle(event),
+                None => self.kill(),
             }
         }
         // Dropping a rank kills the children that it left running.
@@ -90,7 +106,11 @@ impl<'a> Monitor<'a> {
         let recovered = self.ends.values().filter(|&&end| end == End::SUCCESS).count() == size;
         let failure = if recovered { None } else { self.failure.take() };
         let cause = failure.map(|failure| failure.explain(&self.workers.store, &self.ends));
-        Outcome { cause: cause.or_else(|| self.failed_save()), stop: self.stop }
+        Outcome {
+            cause: cause.or_else(|| self.failed_save()).or_else(|| self.unfinished_run()),
+            warning: cause::notice(&self.workers.store, Notice::Warning),
+            stop: self.stop,
+        }
     }
 
     fn handle(&mut self, event: Event) {
@@ -107,13 +127,24 @@ impl<'a> Monitor<'a> {
             }
             Event::Rendezvous(_) => {}
             Event::Stop(stop) => self.stop(stop),
+            Event::Suspend => {
+                self.signal_all(Signal::STOP);
+                signals::suspend();
+                self.signal_all(Signal::CONT);
+            }
             Event::OutputDone => self.output_done = true,
         }
     }
 
     fn rank_ended(&mut self, rank: usize, end: End) {
         self.running -= 1;
-        if self.stop.is_some() && !self.saving || self.phase == Phase::Killed {
+        if self.stop.is_some() && !self.saving || matches!(self.phase, Phase::Killed) {
+            return;
+        }
+        if end == End::Status(PREEMPTED.into())
+            && let Some(unfinished) = cause::notice(&self.workers.store, Notice::Unfinished)
+        {
+            self.unfinished = Some(unfinished);
             return;
         }
         self.ends.insert(rank, end);
@@ -129,7 +160,7 @@ impl<'a> Monitor<'a> {
 
     /// Notes a failure, unless a failure or a stop has come before.
     fn fail(&mut self, failure: FirstSign) {
-        if self.phase == Phase::Running {
+        if matches!(self.phase, Phase::Running) {
             if let Some(cluster) = self.cluster {
                 cluster.tell(ToRendezvous::FirstFailure(
                     failure.clone().explain(&self.workers.store, &self.ends),
@@ -145,30 +176,44 @@ impl<'a> Monitor<'a> {
             cluster.announce(&stop);
         }
         let is_ctrl_c = matches!(stop, Stop::Signal(Signal::INT, None));
-        let had = |signal| matches!(self.stop, Some(Stop::Signal(first, _)) if first == signal);
+        let stopping = self.stop.is_some();
         match stop {
             // This is our own stop coming back, or another launcher that has finished stopping.
-            Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) if self.stop.is_some() => {}
+            Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) if stopping => {}
+            // The signal that stops a job often ends the reader of its output too.
+            _ if stopping && stop.is_loss_of_output() => {}
             // A second Ctrl-C kills the ranks at once.
             _ if is_ctrl_c && self.interrupted => self.kill(),
-            // A scheduler signals all launchers, and the first of them has passed the signal on
-            // already.
-            Stop::Signal(signal, _) if had(signal) => {}
-            Stop::Signal(signal, _) => {
-                self.signal_all(signal);
-                // A suspended rank acts on no signal until it is continued.
-                self.signal_all(Signal::CONT);
-                let saves =
-                    signal == Signal::TERM && self.workers.store.get(SAVES_ON_SIGTERM).is_some();
-                self.saving |= saves;
-                let grace = if saves { world::timeout().unwrap_or(GRACE) } else { GRACE };
-                self.begin_grace(grace.max(GRACE));
+            Stop::Signal(signal, _) => self.pass_on(signal),
+            Stop::ReaderLeft | Stop::OutputFailed(_) | Stop::OutputLostElsewhere(_) => {
+                self.pass_on(Signal::TERM)
             }
             Stop::Elsewhere(_) => self.begin_grace(GRACE),
-            Stop::ReaderLeft | Stop::CannotGoOn(_) => self.kill(),
+            Stop::CannotGoOn(_) => self.kill(),
         }
         self.interrupted |= is_ctrl_c;
-        self.stop.get_or_insert(stop);
+        // A reader's end can be noticed before the signal that caused it.
+        let explains = |first: &Stop| first.is_loss_of_output() && matches!(stop, Stop::Signal(..));
+        if self.stop.as_ref().is_none_or(explains) {
+            self.stop = Some(stop);
+        }
+    }
+
+    /// Sends each signal once only: a scheduler signals all launchers, and the first of them has
+    /// passed the signal on already.
+    fn pass_on(&mut self, signal: Signal) {
+        if self.passed_on.contains(&signal) {
+            return;
+        }
+        self.passed_on.push(signal);
+        self.signal_all(signal);
+        // A suspended rank acts on no signal until it is continued.
+        self.signal_all(Signal::CONT);
+        let saves =
+            signals::means_preemption(signal) && self.workers.store.get(SAVES_ON_SIGTERM).is_some();
+        self.saving |= saves;
+        let usual = if saves { world::timeout().unwrap_or(GRACE).max(GRACE) } else { GRACE };
+        self.begin_grace(self.shutdown_timeout.unwrap_or(usual));
     }
 
     /// The error if the ranks were given time to save and did not end well. Whoever stopped the job
@@ -183,15 +228,23 @@ impl<'a> Monitor<'a> {
         let (kind, sequel) = match (cause::report(&self.workers.store), ended_badly) {
             (Some(report), _) => (report.kind(), report.to_string()),
             (None, Some((rank, end))) => (ErrorKind::RankFailed, format!("rank {rank} {end}")),
-            _ if self.phase == Phase::Killed => (stop.kind(), "its ranks had to be killed".into()),
+            _ if matches!(self.phase, Phase::Killed) => {
+                (stop.kind(), "its ranks had to be killed".into())
+            }
             _ => return None,
         };
         Some(Error::new(kind, format_args!("{stop}, and then {sequel}")))
     }
 
+    fn unfinished_run(&self) -> Option<Error> {
+        let unfinished = self.unfinished.clone()?;
+        let Some(stop) = &self.stop else { return Some(unfinished) };
+        Some(Error::new(unfinished.kind(), format_args!("{}; {unfinished}", stop.error())))
+    }
+
     fn begin_grace(&mut self, grace: Duration) {
-        if self.phase == Phase::Running {
-            self.phase = Phase::Grace { until: Instant::now() + grace };
+        if matches!(self.phase, Phase::Running) {
+            self.phase = Phase::Grace(Deadline::after(grace));
         }
     }
 

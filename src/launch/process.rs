@@ -1,13 +1,13 @@
 //! One rank's process, together with the children that it starts.
 
 use std::io::{self, IsTerminal};
-use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::Sender;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::binding::Cpus;
 use super::end::End;
 use super::event::Event;
 use super::parent_death;
@@ -22,20 +22,25 @@ use crate::{Error, Result};
 pub(super) struct RankProcess(Child);
 
 impl RankProcess {
-    /// Starts `command`, whose end will be sent to `events`.
+    /// Starts `command`, whose end will be sent to `events`. With `cpus` it runs on those alone.
     pub fn start(
         rank: usize,
         mut command: Command,
-        [stdout, stderr]: [OwnedFd; 2],
+        cpus: Option<&Cpus>,
         events: Sender<Event>,
     ) -> Result<Self> {
-        command.process_group(0).stdout(stdout).stderr(stderr);
+        command.process_group(0);
         if io::stdin().is_terminal() {
             // Outside the foreground group, reading the terminal would suspend the rank.
             command.stdin(Stdio::null());
         }
         parent_death::die_with_parent(&mut command);
-        let process = Self(command.spawn().map_err(|cause| cannot_start(&command, &cause))?);
+        let mut spawn = || command.spawn().map(Self).map_err(|cause| cannot_start(&command, cause));
+        let process = match cpus {
+            // A process inherits the binding of the thread that starts it.
+            Some(cpus) => cpus.bind_during(spawn)??,
+            None => spawn()?,
+        };
 
         let pid = Pid::from_child(&process.0);
         spawn_source("waiter", move || {
@@ -57,7 +62,7 @@ impl Drop for RankProcess {
     }
 }
 
-fn cannot_start(command: &Command, cause: &io::Error) -> Error {
+fn cannot_start(command: &Command, cause: io::Error) -> Error {
     let program = command.get_program();
     let advice = match cause.kind() {
         io::ErrorKind::NotFound if !program.as_encoded_bytes().contains(&b'/') => {
@@ -65,7 +70,7 @@ fn cannot_start(command: &Command, cause: &io::Error) -> Error {
         }
         io::ErrorKind::NotFound => "; check the path, and that the program has been built",
         io::ErrorKind::PermissionDenied => "; it must be an executable file",
-        _ => "",
+        _ => return Error::system(format_args!("start {program:?}"), cause),
     };
     error!(System, "cannot start {program:?}: {cause}{advice}")
 }

@@ -3,34 +3,30 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::attempt::Attempt;
-use super::cluster::{Cluster, FromRendezvous, NodeSettings, ToRendezvous};
+use super::cluster::{Cluster, FromRendezvous, ToRendezvous};
 use super::event::Event;
 use super::monitor::{Monitor, Outcome};
-use super::signals::SignalTrap;
+use super::signals::{self, SignalTrap};
 use super::stop::Stop;
 use super::worker_group::WorkerGroup;
 use super::{Exit, Job};
-use crate::{Error, Result, world};
+use crate::{Error, Result};
 
 impl Job {
     /// Starts the ranks, and returns when none of them is left.
-    pub fn run(self) -> Exit {
+    pub fn run(mut self) -> Exit {
         self.prepare().and_then(|()| supervise(&self)).unwrap_or_else(Exit::from)
     }
 }
 
 fn supervise(job: &Job) -> Result<Exit> {
     let (sender, events) = mpsc::channel();
-    let join = || {
-        let Job { nodes, ranks, max_restarts, node_rank: node, .. } = *job;
-        let settings = NodeSettings { host: world::host_name(), node, nodes, ranks, max_restarts };
-        Cluster::join((&job.host, job.port), &job.id, settings, world::timeout()?, sender.clone())
-    };
-    let cluster = (job.nodes > 1).then(join).transpose()?;
-    let supervisor = Supervisor { job, cluster, sender, events };
-    Ok(supervisor
-        .attempts()
-        .unwrap_or_else(|cause| supervisor.leave(Stop::CannotGoOn(cause), None)))
+    signals::prepare(&job.signals)?;
+    let cluster = (job.nodes > 1).then(|| Cluster::join(job, sender.clone())).transpose()?;
+    let (supervisor, mut warning) = (Supervisor { job, cluster, sender, events }, None);
+    let exit = (supervisor.attempts(&mut warning))
+        .unwrap_or_else(|cause| supervisor.leave(Stop::CannotGoOn(cause), None));
+    Ok(exit.with_warning(warning))
 }
 
 struct Supervisor<'a> {
@@ -41,7 +37,8 @@ struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    fn attempts(&self) -> Result<Exit> {
+    /// `warning` becomes that of the last attempt.
+    fn attempts(&self, warning: &mut Option<Error>) -> Result<Exit> {
         let (mut restarts, mut trap) = (0, None);
         loop {
             let attempt = match self.next_attempt(restarts)? {
@@ -50,11 +47,12 @@ impl Supervisor<'_> {
             };
             // Until there are ranks, a signal ends this launcher alone, and another may take its place.
             if trap.is_none() {
-                trap = Some(SignalTrap::set(self.sender.clone())?);
+                trap = Some(SignalTrap::set(&self.job.signals, self.sender.clone())?);
             }
             let workers = WorkerGroup::start(&attempt, self.job, &self.sender)?;
-            let Outcome { stop, cause } =
-                Monitor::new(workers, self.cluster.as_ref()).run(&self.events);
+            let monitor = Monitor::new(workers, self.cluster.as_ref(), self.job.shutdown_timeout);
+            let Outcome { stop, cause, warning: latest } = monitor.run(&self.events);
+            *warning = latest;
             if let Some(stop) = stop {
                 return Ok(self.leave(stop, cause));
             }
@@ -95,6 +93,10 @@ impl Supervisor<'_> {
         let awaited = self.events.iter().find_map(|event| match event.normalized() {
             Event::Stop(stop) => Some(Err(stop)),
             Event::Rendezvous(said) => pick(said).map(Ok),
+            Event::Suspend => {
+                signals::suspend();
+                None
+            }
             _ => None,
         });
         awaited.expect("the supervisor holds a sender")

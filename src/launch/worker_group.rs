@@ -7,15 +7,16 @@ use std::{env, path};
 
 use super::attempt::Attempt;
 use super::event::Event;
-use super::output::{Relay, RelayHandle};
+use super::output::{RankName, Relay, RelayHandle};
 use super::process::RankProcess;
+use super::signals::{self, SIGNALS_TO_HANDLE};
 use super::{Job, cause};
 use crate::device::SHARE_GPU;
 use crate::error::Result;
-use crate::net::{self, Reach, TOKEN};
-use crate::trace::{TRACE, replace_trace};
-use crate::world::SUPERVISED;
+use crate::net::{Reach, TOKEN};
+use crate::trace::{TRACE, clear_trace};
 use crate::world::store::Server;
+use crate::world::{SUPERVISED, error_file};
 
 /// This variable is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
 pub(super) const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
@@ -54,7 +55,7 @@ pub(super) struct WorkerGroup {
 impl WorkerGroup {
     pub fn start(attempt: &Attempt, job: &Job, events: &Sender<Event>) -> Result<Self> {
         let token = attempt.token.in_effect();
-        let host = if attempt.port.is_some() { &job.host } else { net::on_loopback(&job.host) };
+        let host = &attempt.store_host(&job.host);
         let store = match attempt.port {
             Some(_) => Server::bind("127.0.0.1", 0, Reach::ThisHost, token)?,
             None => Server::bind(host, job.port, Reach::ThisHost, token)?,
@@ -64,18 +65,20 @@ impl WorkerGroup {
         if attempt.node == 0
             && let Some(file) = &job.trace
         {
-            replace_trace(file, "")?;
+            clear_trace(file)?;
         }
         let logs =
             job.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{}", attempt.restarts)));
-        let (mut relay, mut ranks) = (Relay::new(logs), Vec::new());
+        let (mut relay, mut ranks) = (Relay::new(logs, events.clone()), Vec::new());
         for (local, rank) in (0..job.ranks).zip(attempt.first_rank..) {
-            let shown = job.shown.as_ref().is_none_or(|shown| shown.contains(&local));
+            let name = RankName { rank, local_rank: local, role: &job.role };
+            let output = relay.add(name, &job.routing)?;
             let mut command = command(attempt, job, local, host, store.address());
-            command.env(TERMINAL, if shown && relay.draws_status() { "1" } else { "0" });
-            ranks.push(RankProcess::start(rank, command, relay.add(rank, shown)?, events.clone())?);
+            command.env(TERMINAL, if output.on_terminal { "1" } else { "0" });
+            command.stdout(output.stdout).stderr(output.stderr);
+            ranks.push(RankProcess::start(rank, command, job.cpus.get(local), events.clone())?);
         }
-        Ok(Self { ranks, store, relay: relay.start(events.clone())? })
+        Ok(Self { ranks, store, relay: relay.start()? })
     }
 }
 
@@ -84,11 +87,11 @@ fn command(attempt: &Attempt, job: &Job, local: usize, host: &str, reports: Sock
     let numbers = [
         ("RANK", rank),
         ("LOCAL_RANK", local),
-        ("ROLE_RANK", rank),
+        ("ROLE_RANK", attempt.first_role_rank + local),
         ("GROUP_RANK", attempt.node),
         ("WORLD_SIZE", attempt.world_size),
         ("LOCAL_WORLD_SIZE", job.ranks),
-        ("ROLE_WORLD_SIZE", attempt.world_size),
+        ("ROLE_WORLD_SIZE", attempt.role_size),
         ("GROUP_WORLD_SIZE", job.nodes),
         ("MASTER_PORT", attempt.port.unwrap_or(reports.port()).into()),
         ("TORCHELASTIC_RESTART_COUNT", attempt.restarts),
@@ -96,12 +99,15 @@ fn command(attempt: &Attempt, job: &Job, local: usize, host: &str, reports: Sock
     ];
     let mut command = Command::new(&job.program);
     command.args(&job.args).envs(numbers.map(|(name, n)| (name, n.to_string()))).envs([
-        ("ROLE_NAME", "default"),
+        ("ROLE_NAME", job.role.as_str()),
         ("MASTER_ADDR", host),
         ("TORCHELASTIC_RUN_ID", &job.id),
         ("TORCHELASTIC_USE_AGENT_STORE", "True"),
         (SUPERVISED, &reports.to_string()),
+        (SIGNALS_TO_HANDLE, &signals::names(&job.signals)),
     ]);
+    // That file is for this launcher's own error.
+    command.env_remove(error_file::VARIABLE);
     command.envs(job.trace.iter().flat_map(path::absolute).map(|file| (TRACE, file)));
     command.envs(attempt.token.0.iter().map(|token| (TOKEN, token)));
     command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));

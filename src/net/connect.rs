@@ -25,13 +25,8 @@ const LOOKUP: Duration = Duration::from_secs(30);
 /// How long a job that listens already takes to show that.
 const GLANCE: Duration = Duration::from_millis(300);
 
-/// Connects, and keeps trying for `timeout`. The other host may start later, and its name may
+/// Connects, and keeps trying until the `deadline`. The other host may start later, and its name may
 /// resolve only then.
-pub fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
-    dial_until(host, port, &Deadline::after(timeout))
-}
-
-/// As [`dial`], for a caller that may have to dial again.
 pub fn dial_until(host: &str, port: u16, deadline: &Deadline) -> io::Result<TcpStream> {
     retry(deadline, || {
         let once = |address| attempt(address, &|| !deadline.has_passed());

@@ -19,7 +19,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use self::address::{
     Reach, interface, listen, listen_if_own, on_loopback, own_addresses, route_to_own,
 };
-pub use self::connect::{connect, dial, dial_until};
+pub use self::connect::{connect, dial_until};
 pub use self::listener::{ConnectionId, Listener, handshake};
 pub use self::token::{TOKEN, Token};
 use crate::error::{Result, error};

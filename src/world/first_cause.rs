@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
+use super::error_file;
 use super::store::LauncherStore;
 use crate::error::{Error, Result};
 
@@ -34,6 +35,7 @@ impl FirstCause {
             // The launcher hears first, so that no consequence of this failure can overtake it.
             let reached_launcher =
                 self.launcher.as_ref().is_some_and(|store| store.report_cause(&cause).is_ok());
+            error_file::write(&cause);
             tracing::error!(rank = self.rank, %cause, "the job has failed");
             Failure { cause, reached_launcher }
         });

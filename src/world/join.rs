@@ -39,6 +39,9 @@ impl Keys {
 /// Connects this process to the job that its environment describes.
 pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<WorldState> {
     let (launcher, backend) = (Launcher::find(), CpuBackend::from_env()?);
+    if launcher.is_none() {
+        env::require_one_host()?;
+    }
     let place = launcher.map_or(Ok(RankInfo::on_one_host(0, 1)), Launcher::rank_info)?;
     let Some(launcher) = launcher.filter(|&it| place.size > 1 || it == Launcher::Ours) else {
         return Ok(WorldState::new(place, timeout, None, services));

@@ -10,6 +10,7 @@ mod client;
 mod coordinator;
 pub(crate) mod debug_socket;
 mod env;
+pub(crate) mod error_file;
 mod first_cause;
 mod flight_recorder;
 mod host;
@@ -43,7 +44,8 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::client::{CoordinatorClient, Turn};
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
-    CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, launched, own_variable, timeout, token,
+    CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, is_inside_a_job, launched, own_variable,
+    timeout, token,
 };
 use self::env::{MAX_TIMEOUT, RankInfo};
 pub(crate) use self::flight_recorder::{FlightRecorder, RecordId};

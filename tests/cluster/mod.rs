@@ -1,8 +1,9 @@
 //! Jobs on several hosts.
 
 mod faults;
-mod hosts;
+pub mod hosts;
 mod joining;
+mod kubernetes;
 mod launchers;
 mod listening;
 mod networks;

@@ -34,8 +34,17 @@ fn the_name_of_rank_0_s_host_may_resolve_late() {
     rerun(start, count_ranks);
 }
 
+/// Runs the current test again on host c, where it is to [`be_a_service`].
+pub fn start_service(hosts: &Hosts) -> Background {
+    let (mut on_c, itself) = (hosts.on(2), this_test_as("service"));
+    on_c.env("DEVICEMESH_TEST_PART", "service").arg(itself.get_program());
+    let service = Background::start(on_c.args(itself.get_args()));
+    service.await_words("serving", 1);
+    service
+}
+
 /// Passes port 29500 on to host a, and no other port. It hangs up while nothing listens there.
-fn be_a_service() {
+pub fn be_a_service() {
     let listener = TcpListener::bind("10.0.0.3:29500").unwrap();
     println!("serving");
     for caller in listener.incoming().flatten() {
@@ -60,10 +69,7 @@ fn rank_0_may_be_reached_by_an_address_that_its_host_does_not_have() {
     }
     let start = |program: &[&str]| {
         let Some(hosts) = Hosts::new(3) else { return };
-        let (mut on_c, itself) = (hosts.on(2), this_test_as("service"));
-        on_c.env("DEVICEMESH_TEST_PART", "service").arg(itself.get_program());
-        let service = Background::start(on_c.args(itself.get_args()));
-        service.await_words("serving", 1);
+        let service = start_service(&hosts);
         let rank_0_is_late = r#"[ $RANK != 0 ] || sleep 0.5; exec env MASTER_ADDR=c "$@""#;
         let program = command(["sh", "-c", rank_0_is_late, "sh"].iter().chain(program));
         assert_one_job(hosts.by_hand(&[0, 1, 0, 1], &program));

@@ -104,7 +104,8 @@ fn sigterm_on_one_host_has_all_save_one_step_and_leave() {
     launchers[1].signal(Signal::TERM);
     for (launcher, place) in launchers.into_iter().zip([" on host b", ""]) {
         let ended = launcher.finish();
-        assert_eq!(ended.stderr, format!("error: the job was stopped by SIGTERM{place}\n"));
+        let said = format!("error: the job was stopped by SIGTERM{place}; the run is unfinished");
+        assert!(ended.stderr.starts_with(&said) && ended.stderr.lines().count() == 1, "{ended:?}");
         assert_eq!(ended.status, Some(143));
     }
     let latest = Checkpoints::new(training.folder.path()).latest().unwrap().unwrap();
@@ -119,7 +120,9 @@ fn sigterm_to_one_rank_does_the_same_with_no_launcher() {
     let ranks = hosts.by_hand(&[0, 1, 1, 1], &training.command);
     ranks[0].await_words("step 1 ", 1);
     ranks[2].signal(Signal::TERM);
-    assert_eq!(succeed(ranks).stdout.matches("saved").count(), 1);
+    let ends = Vec::from_iter(ranks.into_iter().map(Background::finish));
+    assert!(ends.iter().all(|end| end.status == Some(143)), "{ends:#?}");
+    assert_eq!(ends.iter().map(|end| end.stdout.matches("saved").count()).sum::<usize>(), 1);
 }
 
 #[test]

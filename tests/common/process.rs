@@ -45,8 +45,12 @@ impl Background {
         list.split_whitespace().flat_map(|pid| Pid::from_raw(pid.parse().unwrap())).collect()
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
     }
 
     pub fn has_ended(&mut self) -> bool {

@@ -13,8 +13,10 @@ mod step;
 mod transfer;
 mod wait;
 
+use std::collections::HashSet;
 use std::panic::{self, AssertUnwindSafe};
 
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use self::memory::GroupMemory;
@@ -45,6 +47,8 @@ struct Introduction {
     arena: FileHandle,
     /// The group's memory, which the first member makes.
     memory: Option<FileHandle>,
+    /// The first CPU that the member may run on. These all differ if the members are bound to cores.
+    first_cpu: Option<usize>,
 }
 
 impl Shm {
@@ -58,6 +62,8 @@ impl Shm {
         let mine = Introduction {
             arena: FileHandle::of(Arena::get()?.file())?,
             memory: memory.as_ref().map(FileHandle::of).transpose()?,
+            first_cpu: (sched_getaffinity(None).ok())
+                .and_then(|cpus| (0..CpuSet::MAX_CPU).find(|&cpu| cpus.is_set(cpu))),
         };
         let all = world.meet(&members.ranks, purpose, &mine)?;
 
@@ -76,8 +82,10 @@ impl Shm {
         let mapped =
             handle.and_then(FileHandle::open).and_then(|file| GroupMemory::map(&file, size));
         let memory = mapped.map_err(|cause| unreachable(0, cause))?;
-        let may_spin = std::thread::available_parallelism()
-            .is_ok_and(|cores| cores.get() >= world.local_size());
+        let bound_apart = HashSet::<_>::from_iter(all.iter().map(|it| it.first_cpu)).len() == size;
+        let may_spin = bound_apart
+            || std::thread::available_parallelism()
+                .is_ok_and(|cores| cores.get() >= world.local_size());
 
         let mut shm = Self { memory, arenas, may_spin, step: 0 };
         // A member's files can be opened only while it keeps them open, so no member leaves until

@@ -115,6 +115,26 @@ impl Driver {
         }
     }
 
+    /// A GPU's address as Linux names it, such as `0000:dc:00.0`.
+    pub fn pci_address(&self, ordinal: usize) -> Result<String> {
+        use CUdevice_attribute::{
+            CU_DEVICE_ATTRIBUTE_PCI_BUS_ID as BUS, CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID as SLOT,
+            CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID as DOMAIN,
+        };
+        let find = || {
+            let device = result::device::get(ordinal as c_int)?;
+            // SAFETY: The driver has just given out `device`.
+            let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
+            Ok(format!(
+                "{:04x}:{:02x}:{:02x}.0",
+                attribute(DOMAIN)?,
+                attribute(BUS)?,
+                attribute(SLOT)?
+            ))
+        };
+        find().or_cannot(format_args!("query GPU {ordinal}"))
+    }
+
     pub fn properties(&self, ordinal: usize) -> Result<GpuProperties> {
         use CUdevice_attribute::{
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,

@@ -7,14 +7,18 @@
 mod rendezvous;
 mod wire;
 
+use std::net::{TcpListener, TcpStream};
 use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
 use self::rendezvous::RendezvousServer;
-use self::wire::Connection;
-pub(super) use self::wire::{FromRendezvous, NodeSettings, ToRendezvous};
+use self::wire::{Connection, NodeSettings};
+pub(super) use self::wire::{FromRendezvous, ToRendezvous};
+use super::Job;
 use super::event::Event;
 use super::stop::Stop;
+use crate::clock::Deadline;
 use crate::error::{Result, error};
 use crate::net::{self, ConnectionId, Reach, Token};
 use crate::world;
@@ -29,42 +33,26 @@ pub(super) struct Cluster {
 impl Cluster {
     /// Each message from the rendezvous is sent to `events` as an [`Event::Rendezvous`], and so is
     /// the loss of the connection.
-    pub fn join(
-        (host, port): (&str, u16),
-        id: &str,
-        mut settings: NodeSettings,
-        timeout: Duration,
-        events: Sender<Event>,
-    ) -> Result<Self> {
-        let token = Token::of(&format!("{id:?} {:?}", world::token()));
-        let listener = match settings.node {
-            Some(0) => Some(net::listen(host, port, Reach::AnyHost)?),
-            Some(_) => None,
-            // Only the host that has the address can listen on it, and that host becomes node 0.
-            None => net::listen_if_own(host, port, timeout)?,
-        };
-        settings.node = settings.node.or(listener.as_ref().map(|_| 0));
+    pub fn join(job: &Job, events: Sender<Event>) -> Result<Self> {
+        let (host, timeout) = (job.host.as_str(), world::timeout()?);
+        let patience = job.join_timeout.unwrap_or(timeout);
+        let token = Token::of(&format!("{:?} {:?}", job.id, world::token()));
+        let listener = listen_if_first(job, patience)?;
         let own = listener.as_ref().and_then(|it| it.local_addr().ok());
         let route = own.map_or(host, |own| net::route_to_own(host, own));
-        let rendezvous = listener
-            .map(|it| RendezvousServer::start(it, host, &settings, token, timeout))
-            .transpose()?;
+        let rendezvous =
+            listener.map(|it| RendezvousServer::start(it, job, token, timeout)).transpose()?;
 
-        let stream = net::dial(route, port, timeout).map_err(|cause| {
-            error!(
-                Timeout,
-                "no launcher answered on {host} port {port} within {timeout:?}: {cause}; check the \
-                 address, and that the one with --node-rank 0 has started there"
-            )
-        })?;
-        let start = Instant::now();
-        net::handshake(&stream, token, ConnectionId::default(), &|| start.elapsed() < timeout).map_err(|cause| {
-            error!(
-                Environment,
-                "what listens on {host} port {port} does not let this launcher in: {cause}; all hosts \
-                 need the same --rdzv-id, and a port that no other program has"
-            )
-        })?;
+        let stream = connect(route, job, token, patience)?;
+        let settings = NodeSettings {
+            host: world::host_name(),
+            node: job.node_rank.or(rendezvous.as_ref().map(|_| 0)),
+            nodes: job.nodes,
+            ranks: job.ranks,
+            max_restarts: job.max_restarts,
+            role: job.role.clone(),
+            dialled: stream.peer_addr().ok().map(|address| address.ip().to_canonical()),
+        };
         let mut first_host = host.escape_debug().to_string();
         let connection = Connection::open(stream, timeout, move |heard| {
             if let Ok(FromRendezvous::Start(attempt)) = &heard {
@@ -82,12 +70,56 @@ impl Cluster {
     pub fn announce(&self, stop: &Stop) {
         match stop {
             Stop::Signal(signal, None) => self.tell(ToRendezvous::Signal(signal.as_raw())),
-            Stop::ReaderLeft | Stop::CannotGoOn(_) => self.tell(ToRendezvous::Quit(stop.error())),
-            Stop::Signal(_, Some(_)) | Stop::Elsewhere(_) => {}
+            Stop::ReaderLeft | Stop::OutputFailed(_) => {
+                self.tell(ToRendezvous::OutputLost(stop.error()))
+            }
+            Stop::CannotGoOn(cause) => self.tell(ToRendezvous::Quit(cause.clone())),
+            Stop::Signal(_, Some(_)) | Stop::OutputLostElsewhere(_) | Stop::Elsewhere(_) => {}
         }
     }
 
     pub fn tell(&self, message: ToRendezvous) {
         self.connection.send(&message);
+    }
+}
+
+/// Connects to the rendezvous by `route`, which is the job's address or stands for it.
+fn connect(route: &str, job: &Job, token: Token, patience: Duration) -> Result<TcpStream> {
+    let (Job { host, port, .. }, deadline) = (job, Deadline::after(patience));
+    loop {
+        let stream = net::dial_until(route, *port, &deadline).map_err(|cause| {
+            error!(
+                Timeout,
+                "no launcher answered on {host} port {port} within {patience:?}: {cause}; check the \
+                 address, and that the one with --node-rank 0 has started there"
+            )
+        })?;
+        match net::handshake(&stream, token, ConnectionId::default(), &|| !deadline.has_passed()) {
+            Ok(()) => return Ok(stream),
+            // A proxy hangs up until the rendezvous is there.
+            Err(cause) if net::is_hang_up(&cause) && !deadline.has_passed() => {
+                thread::sleep(deadline.nap());
+            }
+            Err(cause) => {
+                return Err(error!(
+                    Environment,
+                    "what listens on {host} port {port} does not let this launcher in: {cause}; all \
+                     hosts need the same --rdzv-id, and a port that no other program has"
+                ));
+            }
+        }
+    }
+}
+
+/// The listener for the rendezvous, if this launcher is that of node 0.
+fn listen_if_first(job: &Job, patience: Duration) -> Result<Option<TcpListener>> {
+    let listen = || net::listen(&job.host, job.port, Reach::AnyHost);
+    match job.node_rank {
+        Some(0) => listen().map(Some),
+        Some(_) => Ok(None),
+        None if !job.may_be_first => Ok(None),
+        // A host goes by its name even where that leads to a service's address, as under torchrun.
+        None if job.host == world::host_name() => Ok(listen().ok()),
+        None => net::listen_if_own(&job.host, job.port, patience),
     }
 }

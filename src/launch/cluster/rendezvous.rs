@@ -1,14 +1,16 @@
 //! The rendezvous, which decides for all launchers of a job when to start, restart and end.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::{TcpListener, TcpStream};
+use std::net::{IpAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::ops::Range;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::wire::{Connection, FromRendezvous, NodeSettings, ToRendezvous};
-use crate::error::{Error, Ranks, Result, ensure, error, numbered};
+use crate::clock::Deadline;
+use crate::error::{Error, ErrorKind, Ranks, Result, ensure, error, numbered};
+use crate::launch::Job;
 use crate::launch::attempt::{Attempt, DrawnToken};
 use crate::net::{Listener, Reach, Token};
 use crate::world::store::Server;
@@ -32,9 +34,12 @@ enum Input {
 
 struct Rendezvous {
     host: String,
+    /// Where the rendezvous listens, and so where the stores do.
+    ip: IpAddr,
     size: usize,
     max_restarts: usize,
     timeout: Duration,
+    join_timeout: Duration,
     token: DrawnToken,
     connections: HashMap<usize, Connection>,
     nodes: BTreeMap<usize, Node>,
@@ -56,16 +61,18 @@ struct Node {
 impl RendezvousServer {
     pub fn start(
         listener: TcpListener,
-        host: &str,
-        own: &NodeSettings,
+        job: &Job,
         token: Token,
         timeout: Duration,
     ) -> Result<Self> {
+        let refused = |cause| Error::system("listen for the other launchers", cause);
         let rendezvous = Rendezvous {
-            host: host.into(),
-            size: own.nodes,
-            max_restarts: own.max_restarts,
+            host: job.host.clone(),
+            ip: listener.local_addr().map_err(refused)?.ip(),
+            size: job.nodes,
+            max_restarts: job.max_restarts,
             timeout,
+            join_timeout: job.join_timeout.unwrap_or(timeout),
             token: DrawnToken::new()?,
             connections: HashMap::new(),
             nodes: BTreeMap::new(),
@@ -76,7 +83,6 @@ impl RendezvousServer {
         };
         let (inputs, inbox) = mpsc::channel();
         let (accepted, connections) = (inputs.clone(), inputs.clone());
-        let refused = |cause| Error::system("listen for the other launchers", cause);
         let admit = move |stream, _| _ = accepted.send(Input::Accepted(stream));
         let listener = Listener::open(listener, Some(token), admit).map_err(refused)?;
         let thread = thread::Builder::new().name("rendezvous".into());
@@ -95,11 +101,14 @@ impl Drop for RendezvousServer {
 
 impl Rendezvous {
     fn run(mut self, inbox: &Receiver<Input>, inputs: &Sender<Input>) {
-        let (deadline, mut closing) = (Instant::now() + self.timeout, false);
+        let (deadline, mut closing) = (Deadline::after(self.join_timeout), false);
         for number in 0.. {
             let gathering = self.store.is_none() && !self.over;
-            let left = deadline.saturating_duration_since(Instant::now());
-            match inbox.recv_timeout(if gathering { left } else { Duration::MAX }) {
+            match if gathering {
+                deadline.receive(inbox)
+            } else {
+                inbox.recv_timeout(Duration::MAX)
+            } {
                 Ok(Input::Accepted(stream)) => {
                     let inputs = inputs.clone();
                     let hear = move |heard| _ = inputs.send(Input::Heard(number, heard));
@@ -140,6 +149,8 @@ impl Rendezvous {
             return;
         };
         let host = node.settings.host.clone();
+        let placed =
+            |cause: Error| Error::new(cause.kind(), format_args!("on host {host}, {cause}"));
         match heard {
             // A launcher that leaves before the job starts may be started again, with better flags.
             Err(_) if self.store.is_none() => _ = self.nodes.remove(&number),
@@ -152,10 +163,10 @@ impl Rendezvous {
                 );
                 self.end(FromRendezvous::Abort(cause.blaming(ranks[0])));
             }
-            Ok(ToRendezvous::Quit(cause)) => self.end(FromRendezvous::Abort(Error::new(
-                cause.kind(),
-                format_args!("on host {host}, {cause}"),
-            ))),
+            Ok(ToRendezvous::Quit(cause)) => self.end(FromRendezvous::Abort(placed(cause))),
+            Ok(ToRendezvous::OutputLost(cause)) => {
+                self.end(FromRendezvous::OutputLost(placed(cause)))
+            }
             Ok(ToRendezvous::Signal(signal)) => self.end(FromRendezvous::Signal(signal, host)),
             Ok(ToRendezvous::FirstFailure(cause)) if self.first_failure.is_none() => {
                 self.tell_all(&FromRendezvous::FirstFailure(cause.clone()));
@@ -212,14 +223,24 @@ impl Rendezvous {
         }
         ensure!(world_size <= MAX_RANKS, "a job has at most {MAX_RANKS} ranks, not {world_size}");
         let token = self.token.in_effect();
-        let store = self.store.insert(Server::bind(&self.host, 0, Reach::AnyHost, token)?);
-        let port = store.address().port();
-        for (&number, node) in &self.nodes {
+        let store = Server::bind(&self.ip.to_string(), 0, Reach::ThisHost, token)?;
+        let port = self.store.insert(store).address().port();
+        let mut role_sizes = HashMap::<&str, usize>::new();
+        let first_role_ranks =
+            Vec::from_iter(self.nodes.values().map(|Node { settings, .. }| {
+                let size = role_sizes.entry(&settings.role).or_default();
+                *size += settings.ranks;
+                *size - settings.ranks
+            }));
+        for ((&number, node), first_role_rank) in self.nodes.iter().zip(first_role_ranks) {
             let attempt = Attempt {
                 restarts: self.restarts,
                 node: number,
                 first_rank: node.ranks.start,
                 world_size,
+                first_role_rank,
+                role_size: role_sizes[node.settings.role.as_str()],
+                first_address: self.own_address_for(number),
                 first_host: world::host_name(),
                 port: Some(port),
                 token: self.token.clone(),
@@ -227,6 +248,26 @@ impl Rendezvous {
             self.tell(node, &FromRendezvous::Start(attempt));
         }
         Ok(())
+    }
+
+    /// The address at which other launchers' connections have arrived, for a node to which the
+    /// job's address is not that, but a service's or a NAT gateway's.
+    fn own_address_for(&self, number: usize) -> Option<IpAddr> {
+        let arrived_at = |node: &Node| self.connections.get(&node.connection)?.local_ip();
+        if number > 0 {
+            let node = &self.nodes[&number];
+            return arrived_at(node).filter(|&ip| Some(ip) != node.settings.dialled);
+        }
+        if self.host_is_own() {
+            return None;
+        }
+        self.nodes.values().filter_map(arrived_at).find(|ip| !ip.is_loopback())
+    }
+
+    /// Whether the job's address is one of this host's own.
+    fn host_is_own(&self) -> bool {
+        let addresses = (self.host.as_str(), 0).to_socket_addrs();
+        addresses.is_ok_and(|mut all| all.any(|address| TcpListener::bind(address).is_ok()))
     }
 
     /// Gives the verdict on an attempt, once all nodes are done. The cause is taken from the
@@ -239,7 +280,8 @@ impl Rendezvous {
         let failures =
             self.nodes.values().filter_map(|node| Some((node, node.result.clone()?.err()?)));
         let best = failures.min_by_key(|(node, cause)| {
-            (culprit.is_none_or(|rank| !node.ranks.contains(&rank)), cause.rank() != culprit)
+            let elsewhere = culprit.is_none_or(|rank| !node.ranks.contains(&rank));
+            (cause.kind() == ErrorKind::Preempted, elsewhere, cause.rank() != culprit)
         });
         match best.map(|(_, cause)| cause) {
             Some(cause) if self.restarts < self.max_restarts => {
@@ -254,10 +296,14 @@ impl Rendezvous {
     fn absence_error(&self) -> Error {
         let absent = Vec::from_iter((0..self.size).filter(|node| !self.nodes.contains_key(node)));
         let absent = numbered("node", &absent);
+        let doubt = match self.host_is_own() {
+            true => "",
+            false => "; that is no address of this host's own, so check it and --node-rank",
+        };
         error!(
             Timeout,
-            "waited {:?} for the launcher on {absent} of {}, which must reach this host as {:?}",
-            self.timeout,
+            "waited {:?} for the launcher on {absent} of {}, which must reach this host as {:?}{doubt}",
+            self.join_timeout,
             self.size,
             self.host
         )

@@ -2,7 +2,7 @@
 //! them.
 
 use std::io::{self, ErrorKind};
-use std::net::{Shutdown, TcpStream};
+use std::net::{IpAddr, Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use rustix::io::retry_on_intr;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::clock::{LONGEST_NAP, Stopwatch};
 use crate::error::{Error, Result};
 use crate::launch::attempt::Attempt;
 use crate::launch::threads::spawn_source;
@@ -26,6 +27,9 @@ pub(in crate::launch) struct NodeSettings {
     pub nodes: usize,
     pub ranks: usize,
     pub max_restarts: usize,
+    pub role: String,
+    /// The address to which it has connected.
+    pub dialled: Option<IpAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,6 +40,8 @@ pub(in crate::launch) enum ToRendezvous {
     Signal(i32),
     /// All ranks on the sender's host have ended.
     Done(Result<()>),
+    /// The sending launcher has lost its output, and lets its ranks save.
+    OutputLost(Error),
     /// The sending launcher cannot go on.
     Quit(Error),
 }
@@ -46,6 +52,8 @@ pub(in crate::launch) enum FromRendezvous {
     FirstFailure(Error),
     /// A signal, with the host whose launcher got it.
     Signal(i32, String),
+    /// A launcher has lost its output, so all let their ranks save and end.
+    OutputLost(Error),
     /// All launchers are done. If there are restarts left, a failure is followed by a start.
     Verdict(Result<()>),
     /// The job is over, at least for the receiver.
@@ -84,6 +92,11 @@ impl Connection {
         Ok(connection)
     }
 
+    /// This end's address.
+    pub fn local_ip(&self) -> Option<IpAddr> {
+        self.0.lock().local_addr().ok().map(|address| address.ip().to_canonical())
+    }
+
     pub fn send(&self, message: &impl Serialize) {
         // The listening thread reports a broken connection.
         let _ = frame::send(&*self.0.lock(), &Some(message));
@@ -104,12 +117,13 @@ fn listen<T: DeserializeOwned>(
     hear: &mut dyn FnMut(T),
 ) -> io::Result<std::convert::Infallible> {
     let beat = (timeout / 8).min(Duration::from_secs(1));
-    let (mut heard, mut said) = (Instant::now(), Instant::now());
+    let (mut heard, mut said) = (Stopwatch::start(), Instant::now());
+    let nap = Timespec::try_from(beat.min(LONGEST_NAP)).ok();
     loop {
-        let (mut fds, nap) = ([PollFd::new(stream, PollFlags::IN)], Timespec::try_from(beat).ok());
+        let mut fds = [PollFd::new(stream, PollFlags::IN)];
         if retry_on_intr(|| poll(&mut fds, nap.as_ref()))? > 0 {
             frame::receive::<Option<T>>(stream)?.into_iter().for_each(&mut *hear);
-            heard = Instant::now();
+            heard = Stopwatch::start();
         } else if heard.elapsed() > timeout {
             return Err(ErrorKind::WouldBlock.into());
         }
@@ -126,8 +140,15 @@ fn listen<T: DeserializeOwned>(
 
 #[test]
 fn damaged_messages_cause_no_panic_and_take_little_memory() {
-    let settings =
-        NodeSettings { host: "b".into(), node: Some(1), nodes: 2, ranks: 4, max_restarts: 0 };
+    let settings = NodeSettings {
+        host: "b".into(),
+        node: Some(1),
+        nodes: 2,
+        ranks: 4,
+        max_restarts: 0,
+        role: "default".into(),
+        dialled: None,
+    };
     let cause = crate::error::error!(Timeout, "late");
     net::fuzz::messages(
         &[ToRendezvous::Join(settings), ToRendezvous::Done(Err(cause.clone()))].map(Some),

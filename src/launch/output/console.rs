@@ -1,14 +1,16 @@
 //! Our own stdout and stderr, and the status line below them.
 
 use std::fmt;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc::Sender;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr, write};
 
-use super::lines::Piece;
+use super::backlog::Entry;
 use crate::Error;
+use crate::launch::event::Event;
 use crate::launch::stop::Stop;
 
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
@@ -23,62 +25,92 @@ pub(super) struct RankStream {
 }
 
 pub(super) struct Console {
-    terminal: bool,
     /// The status line. It is on the screen, unless it is empty or another line is unfinished.
     status: Vec<u8>,
     /// The stream that is partway through an overlong line.
     unfinished: Option<RankStream>,
+    /// The streams that have failed. What is meant for them is thrown away.
+    broken: Vec<Stream>,
+    events: Sender<Event>,
 }
 
 impl Console {
-    pub fn new() -> Self {
-        Self { terminal: io::stderr().is_terminal(), status: Vec::new(), unfinished: None }
+    /// A stream's failure is sent to `events`.
+    pub fn new(events: Sender<Event>) -> Self {
+        Self { status: Vec::new(), unfinished: None, broken: Vec::new(), events }
     }
 
-    pub fn is_terminal(&self) -> bool {
-        self.terminal
-    }
-
-    pub fn show(&mut self, origin: RankStream, piece: Piece<'_>) -> Result<(), Stop> {
-        self.erase_status()?;
-        match piece {
-            Piece::Status(status) => self.status = status.into(),
-            Piece::Text(text) => {
+    pub fn show(&mut self, entry: Entry) {
+        self.erase_status();
+        match entry {
+            Entry::Status(status) => self.status = status,
+            Entry::Text(origin, text) => {
                 // Another stream's unfinished line is broken here, since waiting for its end could
                 // deadlock the job.
                 if self.unfinished != Some(origin) {
-                    self.end_line()?;
+                    self.end_line();
                 }
-                origin.stream.write(text)?;
+                self.write(origin.stream, &text);
                 self.unfinished = (!text.ends_with(b"\n")).then_some(origin);
             }
+            Entry::Gap(bytes) => {
+                self.end_line();
+                let note = format!(
+                    "warning: {bytes} bytes of the ranks' output were dropped, as nobody read them\n"
+                );
+                self.write(Stream::Stderr, note.as_bytes());
+            }
         }
-        self.draw_status()
+        self.draw_status();
     }
 
     /// Leaves the cursor at the start of an empty line.
-    pub fn finish(mut self) -> Result<(), Stop> {
-        self.erase_status()?;
-        self.end_line()
+    pub fn finish(mut self) {
+        self.erase_status();
+        self.end_line();
     }
 
-    fn end_line(&mut self) -> Result<(), Stop> {
-        self.unfinished.take().map_or(Ok(()), |origin| origin.stream.write(b"\n"))
+    fn end_line(&mut self) {
+        if let Some(origin) = self.unfinished.take() {
+            self.write(origin.stream, b"\n");
+        }
     }
 
     fn status_is_visible(&self) -> bool {
         !self.status.is_empty() && self.unfinished.is_none()
     }
 
-    fn erase_status(&self) -> Result<(), Stop> {
-        if self.status_is_visible() { Stream::Stderr.write(ERASE_LINE) } else { Ok(()) }
+    fn erase_status(&mut self) {
+        if self.status_is_visible() {
+            self.write(Stream::Stderr, ERASE_LINE);
+        }
     }
 
-    fn draw_status(&self) -> Result<(), Stop> {
-        if !self.status_is_visible() {
-            return Ok(());
+    fn draw_status(&mut self) {
+        if self.status_is_visible() {
+            self.write(Stream::Stderr, &[WRAP_OFF, &self.status, WRAP_ON].concat());
         }
-        Stream::Stderr.write(&[WRAP_OFF, &self.status, WRAP_ON].concat())
+    }
+
+    /// Writes without the standard library's locks, which the thread that waits for the job may
+    /// hold.
+    fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        if self.broken.contains(&stream) {
+            return;
+        }
+        let written = match stream {
+            Stream::Stdout => write_all(io::stdout().as_fd(), bytes),
+            Stream::Stderr => write_all(io::stderr().as_fd(), bytes),
+        };
+        let stop = match written {
+            Ok(()) => return,
+            Err(Errno::PIPE) => Stop::ReaderLeft,
+            Err(cause) => {
+                Stop::OutputFailed(Error::system(format_args!("write to {stream}"), cause))
+            }
+        };
+        self.broken.push(stream);
+        let _ = self.events.send(Event::Stop(stop));
     }
 }
 
@@ -86,21 +118,6 @@ impl Console {
 pub(super) enum Stream {
     Stdout,
     Stderr,
-}
-
-impl Stream {
-    /// Writes without the standard library's locks, which the thread that waits for the job may
-    /// hold.
-    fn write(self, bytes: &[u8]) -> Result<(), Stop> {
-        let written = match self {
-            Self::Stdout => write_all(io::stdout().as_fd(), bytes),
-            Self::Stderr => write_all(io::stderr().as_fd(), bytes),
-        };
-        written.map_err(|cause| match cause {
-            Errno::PIPE => Stop::ReaderLeft,
-            _ => Stop::CannotGoOn(Error::system(format_args!("write to {self}"), cause)),
-        })
-    }
 }
 
 impl fmt::Display for Stream {

@@ -12,59 +12,69 @@ pub(super) enum Piece<'a> {
 }
 
 pub(super) struct Splitter {
+    /// What goes before each line.
+    prefix: String,
     /// Whether a lone `\r` ends a status. If not, it is a byte like any other.
     statuses: bool,
     /// An unfinished line, or the last status, which a `\n` would yet turn into a line.
     held: Vec<u8>,
+    /// Whether the start of the unfinished line has been shown already.
+    inside_line: bool,
 }
 
 impl Splitter {
-    pub fn new(statuses: bool) -> Self {
-        Self { statuses, held: Vec::new() }
+    pub fn new(prefix: String, statuses: bool) -> Self {
+        Self { prefix, statuses, held: Vec::new(), inside_line: false }
     }
 
-    pub fn push<E>(
-        &mut self,
-        bytes: &[u8],
-        mut show: impl FnMut(Piece<'_>) -> Result<(), E>,
-    ) -> Result<(), E> {
+    pub fn push(&mut self, bytes: &[u8], mut show: impl FnMut(Piece<'_>)) {
         if self.statuses {
             let joined = |&a: &u8, &b: &u8| a != b'\n' && (a != b'\r' || b == b'\n');
-            return bytes.chunk_by(joined).try_for_each(|part| self.append(part, &mut show));
+            return bytes.chunk_by(joined).for_each(|part| self.append(part, &mut show));
         }
         // All the whole lines go as one piece, which is one write.
         let end = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-        self.append(&bytes[..end], &mut show)?;
-        self.append(&bytes[end..], &mut show)
+        self.append(&bytes[..end], &mut show);
+        self.append(&bytes[end..], &mut show);
     }
 
     /// Completes a last line that has no newline.
-    pub fn finish<E>(mut self, show: impl FnMut(Piece<'_>) -> Result<(), E>) -> Result<(), E> {
-        if self.held.is_empty() || self.status().is_some() {
-            return Ok(());
+    pub fn finish(mut self, show: impl FnMut(Piece<'_>)) {
+        if !self.held.is_empty() && self.status().is_none() {
+            self.push(b"\n", show);
         }
-        self.push(b"\n", show)
     }
 
-    fn append<E>(
-        &mut self,
-        part: &[u8],
-        show: &mut impl FnMut(Piece<'_>) -> Result<(), E>,
-    ) -> Result<(), E> {
+    fn append(&mut self, part: &[u8], show: &mut impl FnMut(Piece<'_>)) {
         if self.status().is_some() {
             match part {
                 // What looked like a status was a line after all, whose `\r\n` came in two chunks.
-                b"\n" => show(Piece::Status(b""))?,
+                b"\n" => show(Piece::Status(b"")),
                 _ => self.held.clear(),
             }
         }
         self.held.extend_from_slice(part);
         if let Some(status) = self.status() {
-            show(Piece::Status(status))?;
+            show(Piece::Status(status));
         } else if self.held.ends_with(b"\n") || self.held.len() > MAX_LINE {
-            show(Piece::Text(&std::mem::take(&mut self.held)))?;
+            show(Piece::Text(&self.take_with_prefixes()));
         }
-        Ok(())
+    }
+
+    fn take_with_prefixes(&mut self) -> Vec<u8> {
+        let held = std::mem::take(&mut self.held);
+        if self.prefix.is_empty() {
+            return held;
+        }
+        let mut text = Vec::new();
+        for line in held.split_inclusive(|&byte| byte == b'\n') {
+            if !self.inside_line {
+                text.extend_from_slice(self.prefix.as_bytes());
+            }
+            text.extend_from_slice(line);
+            self.inside_line = !line.ends_with(b"\n");
+        }
+        text
     }
 
     fn status(&self) -> Option<&[u8]> {
@@ -84,11 +94,10 @@ mod tests {
                 Piece::Text(text) => String::from_utf8_lossy(text).into(),
                 Piece::Status(status) => format!("[{}]", String::from_utf8_lossy(status)),
             });
-            Ok::<_, ()>(())
         };
-        let mut splitter = Splitter::new(statuses);
-        chunks.iter().for_each(|chunk| splitter.push(chunk.as_bytes(), &mut show).unwrap());
-        splitter.finish(&mut show).unwrap();
+        let mut splitter = Splitter::new(String::new(), statuses);
+        chunks.iter().for_each(|chunk| splitter.push(chunk.as_bytes(), &mut show));
+        splitter.finish(&mut show);
         pieces
     }
 

@@ -1,36 +1,54 @@
 //! Carries the ranks' output to ours, in whole lines.
 //!
-//! One thread does all the writing, so lines cannot mix. It is not the supervisor's thread, so a
-//! reader that stalls holds up the ranks' printing, but never Ctrl-C.
+//! One thread reads the ranks' pipes into a [`Backlog`], and another does all the writing, so lines
+//! cannot mix. The pipes are read for as long as the ranks live, whatever becomes of our own reader,
+//! so a rank's `println!` neither blocks for long nor panics.
 
+mod backlog;
 mod console;
 mod lines;
+mod routing;
 mod source;
 
-use std::io::{self, PipeReader, PipeWriter};
+use std::io::{self, IsTerminal, PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
+use self::backlog::Backlog;
 use self::console::{Console, RankStream, Stream};
+use self::lines::Splitter;
+pub(super) use self::routing::{RankName, Routing};
 use self::source::OutputPipe;
 use super::event::Event;
 use super::stop::Stop;
 use super::threads::spawn_source;
-use crate::{Error, Result};
+use crate::{Error, Result, world};
 
 /// How long pipes may stay open after the ranks have been killed. Only a child that left its rank's
 /// process group can keep one open, and we do not wait for those.
 const LINGER: Duration = Duration::from_millis(500);
+/// The longest that a paused reader holds up a rank, unless that is over a quarter of the timeout.
+const PAUSED_READER: Duration = Duration::from_secs(10);
 
 pub(super) struct Relay {
-    console: Console,
+    backlog: Arc<Backlog>,
     sources: Vec<OutputPipe>,
     logs: Option<PathBuf>,
+    events: Sender<Event>,
+}
+
+/// The ends of the pipes that a rank writes to.
+pub(super) struct RankOutput {
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+    /// Whether its stderr is shown on a terminal.
+    pub on_terminal: bool,
 }
 
 /// The running relay, which sends [`Event::OutputDone`] as its last act.
@@ -44,43 +62,50 @@ impl RelayHandle {
 }
 
 impl Relay {
-    pub fn new(logs: Option<PathBuf>) -> Self {
-        Self { console: Console::new(), sources: Vec::new(), logs }
+    pub fn new(logs: Option<PathBuf>, events: Sender<Event>) -> Self {
+        let patience = world::timeout().map_or(PAUSED_READER, |it| PAUSED_READER.min(it / 4));
+        Self { backlog: Arc::new(Backlog::new(patience)), sources: Vec::new(), logs, events }
     }
 
-    pub fn draws_status(&self) -> bool {
-        self.console.is_terminal()
-    }
-
-    /// Makes a rank's stdout and stderr.
-    pub fn add(&mut self, rank: usize, shown: bool) -> Result<[OwnedFd; 2]> {
+    pub fn add(&mut self, name: RankName<'_>, routing: &Routing) -> Result<RankOutput> {
+        let on_terminal =
+            io::stderr().is_terminal() && routing.prefix(name, Stream::Stderr).is_some();
         let mut add = |stream| {
             let (reader, writer) = pipe()?;
-            let statuses = stream == Stream::Stderr && self.draws_status();
-            let mut source = OutputPipe::new(reader, RankStream { rank, stream }, shown, statuses);
+            let statuses = stream == Stream::Stderr && on_terminal;
+            let splitter = routing.prefix(name, stream).map(|it| Splitter::new(it, statuses));
+            let mut source =
+                OutputPipe::new(reader, RankStream { rank: name.rank, stream }, splitter);
             if let Some(logs) = &self.logs {
                 source.log_under(logs)?;
             }
             self.sources.push(source);
             Result::<_>::Ok(writer.into())
         };
-        Ok([add(Stream::Stdout)?, add(Stream::Stderr)?])
+        Ok(RankOutput { stdout: add(Stream::Stdout)?, stderr: add(Stream::Stderr)?, on_terminal })
     }
 
-    pub fn start(mut self, events: Sender<Event>) -> Result<RelayHandle> {
+    pub fn start(mut self) -> Result<RelayHandle> {
         let (ranks_ended, handle) = pipe()?;
-        spawn_source("output", move || {
-            if let Err(stop) = self.relay(&ranks_ended) {
-                let _ = events.send(Event::Stop(stop));
+        let (backlog, events) = (Arc::clone(&self.backlog), self.events.clone());
+        spawn_source("relay", move || {
+            if let Err(cause) = self.relay(&ranks_ended) {
+                let _ = self.events.send(Event::Stop(Stop::CannotGoOn(cause)));
             }
-            // An error here has been reported already, or has cost no output.
-            let _ = self.console.finish();
+            self.backlog.close();
+        })?;
+        spawn_source("console", move || {
+            let mut console = Console::new(events.clone());
+            while let Some(entry) = backlog.pop() {
+                console.show(entry);
+            }
+            console.finish();
             let _ = events.send(Event::OutputDone);
         })?;
         Ok(RelayHandle(Some(handle)))
     }
 
-    fn relay(&mut self, ranks_ended: &PipeReader) -> Result<(), Stop> {
+    fn relay(&mut self, ranks_ended: &PipeReader) -> Result<()> {
         while !self.pump(Some(ranks_ended), None)? {}
 
         let deadline = Instant::now() + LINGER;
@@ -89,21 +114,24 @@ impl Relay {
         }
         // A slow reader may have used up the time, so the pipes are emptied once more.
         self.pump(None, Some(Duration::ZERO))?;
-        self.sources.iter_mut().try_for_each(|source| source.finish(&mut self.console))
+        self.sources.iter_mut().for_each(|source| source.finish(&self.backlog));
+        Ok(())
     }
 
     /// Waits for output and forwards it. Returns whether `alarm` has been closed.
-    fn pump(&mut self, alarm: Option<&PipeReader>, limit: Option<Duration>) -> Result<bool, Stop> {
+    fn pump(&mut self, alarm: Option<&PipeReader>, limit: Option<Duration>) -> Result<bool> {
         let pipes = self.sources.iter().map(OutputPipe::pipe).chain(alarm);
         let mut fds: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         retry_on_intr(|| poll(&mut fds, limit.as_ref()))
-            .map_err(|cause| Stop::CannotGoOn(Error::system("wait for output", cause)))?;
+            .map_err(|cause| Error::system("wait for output", cause))?;
         let ready: Vec<bool> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
 
         let alarmed = ready.get(self.sources.len()) == Some(&true);
         for (source, _) in self.sources.iter_mut().zip(ready).filter(|(_, ready)| *ready) {
-            source.forward(&mut self.console)?;
+            if let Err(cause) = source.forward(&self.backlog) {
+                let _ = self.events.send(Event::Stop(Stop::OutputFailed(cause)));
+            }
         }
         self.sources.retain(OutputPipe::is_open);
         Ok(alarmed)

@@ -1,4 +1,4 @@
-//! One stream of one rank, on its way from a pipe to the console and the log.
+//! One stream of one rank, on its way from a pipe to the backlog and the log.
 
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
@@ -6,23 +6,22 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::ioctl_fionread;
 
-use super::console::{Console, RankStream};
+use super::backlog::Backlog;
+use super::console::RankStream;
 use super::lines::Splitter;
-use crate::launch::stop::Stop;
 use crate::{Error, Result};
 
 pub(super) struct OutputPipe {
     pipe: PipeReader,
     open: bool,
     origin: RankStream,
-    /// `None` for a rank that is not shown.
+    /// `None` for a stream that is not shown.
     splitter: Option<Splitter>,
     log: Option<(PathBuf, File)>,
 }
 
 impl OutputPipe {
-    pub fn new(pipe: PipeReader, origin: RankStream, shown: bool, statuses: bool) -> Self {
-        let splitter = shown.then(|| Splitter::new(statuses));
+    pub fn new(pipe: PipeReader, origin: RankStream, splitter: Option<Splitter>) -> Self {
         Self { pipe, open: true, origin, splitter, log: None }
     }
 
@@ -44,25 +43,33 @@ impl OutputPipe {
     }
 
     /// Passes on all that the pipe holds. `poll` has found the pipe ready, so if it is empty it has
-    /// been closed.
-    pub fn forward(&mut self, console: &mut Console) -> Result<(), Stop> {
+    /// been closed. After an error the stream goes on without its log.
+    pub fn forward(&mut self, backlog: &Backlog) -> Result<()> {
         let bytes = self.read_available().unwrap_or_default();
         if bytes.is_empty() {
-            return self.finish(console);
+            self.finish(backlog);
+            return Ok(());
         }
-        if let Some((path, file)) = &mut self.log {
-            file.write_all(&bytes).map_err(|cause| {
-                Stop::CannotGoOn(Error::system(format_args!("write {}", path.display()), cause))
-            })?;
+        let logged = self.write_log(&bytes);
+        if let Some(splitter) = &mut self.splitter {
+            splitter.push(&bytes, |piece| backlog.push(self.origin, piece));
         }
-        let Some(splitter) = &mut self.splitter else { return Ok(()) };
-        splitter.push(&bytes, |piece| console.show(self.origin, piece))
+        logged
     }
 
-    pub fn finish(&mut self, console: &mut Console) -> Result<(), Stop> {
+    pub fn finish(&mut self, backlog: &Backlog) {
         self.open = false;
-        let Some(splitter) = self.splitter.take() else { return Ok(()) };
-        splitter.finish(|piece| console.show(self.origin, piece))
+        if let Some(splitter) = self.splitter.take() {
+            splitter.finish(|piece| backlog.push(self.origin, piece));
+        }
+    }
+
+    fn write_log(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some((path, mut file)) = self.log.take() else { return Ok(()) };
+        file.write_all(bytes)
+            .map_err(|cause| Error::system(format_args!("write {}", path.display()), cause))?;
+        self.log = Some((path, file));
+        Ok(())
     }
 
     fn read_available(&mut self) -> io::Result<Vec<u8>> {

@@ -2,6 +2,7 @@
 
 mod inherited;
 mod launcher;
+mod pet;
 mod slurm;
 mod variables;
 
@@ -11,6 +12,8 @@ pub(super) use self::inherited::mark_as_joined;
 pub(crate) use self::inherited::own_variable;
 pub(super) use self::launcher::{Launcher, RankInfo, StoreLocation};
 pub(crate) use self::launcher::{MAX_RANKS, SUPERVISED};
+pub(crate) use self::pet::is_inside_a_job;
+pub(super) use self::pet::require_one_host;
 use self::variables::variable;
 pub(crate) use self::variables::{setting, token};
 use crate::error::{Result, error};

@@ -17,6 +17,29 @@ pub(crate) const FIRST_CAUSE: &str = "devicemesh/first-cause";
 /// The key that ranks set if they need time to save after SIGTERM.
 pub(crate) const SAVES_ON_SIGTERM: &str = "devicemesh/saves-on-sigterm";
 
+/// What a rank leaves for the launcher to say at the end, and that does not fail the job.
+#[derive(Clone, Copy)]
+pub(crate) enum Notice {
+    /// The run was pre-empted, and the ranks end with a status that says so.
+    Unfinished,
+    Warning,
+}
+
+impl Notice {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Unfinished => "devicemesh/unfinished",
+            Self::Warning => "devicemesh/warning",
+        }
+    }
+
+    /// Returns whether a launcher of ours has it. That keeps the first notice of each kind.
+    pub fn leave(self, text: &Error) -> bool {
+        let Ok(Some(store)) = LauncherStore::connect() else { return false };
+        wire::encode(text).and_then(|it| store.0.lock().compare_set(self.key(), b"", &it)).is_ok()
+    }
+}
+
 pub(crate) struct LauncherStore(Mutex<Client>);
 
 impl LauncherStore {

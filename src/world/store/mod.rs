@@ -12,5 +12,5 @@ mod server;
 mod tests;
 
 pub(crate) use client::Client;
-pub(crate) use launcher::{FIRST_CAUSE, LauncherStore, SAVES_ON_SIGTERM};
+pub(crate) use launcher::{FIRST_CAUSE, LauncherStore, Notice, SAVES_ON_SIGTERM};
 pub(crate) use server::Server;

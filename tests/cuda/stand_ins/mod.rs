@@ -1,5 +1,6 @@
 //! What only the stand-ins can show: the calls that are made, and machines that are broken.
 
+mod binding;
 mod calls;
 mod device;
 mod doctor;

@@ -61,7 +61,7 @@ static CUresult with_device(const char* call, CUdevice device, const std::functi
     return CUDA_SUCCESS;
 }
 
-static int attribute_value(CUdevice_attribute attribute) {
+static int attribute_value(CUdevice_attribute attribute, CUdevice device) {
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return compute_capability / 10;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return compute_capability % 10;
@@ -73,6 +73,9 @@ static int attribute_value(CUdevice_attribute attribute) {
         case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return has_memory_pools();
         case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 1'600'000;
         case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return 64;
+        case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: return 0xd;
+        case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return 0xa0 + driver.devices[device].physical;
+        case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: return 1;
         default: violation("cuDeviceGetAttribute: attribute %d is not modelled", attribute);
     }
 }
@@ -154,7 +157,7 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-    return with_device(__func__, device, [&] { *value = attribute_value(attribute); });
+    return with_device(__func__, device, [&] { *value = attribute_value(attribute, device); });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {

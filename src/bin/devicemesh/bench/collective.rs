@@ -7,11 +7,12 @@ use std::time::Instant;
 use clap::value_parser;
 use devicemesh::device::{AsViewMut, Element};
 use devicemesh::half::{bf16, f16};
-use devicemesh::launch::{self, Exit};
-use devicemesh::{Buffer, Group, ReduceOp, World};
+use devicemesh::launch::{self, Binding, Exit};
+use devicemesh::{Buffer, DeviceKind, Group, ReduceOp, World};
 use serde::Serialize;
 
 use super::{Common, MAX_REPEATS, Result, combine, median, size};
+use crate::run::BindTo;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -47,6 +48,9 @@ pub struct Args {
     /// Time plain memory, as in a Vec or an ndarray array, and not library buffers
     #[arg(long)]
     plain: bool,
+    /// Where each rank's calls run [default: core on the CPU, if there is one for each rank]
+    #[arg(long, value_name = "WHAT")]
+    bind_to: Option<BindTo>,
     #[command(flatten)]
     common: Common,
 }
@@ -99,6 +103,19 @@ impl Args {
         })
     }
 
+    /// Ranks wake each other while they join, so Linux often starts them on one core. It takes
+    /// milliseconds to part them, which is longer than all the calls of a small size last.
+    fn bind(&self, world: &World) -> Result<()> {
+        let bind = |it: Binding| it.bind_this_thread(world.local_rank(), world.local_size());
+        match self.bind_to {
+            Some(asked) => asked.binding().map_or(Ok(()), bind)?,
+            // This is refused if there are too few cores, or a launcher has bound the ranks already.
+            None if self.common.device == DeviceKind::Cpu => _ = bind(Binding::Cores),
+            None => {}
+        }
+        Ok(())
+    }
+
     fn sweep<T: Element>(
         &self,
         world: &World,
@@ -110,6 +127,7 @@ impl Args {
             Err(format!("-b is {first} bytes, which is more than -e, {last}"))?;
         }
         let group = Group::new(world, self.common.device, 0..world.size())?;
+        self.bind(world)?;
         let mut out: Box<dyn Write> =
             if group.rank() == 0 { Box::new(io::stdout()) } else { Box::new(io::sink()) };
         if !self.common.json {

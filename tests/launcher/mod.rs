@@ -1,5 +1,10 @@
 //! `devicemesh run` as a user meets it, with shell scripts for ranks.
 
+mod binding;
+mod pauses;
+mod preemption;
+mod torchrun;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
@@ -144,7 +149,7 @@ mod flags {
             ("--nnodes 2 --master-port 0 true", "hosts cannot meet on port 0"),
             ("--node-rank 1 true", "there is no node 1"),
             ("--local-ranks-filter 1 true", "cannot show rank 1"),
-            ("--log-dir /dev/null true", "cannot create /dev/null/attempt_0/0/stdout.log"),
+            ("--log-dir /dev/full true", "cannot create /dev/full/attempt_0/0/stdout.log"),
             ("--no-such-flag true", "unexpected argument"),
             ("--nproc-per-node 4 --max-restarts 1 ./absent", "cannot start \"./absent\""),
         ] {
@@ -158,6 +163,24 @@ mod flags {
         let job = launcher("--nproc-per-node 64 --log-dir . echo");
         assert_eq!(run(after("ulimit -n 1024", &job).current_dir(&logs)).lines().len(), 64);
         run(after("ulimit -n 64", &job).current_dir(&logs)).assert_error("`ulimit -n`");
+    }
+
+    #[test]
+    fn the_limit_on_processes_is_named_wherever_it_is_reached() {
+        // Root is exempt, and the limit counts all of a user's processes, so only root can test this
+        // with a user that has none.
+        if !rustix::process::geteuid().is_root() {
+            return;
+        }
+        let user = format!("--reuid={}", 1_000_000 + std::process::id());
+        for limit in 1..=12 {
+            let mut command = Command::new("setpriv");
+            // That user may be unable to reach the program by its path.
+            command.stdin(fs::File::open(BINARY).unwrap());
+            command.args([&user, "prlimit", &format!("--nproc={limit}"), "/proc/self/fd/0"]);
+            run(command.args("run --nproc-per-node 8 sleep 60".split(' ')))
+                .assert_error(&format!("{limit} processes and threads of this user (`ulimit -u`)"));
+        }
     }
 }
 
