@@ -105,7 +105,10 @@ def two_hosts_srun(_sample: bool) -> None:
 def typed_into(shell: list[str], line: str) -> str:
     """What a terminal shows when `line` is typed into a shell."""
     screen, terminal = os.openpty()
-    with subprocess.Popen(shell, stdin=terminal, stdout=terminal, stderr=terminal), open(screen, "r+b", 0) as user:
+    with (
+        subprocess.Popen(shell, stdin=terminal, stdout=terminal, stderr=terminal),
+        open(screen, "r+b", 0) as user,
+    ):
         os.close(terminal)
         user.write(f"{line}; exit\n".encode())
         shown = b""
@@ -132,7 +135,9 @@ def unusual_srun(_sample: bool) -> None:
         require(ranks(output(*dealt, *square)) == expected != [], "and the ranks make one job")
 
         shell, line = [*srun, "--ntasks=4", "--pty", "bash", "--norc"], " ".join(square)
-        require(ranks(typed_into(shell, line)) == expected, "a program in `srun -n4 --pty bash` starts its ranks")
+        require(
+            ranks(typed_into(shell, line)) == expected, "a program in `srun -n4 --pty bash` starts its ranks"
+        )
         nested = ranks(typed_into(shell, f"srun --overlap --ntasks=4 {line}"))
         require(nested == expected, "and under an srun from that shell it joins the step")
 

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{Error, Result, ensure, error};
+use crate::os::limits::expect_file_size;
 
 /// The most bytes in a header, an index or a manifest. It is the limit of safetensors for the first.
 pub(super) const MAX_JSON: u64 = 100_000_000;
@@ -52,6 +53,7 @@ pub(super) fn read_text(path: &Path) -> Result<String> {
 
 /// Writes a file that does not exist yet.
 pub(super) fn create(path: &Path, contents: &[u8]) -> Result<()> {
+    attempt("write", path, expect_file_size(contents.len() as u64))?;
     let write = |mut file: File| file.write_all(contents).and_then(|()| file.sync_all());
     attempt("write", path, File::create_new(path).and_then(write))
 }

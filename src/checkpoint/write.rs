@@ -17,6 +17,7 @@ use super::manifest::Checksums;
 use super::memory::{Section, Tensor, TensorFile};
 use crate::device::{DType, PIECE, View, ViewMut, kernels};
 use crate::error::{Result, ensure, error};
+use crate::os::limits::expect_file_size;
 
 const WRITE_BEHIND: u64 = 4 << 20;
 
@@ -114,8 +115,9 @@ impl FileWriter {
     }
 
     fn put(&mut self, bytes: &[u8]) -> Result<()> {
-        attempt("write", &self.path, self.out.write_all(bytes))?;
         self.waiting += bytes.len() as u64;
+        attempt("write", &self.path, expect_file_size(self.sent + self.waiting))?;
+        attempt("write", &self.path, self.out.write_all(bytes))?;
         if self.waiting >= WRITE_BEHIND {
             // Linux takes this advice by starting the disk, which then works while we copy the rest.
             let _ = fadvise(

@@ -81,8 +81,8 @@ impl Arena {
 
     fn new() -> Result<Self> {
         let host = rustix::system::sysinfo();
-        let [memory, swap] =
-            [host.totalram, host.totalswap].map(|units| units as u64 * u64::from(host.mem_unit));
+        let unit = u64::from(host.mem_unit);
+        let (memory, swap) = (host.totalram as u64 * unit, host.totalswap as u64 * unit);
         Ok(Self {
             file: anonymous_file()?,
             capacity: memory + swap,

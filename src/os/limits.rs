@@ -39,9 +39,14 @@ pub fn largest_file() -> u64 {
     getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
+/// Fails for a size above [`largest_file`].
+pub fn expect_file_size(len: u64) -> io::Result<()> {
+    if len > largest_file() { Err(Errno::FBIG.into()) } else { Ok(()) }
+}
+
 /// As `File::set_len`, but a size above [`largest_file`] is an error.
 pub fn set_len(file: &File, len: u64) -> io::Result<()> {
-    if len > largest_file() { Err(Errno::FBIG.into()) } else { file.set_len(len) }
+    expect_file_size(len).and_then(|()| file.set_len(len))
 }
 
 /// A limit that is set, in units of 2 to the power of `shift`.

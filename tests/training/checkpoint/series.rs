@@ -1,7 +1,6 @@
 //! A folder of checkpoints: what stays in it, and saves that fail.
 
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, thread};
 
@@ -120,17 +119,13 @@ fn a_write_that_fails_loses_nothing_and_the_job_goes_on() -> Result<()> {
             let checkpoints = Checkpoints::new(&shared.path).keep(1);
             checkpoints.save(1, State::of(&model))?;
 
-            signal_hook::flag::register(
-                signal_hook::consts::SIGXFSZ,
-                Arc::new(AtomicBool::new(false)),
-            )?;
             let usual = getrlimit(Resource::Fsize);
             if mesh.rank() == 1 {
                 setrlimit(Resource::Fsize, Rlimit { current: Some(2000), ..usual })?;
             }
             let result = checkpoints.save(2, State::of(&model));
             setrlimit(Resource::Fsize, usual)?;
-            ["on rank 1, cannot write", "File too large"]
+            ["on rank 1, cannot write", "File too large", "`ulimit -f`"]
                 .iter()
                 .for_each(|words| assert_error(result.clone(), System, words));
             assert_eq!(checkpoints.resume(State::of(&model))?.unwrap().step(), 1);
