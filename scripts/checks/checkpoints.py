@@ -113,7 +113,9 @@ def killed_saves(sample: bool) -> None:
         assert digest(series, saved) == digest(Path(undisturbed), saved)
         output(*train(series, f"--mesh 2 --batch 8 --steps {saved + 1}"))
         left = [path.name for path in series.iterdir()]
-        finding = f"{trials} kills, {interrupted} inside a save, lost nothing, changed no bit, and left {left}"
+        finding = (
+            f"{trials} kills, {interrupted} inside a save, lost nothing, changed no bit, and left {left}"
+        )
         require(len(left) == 3, finding)
 
 
@@ -132,7 +134,9 @@ def full_disk(_sample: bool) -> None:
         named = "No space left on device" in error and status == "status 1"
         require(named and intact, f"both checkpoints outlive: {error}")
         output(*train(undisturbed, "--steps 9"))
-        require(digest(resumed, 9) == digest(undisturbed, 9), "the run ends with the bits of an undisturbed one")
+        require(
+            digest(resumed, 9) == digest(undisturbed, 9), "the run ends with the bits of an undisturbed one"
+        )
 
 
 def order_of_syncs(_sample: bool) -> None:
@@ -222,11 +226,14 @@ def shared_optimizer(_sample: bool) -> None:
     )
 
 
+def bench_checkpoint(flags: str) -> dict[str, float]:
+    command = [BINARY, "bench", "checkpoint", "--json", "--dir", "target", *flags.split()]
+    report: dict[str, float] = json.loads(output(*command))
+    return report
+
+
 def checkpoint_speed(_sample: bool) -> None:
-    small, large = (
-        json.loads(output(BINARY, "bench", "checkpoint", "--json", "--dir", "target", "--mb", mb))
-        for mb in ("100", "1000")
-    )
+    small, large = bench_checkpoint("--mb 100"), bench_checkpoint("--mb 1000")
     for name in "save_s", "load_s":
         ratio, growth = large[name] / large["copy_s"], large[name] / small[name]
         finding = f"{name} is {large[name]:.2f} for 1 GB: {ratio:.2f} of a copy's, {growth:.1f} of 100 MB's"
@@ -234,7 +241,7 @@ def checkpoint_speed(_sample: bool) -> None:
 
 
 def background_speed(_sample: bool) -> None:
-    ours = json.loads(output(BINARY, "bench", "checkpoint", "--json", "--dir", "target", "--mb", "1000"))
+    ours = bench_checkpoint("--mb 1000")
     with TemporaryDirectory(dir="target") as folder:
         torchrun = [f"{python_with('torch', 'numpy')}/torchrun", "--standalone", "--nproc-per-node=2"]
         peer = [*torchrun, "benches/peers/pytorch.py", "async-save", "1000", f"{folder}/saved"]
@@ -242,13 +249,13 @@ def background_speed(_sample: bool) -> None:
     stall, copy, slowdown = ours["stall_s"], ours["memory_copy_s"], ours["overlapped_step_s"] / ours["step_s"]
     require(
         stall <= 1.5 * copy and stall < theirs,
-        f"1 GB on 1x2 holds training up for {stall:.3f} s; a copy takes {copy:.3f}, and async_save {theirs:.3f}. "
+        f"1 GB on 1x2 holds training up for {stall:.3f} s; a copy takes {copy:.3f}, async_save {theirs:.3f}. "
         f"For {ours['write_s']:.2f} s, steps of {ours['step_s']:.2f} s take {slowdown:.2f} times as long",
     )
 
 
 def background_memory(_sample: bool) -> None:
-    report = json.loads(output(BINARY, *"bench checkpoint --json --dir target --mb 100 --rounds 100".split()))
+    report = bench_checkpoint("--mb 100 --rounds 100")
     first, last = report["first_mib"], report["last_mib"]
     require(last - first < 1, f"over 100 saves of 100 MB, the ranks go from {first:.1f} to {last:.1f} MiB")
 
@@ -260,16 +267,33 @@ def adapter_checkpoint(_sample: bool) -> None:
         flags = ["--json", "--lora", "2", "--steps", "1", "--checkpoint", str(series)]
         for mesh in "1x2", "1x3":
             report = json.loads(output(BINARY, "bench", "optimizer", str(base), "--mesh", mesh, *flags))
-        adapter, size = 4 * report["trainable"], sum(it.stat().st_size for it in series.glob("step-00000004/*"))
-        require(3 < size / adapter <= 3.3, f"a checkpoint has {size} bytes, {size / adapter:.2f} times its adapter")
+        adapter, size = (
+            4 * report["trainable"],
+            sum(it.stat().st_size for it in series.glob("step-00000004/*")),
+        )
+        require(
+            3 < size / adapter <= 3.3,
+            f"a checkpoint has {size} bytes, {size / adapter:.2f} times its adapter",
+        )
 
         weights = bytearray(base.read_bytes())
         weights[len(weights) // 4 * 2] ^= 1
         other.write_bytes(weights)
         command = [BINARY, "bench", "optimizer", str(other), *flags]
         said = subprocess.run(command, check=False, capture_output=True, text=True).stderr
-        require("1 of those 272 tensors have other values" in said, f"a base with one other bit is refused: {said}")
+        require(
+            "1 of those 272 tensors have other values" in said,
+            f"a base with one other bit is refused: {said}",
+        )
 
 
 SAMPLED: list[Callable[[bool], None]] = [resuming, bf16, killed_saves, order_of_syncs, damage, python_s_files]
-REST: list[Callable[[bool], None]] = [full_disk, real_model, shared_optimizer, checkpoint_speed, background_speed, background_memory, adapter_checkpoint]
+REST: list[Callable[[bool], None]] = [
+    full_disk,
+    real_model,
+    shared_optimizer,
+    checkpoint_speed,
+    background_speed,
+    background_memory,
+    adapter_checkpoint,
+]
