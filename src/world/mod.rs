@@ -50,7 +50,9 @@ pub(crate) use self::env::{
 use self::env::{MAX_TIMEOUT, RankInfo};
 pub(crate) use self::flight_recorder::{FlightRecorder, RecordId};
 pub(crate) use self::host::{Whereabouts, name as host_name};
-pub(crate) use self::in_flight::{InFlight, InFlightGuard, Postponed};
+#[allow(unused_imports, reason = "only optional transports name it")]
+pub(crate) use self::in_flight::InFlightGuard;
+pub(crate) use self::in_flight::{InFlight, Postponed};
 use self::membership::Membership;
 pub(crate) use self::rank_list::RankList;
 use self::service::ServiceClient;
