@@ -1,13 +1,13 @@
 //! Keeping two runs from saving in one folder.
 //!
-//! A model *claims* a folder by a lock, which it holds until it is dropped or its process ends. Within a process, a model
-//! that has loaded one of the folder's checkpoints belongs to the same run, and shares the claim.
+//! A model *claims* a folder by a lock, which it holds until it is dropped or its process ends. Another model of the
+//! process takes the claim over by loading one of the folder's checkpoints, and then saving before the first does.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::{self, Path};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use once_cell::sync::Lazy;
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::files::{self, attempt};
 use super::staging::{self, Lock};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 /// A model remembers only so many folders, since each claim is an open file.
 const MOST_FOLDERS: usize = 16;
@@ -30,54 +30,78 @@ struct FolderId {
     inode: u64,
 }
 
-/// The folders that a model has claimed or loaded from, oldest first. Only its first rank has any.
-#[derive(Default)]
-pub(super) struct Claims(VecDeque<(FolderId, Option<Arc<Claim>>)>);
-
 struct Claim {
     _lock: Lock,
+    permits_given: AtomicU64,
     has_permit_out: AtomicBool,
 }
 
-/// The right to make one save in a folder. Of the models that share a claim, one at a time has it.
-pub(super) struct Permit(Arc<Claim>);
+/// The folders that a model has claimed or loaded from, oldest first. Only its first rank has any.
+#[derive(Default)]
+pub(super) struct Claims(VecDeque<Known>);
+
+struct Known {
+    folder: FolderId,
+    claim: Option<Arc<Claim>>,
+    /// The claim's count when this model last saved or loaded there.
+    permits_seen: u64,
+    /// The run of the checkpoint that the model has last loaded from there.
+    run: Option<u128>,
+}
+
+/// The right to make one save in a folder.
+pub(super) struct Permit {
+    claim: Arc<Claim>,
+    /// The run that the save belongs to, if the model has loaded from this folder.
+    pub run: Option<u128>,
+}
 
 impl Claims {
     /// Claims a folder, which is made if need be. Its path is absolute.
-    pub fn claim(&mut self, folder: &Path) -> Result<Permit> {
-        files::create_folders(folder)?;
-        let (id, mut claims) = (FolderId::of(folder)?, CLAIMS.lock());
+    pub fn claim(&mut self, path: &Path) -> Result<Permit> {
+        files::create_folders(path)?;
+        let (folder, mut claims) = (FolderId::of(path)?, CLAIMS.lock());
         claims.retain(|_, claim| claim.strong_count() > 0);
-        let claim = match claims.get(&id).and_then(Weak::upgrade) {
-            Some(claim) if self.0.iter().any(|(known, _)| *known == id) => claim,
-            Some(_) => {
-                return Err(error!(
-                    Invalid,
-                    "another model of this program saves in {folder:?}; give each its own folder"
-                ));
+        let known = self.0.iter().find(|known| known.folder == folder);
+        let claim = match claims.get(&folder).and_then(Weak::upgrade) {
+            Some(claim) => {
+                let given = claim.permits_given.load(Ordering::Relaxed);
+                ensure!(
+                    known.is_some_and(|known| known.permits_seen == given),
+                    "another model of this program saves in {path:?}; give each its own folder"
+                );
+                claim
             }
-            None => Arc::new(Claim { _lock: staging::lock(folder)?, has_permit_out: false.into() }),
+            None => Arc::new(Claim {
+                _lock: staging::lock(path)?,
+                permits_given: 0.into(),
+                has_permit_out: false.into(),
+            }),
         };
-        claims.insert(id, Arc::downgrade(&claim));
-        self.remember(id, Some(Arc::clone(&claim)));
-        match claim.has_permit_out.swap(true, Ordering::Acquire) {
-            false => Ok(Permit(claim)),
-            true => Err(staging::busy(folder)),
+        if claim.has_permit_out.swap(true, Ordering::Acquire) {
+            return Err(staging::busy(path));
         }
+        claims.insert(folder, Arc::downgrade(&claim));
+        let permits_seen = claim.permits_given.fetch_add(1, Ordering::Relaxed) + 1;
+        let run = known.and_then(|known| known.run);
+        self.remember(Known { folder, claim: Some(Arc::clone(&claim)), permits_seen, run });
+        Ok(Permit { claim, run })
     }
 
-    /// Notes that the model has loaded this checkpoint.
-    pub fn note_loaded(&mut self, checkpoint: &Path) {
-        let series =
-            std::path::absolute(checkpoint).ok().and_then(|path| FolderId::of(path.parent()?).ok());
-        if let Some(id) = series.filter(|id| self.0.iter().all(|(known, _)| known != id)) {
-            self.remember(id, None);
-        }
+    /// Notes that the model has loaded this checkpoint of a `run`.
+    pub fn note_loaded(&mut self, checkpoint: &Path, run: u128) {
+        let parent = path::absolute(checkpoint).ok().and_then(|it| FolderId::of(it.parent()?).ok());
+        let Some(folder) = parent else { return };
+        let live = CLAIMS.lock().get(&folder).and_then(Weak::upgrade);
+        let permits_seen = live.map_or(0, |claim| claim.permits_given.load(Ordering::Relaxed));
+        let own = self.0.iter().find(|known| known.folder == folder);
+        let claim = own.and_then(|known| known.claim.clone());
+        self.remember(Known { folder, claim, permits_seen, run: Some(run) });
     }
 
-    fn remember(&mut self, id: FolderId, claim: Option<Arc<Claim>>) {
-        self.0.retain(|(known, _)| *known != id);
-        self.0.push_back((id, claim));
+    fn remember(&mut self, latest: Known) {
+        self.0.retain(|known| known.folder != latest.folder);
+        self.0.push_back(latest);
         if self.0.len() > MOST_FOLDERS {
             self.0.pop_front();
         }
@@ -86,7 +110,7 @@ impl Claims {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.has_permit_out.store(false, Ordering::Release);
+        self.claim.has_permit_out.store(false, Ordering::Release);
     }
 }
 

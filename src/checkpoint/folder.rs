@@ -50,12 +50,11 @@ impl Folder<'_> {
         Ok(name)
     }
 
-    /// Removes all of a `run`'s checkpoints but those of its last few steps. It leaves alone links, other runs, and
+    /// Of the checkpoints that `may_go`, removes all but those of the last few steps. It leaves alone links, and
     /// whatever has no manifest that this release can read.
-    pub fn prune(&self, run: u128, keep: usize) -> Result<()> {
+    pub fn prune(&self, may_go: impl Fn(&Manifest) -> bool, keep: usize) -> Result<()> {
         let is_ours = |path: &PathBuf| {
-            !path.is_symlink()
-                && Manifest::read(path).is_ok_and(|(found, _)| found.run_id() == Some(run))
+            !path.is_symlink() && Manifest::read(path).is_ok_and(|(found, _)| may_go(&found))
         };
         let mut kept = 0;
         for of_one_step in self.list("")?.chunk_by(|a, b| a.step == b.step).rev() {

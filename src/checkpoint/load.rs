@@ -84,13 +84,22 @@ impl Loaded {
 /// ```
 pub fn load(folder: impl AsRef<Path>, state: State<'_>) -> Result<Loaded> {
     let mut access = Access::new(state.memory.model, "(load)")?;
-    load_with(&mut access, folder.as_ref(), state)
+    load_with(&mut access, folder.as_ref(), state, Lineage::Fork)
+}
+
+/// Which run a model belongs to after a load, when it saves in another folder than the checkpoint's.
+#[derive(Clone, Copy)]
+pub(super) enum Lineage {
+    SameRun,
+    /// Its own, so that two jobs which start from one checkpoint never remove each other's.
+    Fork,
 }
 
 pub(super) fn load_with(
     access: &mut Access<'_>,
     folder: &Path,
     mut state: State<'_>,
+    lineage: Lineage,
 ) -> Result<Loaded> {
     let (model, peers) = (state.memory.model, &access.peers);
     let purpose = format!("load {}", state.describe());
@@ -110,7 +119,13 @@ pub(super) fn load_with(
     model.zero_grad()?;
     reader.fill(&mut state.memory, &sources, Some(&shares))?;
     let Manifest { step, run, values, rank_values, sampler, optimizers, .. } = opened.manifest;
-    model.engine().continue_run(opened.run, run.map_or(step, |run| run.steps))?;
+    let id = match lineage {
+        Lineage::SameRun => opened.run.id,
+        Lineage::Fork => model.engine().run_identity().id,
+    };
+    model
+        .engine()
+        .continue_run(RunIdentity { id, ..opened.run }, run.map_or(step, |run| run.steps))?;
     for (optimizer, (index, _)) in state.memory.optimizers.into_iter().zip(opened.optimizers) {
         let (saved, params) = (&optimizers[index], model.units().params().iter());
         optimizer.set_lr(saved.lr)?;
@@ -121,7 +136,7 @@ pub(super) fn load_with(
         sampler.place = place;
     }
     if peers.is_first() {
-        access.kept.claims.note_loaded(folder);
+        access.kept.claims.note_loaded(folder, opened.run.id);
     }
     let samples = sampler.map(|place| place.samples as usize);
     Ok(Loaded { folder: folder.into(), step, samples, values, rank_values })

@@ -24,7 +24,7 @@ pub(super) enum Form {
 /// All of a save but its tensors' values. It borrows nothing, so it can be written while training goes on.
 pub(super) struct Save {
     pub files: Vec<TensorFile>,
-    /// That of a checkpoint, without its checksums and the ranks' own values.
+    /// That of a checkpoint, without its run, its checksums and the ranks' own values.
     pub manifest: Option<Manifest>,
     purpose: String,
     encoding: Encoding,
@@ -225,7 +225,6 @@ fn manifest(state: &State<'_>, step: u64, tensor_files: &[TensorFile]) -> Result
     }
     Ok(Manifest {
         step,
-        run: Some(manifest::Run::new(model.engine().run_identity(), model.engine().steps()?)),
         values: state.values.clone(),
         sampler: state.sampler.as_ref().map(|sampler| sampler.place),
         weights,

@@ -6,14 +6,15 @@ use super::access::Access;
 use super::claim::{self, Permit};
 use super::files::attempt;
 use super::folder::{Folder, warn_of};
-use super::load::load_with;
+use super::load::{Lineage, load_with};
+use super::manifest::{Manifest, Run};
 use super::peers::Peers;
 use super::save::{self, Form, Save};
 use super::slices::{Live, Slices, Snapshot};
 use super::staging::Staging;
 use super::{Loaded, Saving, State, pretrained};
 use crate::error::{Error, Result, ensure};
-use crate::model::DataParallel;
+use crate::model::{DataParallel, RunIdentity};
 
 /// A folder of checkpoints, each in a folder of its own such as `step-00000100`.
 ///
@@ -72,7 +73,8 @@ impl Checkpoints {
     }
 
     /// Leaves frozen weights out, and saves only their checksums. `base` says where they come from, for messages.
-    /// Load them before resuming: a checkpoint is refused over any other values.
+    /// Load them before resuming: a checkpoint is refused over any other values. Such a save never removes a whole
+    /// checkpoint, which may be that base.
     #[must_use]
     pub fn trainable_only(self, base: impl Into<String>) -> Self {
         Self { base: Some(base.into()), ..self }
@@ -114,7 +116,9 @@ impl Checkpoints {
         };
         let purpose = format!("find the latest checkpoint, to load {}", state.describe());
         match access.peers.together(&purpose, find())?.swap_remove(0) {
-            Some(name) => load_with(&mut access, &folder.join(name), state).map(Some),
+            Some(name) => {
+                load_with(&mut access, &folder.join(name), state, Lineage::SameRun).map(Some)
+            }
             None if will_train => self.claim_with(&mut access).map(|()| None),
             None => Ok(None),
         }
@@ -136,7 +140,7 @@ impl Checkpoints {
     /// The model's next save, load or export waits for it, and so do dropping the model and a
     /// [`Preemption`](super::Preemption) that is due. If it fails, [`Saving::wait`] returns the error. Unless all ranks
     /// have had it from there, the model's next save returns it, and is made all the same. With no next save, it fails
-    /// the job at its end.
+    /// the job at its end, where only [`launch::run`](crate::launch::run) can turn it into an exit status.
     ///
     /// ```
     /// # use devicemesh::checkpoint::{Checkpoints, State};
@@ -184,13 +188,21 @@ impl Checkpoints {
         let purpose = format!("{}{without}, {manner}", form.purpose(state));
         let plan = |access: &mut Access<'_>| {
             let weights = memory.weights_where(|tensor| tensor.is_trained || self.base.is_none());
-            let save = Save::new(state, form, weights)?;
+            let mut save = Save::new(state, form, weights)?;
             save::expect_fit(state, form)?;
             let live = Live::new(memory, &save.files)?;
             let (absolute_path, permit) = self.permit(access)?;
             let slices = prepare(live, &save, access)?;
-            let (run, series) = (memory.model.engine().run_identity().id, self.clone());
-            Ok((Agreed { save, step, run, series, absolute_path, permit }, slices))
+            let own = memory.model.engine().run_identity();
+            let id = permit.as_ref().and_then(|permit| permit.run).unwrap_or(own.id);
+            if let Some(manifest) = &mut save.manifest {
+                manifest.run =
+                    Some(Run::new(RunIdentity { id, ..own }, memory.model.engine().steps()?));
+            }
+            Ok((
+                Agreed { save, step, run: id, series: self.clone(), absolute_path, permit },
+                slices,
+            ))
         };
         let planned = plan(access);
         let (mut agreed, slices) = access.peers.all_succeed(&purpose, planned)?;
@@ -229,7 +241,11 @@ impl Agreed {
         let folder = Folder(&absolute_path);
         let begin =
             |names: &[&str]| Staging::begin(folder.path(folder.make_room(step)?), names, permit);
-        let tidy = || warn_of(folder.prune(run, series.keep));
+        // A whole checkpoint may be the only copy of the base that a partial one needs.
+        let may_go = |old: &Manifest| {
+            old.run_id() == Some(run) && (series.base.is_none() || old.base.is_some())
+        };
+        let tidy = || warn_of(folder.prune(may_go, series.keep));
         Ok(series.folder.join(save.write(slices, peers, &absolute_path, begin, tidy)?))
     }
 }

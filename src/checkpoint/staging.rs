@@ -25,6 +25,7 @@ pub(super) const LIST: &str = "being-written.json";
 pub(super) struct Staging {
     target: PathBuf,
     folder: PathBuf,
+    list: String,
     is_finished: Cell<bool>,
     _lock: Box<dyn Any>,
 }
@@ -64,8 +65,10 @@ impl Staging {
     pub fn begin(target: PathBuf, names: &[&str], lock: impl Any) -> Result<Self> {
         let folder = with_suffix(&target, PARTIAL);
         attempt("make the folder", &folder, fs::create_dir_all(&folder))?;
-        let staging = Self { target, folder, is_finished: false.into(), _lock: Box::new(lock) };
-        files::create(&staging.folder.join(LIST), serde_json::json!(names).to_string().as_bytes())?;
+        let list = serde_json::json!(names).to_string();
+        let staging =
+            Self { target, folder, list, is_finished: false.into(), _lock: Box::new(lock) };
+        files::create(&staging.folder.join(LIST), staging.list.as_bytes())?;
         files::sync_folder(&staging.folder).map(|()| staging)
     }
 
@@ -102,8 +105,11 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         if !self.is_finished.get() {
-            // What stays now is removed by the next save.
             let _ = remove(&self.folder);
+            // In a job that has failed, another rank may have begun a file meanwhile. The next save removes that.
+            if self.folder.exists() {
+                let _ = files::create(&self.folder.join(LIST), self.list.as_bytes());
+            }
         }
     }
 }

@@ -30,6 +30,12 @@ fn an_actor_and_a_critic_cannot_share_a_folder() {
         assert_error(used.start_save(5, critic.state()), Invalid, taken);
         assert_error(used.claim(&critic.model), Invalid, taken);
         assert_eq!(names(&shared.path.join("used")), ["step-00000005"]);
+
+        // Nor if both have resumed this very folder.
+        used.resume(actor.state())?;
+        used.resume(critic.state())?;
+        used.save(6, critic.state())?;
+        assert_error(used.save(6, actor.state()), Invalid, taken);
         Ok(())
     });
 }
@@ -49,6 +55,37 @@ fn a_run_replaces_and_removes_only_its_own_checkpoints() {
         checkpoints.resume(resumed.state())?;
         checkpoints.save(6, resumed.state())?;
         assert_eq!(names(&shared.path), ["step-00000005", "step-00000006"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn runs_that_have_loaded_one_checkpoint_are_that_run_only_in_its_own_folder() {
+    in_folder(&[2], |mesh, shared| {
+        let [base, out] =
+            ["base", "out"].map(|name| Checkpoints::new(shared.path.join(name)).keep(1));
+        let start = base.save(1, run(mesh, HsdpConfig::default())?.state())?;
+        for (series, step) in [(&out, 5), (&out, 5), (&base, 2)] {
+            let mut fork = run(mesh, HsdpConfig::default())?;
+            load(&start, fork.state())?;
+            series.save(step, fork.state())?;
+        }
+        assert_eq!(names(&shared.path.join("out")), ["step-00000005", "step-00000005-1"]);
+        assert_eq!(names(&shared.path.join("base")), ["step-00000002"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_checkpoint_of_what_trains_never_pushes_out_a_whole_one() {
+    in_folder(&[2], |mesh, shared| {
+        let (mut run, whole) =
+            (run(mesh, HsdpConfig::default())?, Checkpoints::new(&shared.path).keep(1));
+        whole.save(1, run.state())?;
+        for step in [1, 2, 3] {
+            whole.clone().trainable_only("step 1").save(step, run.state())?;
+        }
+        assert_eq!(names(&shared.path), ["step-00000001", "step-00000003"]);
         Ok(())
     });
 }
