@@ -57,6 +57,10 @@ fn a_program_that_a_rank_starts_is_no_rank_of_its_job() {
         group.barrier()?;
         let alone = run(&mut this_test_as("fail alone")).lines().concat();
         assert!(alone.contains("World(rank 0 of 1): rank 0 failed: on purpose"), "{alone}");
+        // As `sbatch` starts it, with the rank's variables and not those of Slurm's step.
+        let mut submitted = this_test_as("fail alone");
+        submitted.env("SLURM_JOB_ID", "2").env_remove("SLURM_STEP_NUM_TASKS");
+        assert!(run(&mut submitted).lines().concat().contains("World(rank 0 of 1)"));
         let own_job = run(&mut this_test_as("launch")).lines().concat();
         assert_eq!(own_job.matches(" of 3)").count(), 3, "{own_job}");
         assert!(!Path::new(&trace).exists(), "a child has written the job's trace");

@@ -15,12 +15,13 @@ use super::signals;
 use super::stop::Stop;
 use super::worker_group::WorkerGroup;
 use crate::clock::Deadline;
+use crate::error::error;
 use crate::world::store::{Notice, SAVES_ON_SIGTERM};
 use crate::{Error, ErrorKind, world};
 
 /// How long ranks have to end by themselves, after a failure or a signal.
 const GRACE: Duration = Duration::from_secs(5);
-/// How long a job that was told to stop waits for a slow reader of its output.
+/// How long a job that was told to stop waits for a reader of its output that takes nothing.
 const SLOW_READER: Duration = Duration::from_secs(1);
 
 /// How an attempt ended. If it has a cause and no stop, a restart may help.
@@ -96,21 +97,37 @@ impl<'a> Monitor<'a> {
         // Dropping a rank kills the children that it left running.
         self.workers.ranks.clear();
 
-        self.workers.relay.wind_down();
-        while !self.output_done {
-            let patience = if self.stop.is_some() { SLOW_READER } else { Duration::MAX };
-            let Ok(event) = events.recv_timeout(patience) else { break };
-            self.handle(event);
-        }
+        let abandoned = self.finish_output(events);
         // Ranks that all exit with 0 have dealt with whatever they reported.
         let recovered = self.ends.values().filter(|&&end| end == End::SUCCESS).count() == size;
         let failure = if recovered { None } else { self.failure.take() };
         let cause = failure.map(|failure| failure.explain(&self.workers.store, &self.ends));
         Outcome {
             cause: cause.or_else(|| self.failed_save()).or_else(|| self.unfinished_run()),
-            warning: cause::notice(&self.workers.store, Notice::Warning),
+            warning: cause::notice(&self.workers.store, Notice::Warning).or(abandoned),
             stop: self.stop,
         }
+    }
+
+    /// Waits for our reader. A job that was told to stop gives up on one that has paused, and returns a warning.
+    fn finish_output(&mut self, events: &Receiver<Event>) -> Option<Error> {
+        self.workers.relay.wind_down();
+        while !self.output_done {
+            let before = self.workers.relay.unread();
+            let patience = if self.stop.is_some() { SLOW_READER } else { Duration::MAX };
+            match (events.recv_timeout(patience), self.workers.relay.unread()) {
+                (Ok(event), _) => self.handle(event),
+                (Err(_), unread) if unread < before => {}
+                (Err(_), 0) => break,
+                (Err(_), _) => {
+                    return Some(error!(
+                        System,
+                        "the end of the ranks' output was dropped, as nobody read it"
+                    ));
+                }
+            }
+        }
+        None
     }
 
     fn handle(&mut self, event: Event) {
@@ -175,6 +192,7 @@ impl<'a> Monitor<'a> {
         if let Some(cluster) = self.cluster {
             cluster.announce(&stop);
         }
+        self.workers.relay.stop_holding_up();
         let is_ctrl_c = matches!(stop, Stop::Signal(Signal::INT, None));
         let stopping = self.stop.is_some();
         match stop {

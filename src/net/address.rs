@@ -66,7 +66,7 @@ pub fn on_loopback(host: &str) -> &str {
 ///
 /// Other hosts may reach this one by a name that does not resolve here yet, or by an address that it
 /// does not have, as behind NAT or a Kubernetes service. It then listens on all addresses, as torchrun
-/// does, and reaches itself by [`route_to_own`].
+/// does, and reaches itself by [`route_to_own`]. A loopback address never leads to that.
 pub fn listen(host: &str, port: u16, reach: Reach) -> Result<TcpListener> {
     let addresses = match resolve(host, port) {
         Err(cause) if reach == Reach::ThisHost => return Err(unknown(host, cause)),
@@ -84,7 +84,8 @@ pub fn listen(host: &str, port: u16, reach: Reach) -> Result<TcpListener> {
         ));
     }
     let all = everywhere(addresses.first().is_some_and(SocketAddr::is_ipv6));
-    let listener = bind(host, (reach == Reach::AnyHost).then_some(all), port)?;
+    let is_loopback = addresses.iter().any(|address| address.ip().is_loopback());
+    let listener = bind(host, (reach == Reach::AnyHost && !is_loopback).then_some(all), port)?;
     let listener = listener.ok_or_else(|| cannot_listen(host, port, Errno::ADDRNOTAVAIL.into()))?;
     tracing::info!(host, port, "listening on all addresses, as the name has none of this host's");
     Ok(listener)

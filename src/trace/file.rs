@@ -111,11 +111,11 @@ impl TraceFile {
 }
 
 fn write_all(mut file: &File, mut bytes: &[u8]) -> io::Result<()> {
-    let deadline = Deadline::after(READER);
+    let mut deadline = Deadline::after(READER);
     while !bytes.is_empty() {
         match file.write(bytes) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
-            Ok(len) => bytes = &bytes[len..],
+            Ok(len) => (bytes, deadline) = (&bytes[len..], Deadline::after(READER)),
             Err(cause)
                 if !matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
             {

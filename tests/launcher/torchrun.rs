@@ -124,6 +124,17 @@ fn a_flag_counts_before_its_variable() {
     assert_eq!(ended.lines(), ["2 b", "2 b"]);
 }
 
+#[test]
+fn a_job_inside_a_pod_s_job_or_beside_it_stays_on_its_host() {
+    for (flags, run_id) in
+        [("--standalone --nproc-per-node 2", ""), ("--nproc-per-node 2", "outer")]
+    {
+        let variables =
+            [("PET_NNODES", "2"), ("PET_NODE_RANK", "1"), ("TORCHELASTIC_RUN_ID", run_id)];
+        assert_eq!(run(job(flags, "echo $WORLD_SIZE").envs(variables)).lines(), ["2", "2"]);
+    }
+}
+
 /// What the commands print, when each is started as a pod of one job.
 fn as_pods<const N: usize>(pods: [Command; N]) -> Vec<String> {
     let (_held, port) = reserve_port();

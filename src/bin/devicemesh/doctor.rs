@@ -96,7 +96,9 @@ fn try_nccl() -> Result<()> {
     let (program, logs) = (env::current_exe()?, tempfile::tempdir()?);
     let errors = logs.path().join("errors");
     let mut launcher = Command::new(&program);
-    launcher.args(["run", "--nproc-per-node", "2"]).args(sharing.then_some("--share-gpu"));
+    launcher
+        .args(["run", "--standalone", "--nproc-per-node", "2"])
+        .args(sharing.then_some("--share-gpu"));
     launcher.arg(&program).args(["doctor", "--nccl"]).stderr(File::create(&errors)?);
     // A user who has set up NCCL's log keeps that setup.
     if env::var_os("NCCL_DEBUG").is_none() {

@@ -2,7 +2,7 @@
 //!
 //! A rank that cannot print makes no collective calls, and would be blamed at its peers' deadline.
 //! So the backlog takes what a paused reader does not. A full backlog holds the ranks up for a
-//! short time only, and then drops their output.
+//! part of that deadline only, and then drops their output.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -28,6 +28,8 @@ struct State {
     entries: VecDeque<Entry>,
     bytes: usize,
     closed: bool,
+    /// Whether the job is stopping, so that ranks must not be held up at all.
+    is_urgent: bool,
 }
 
 pub(super) enum Entry {
@@ -50,8 +52,8 @@ impl Backlog {
             Piece::Text(text) => {
                 // After a gap there is no further wait until the reader has made room.
                 if !matches!(state.entries.back(), Some(Entry::Gap(_))) {
-                    let has_room = |state: &State| !state.is_full();
-                    Deadline::after(self.patience).wait_until(&self.changed, &mut state, has_room);
+                    let may_go_on = |state: &State| !state.is_full() || state.is_urgent;
+                    Deadline::after(self.patience).wait_until(&self.changed, &mut state, may_go_on);
                 }
                 let full = state.is_full();
                 match state.entries.back_mut() {
@@ -62,6 +64,16 @@ impl Backlog {
             }
         }
         self.changed.notify_all();
+    }
+
+    /// From now on, a full backlog drops output at once.
+    pub fn stop_holding_up(&self) {
+        self.state.lock().is_urgent = true;
+        self.changed.notify_all();
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.state.lock().bytes
     }
 
     /// Says that nothing more will be pushed.

@@ -33,8 +33,6 @@ use crate::{Error, Result, world};
 /// How long pipes may stay open after the ranks have been killed. Only a child that left its rank's
 /// process group can keep one open, and we do not wait for those.
 const LINGER: Duration = Duration::from_millis(500);
-/// The longest that a paused reader holds up a rank, unless that is over a quarter of the timeout.
-const PAUSED_READER: Duration = Duration::from_secs(10);
 
 pub(super) struct Relay {
     backlog: Arc<Backlog>,
@@ -52,18 +50,32 @@ pub(super) struct RankOutput {
 }
 
 /// The running relay, which sends [`Event::OutputDone`] as its last act.
-pub(super) struct RelayHandle(Option<PipeWriter>);
+pub(super) struct RelayHandle {
+    ranks_running: Option<PipeWriter>,
+    backlog: Arc<Backlog>,
+}
 
 impl RelayHandle {
     /// Says that the ranks have ended.
     pub fn wind_down(&mut self) {
-        self.0 = None;
+        self.ranks_running = None;
+    }
+
+    /// Says that the job is stopping. A rank must then get to its save, even if output is lost for that.
+    pub fn stop_holding_up(&self) {
+        self.backlog.stop_holding_up();
+    }
+
+    /// About how many bytes our reader has yet to take.
+    pub fn unread(&self) -> usize {
+        self.backlog.bytes()
     }
 }
 
 impl Relay {
     pub fn new(logs: Option<PathBuf>, events: Sender<Event>) -> Self {
-        let patience = world::timeout().map_or(PAUSED_READER, |it| PAUSED_READER.min(it / 4));
+        // A timeout that cannot be read is the ranks' error to report.
+        let patience = world::timeout().unwrap_or_default() / 3;
         Self { backlog: Arc::new(Backlog::new(patience)), sources: Vec::new(), logs, events }
     }
 
@@ -87,6 +99,8 @@ impl Relay {
 
     pub fn start(mut self) -> Result<RelayHandle> {
         let (ranks_ended, handle) = pipe()?;
+        let handle =
+            RelayHandle { ranks_running: Some(handle), backlog: Arc::clone(&self.backlog) };
         let (backlog, events) = (Arc::clone(&self.backlog), self.events.clone());
         spawn_source("relay", move || {
             if let Err(cause) = self.relay(&ranks_ended) {
@@ -102,7 +116,7 @@ impl Relay {
             console.finish();
             let _ = events.send(Event::OutputDone);
         })?;
-        Ok(RelayHandle(Some(handle)))
+        Ok(handle)
     }
 
     fn relay(&mut self, ranks_ended: &PipeReader) -> Result<()> {

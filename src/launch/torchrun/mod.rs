@@ -40,10 +40,15 @@ struct Setting {
 
 impl Options {
     /// Takes each flag from the `command_line`, or else from its variable. An empty value stands
-    /// for the default.
+    /// for the default. The variables describe a pod's own job, so they do not count inside that,
+    /// nor with `--standalone`.
     pub fn read(command_line: impl Fn(&Flag) -> Option<OsString>) -> Self {
+        let is_standalone =
+            FLAGS.iter().any(|flag| flag.name == "standalone" && command_line(flag).is_some());
+        let is_pod_s_job = !is_standalone && !world::is_inside_a_job();
         let variable = |source: String| {
-            let value = env::var_os(&source).filter(|value| !value.is_empty())?;
+            let counts = is_pod_s_job || !source.starts_with("PET_");
+            let value = env::var_os(&source).filter(|value| counts && !value.is_empty())?;
             Some(Setting { source, value })
         };
         let read = |flag: &Flag| {

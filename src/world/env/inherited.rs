@@ -14,6 +14,9 @@ use crate::os::process::set_variable;
 
 const JOINED: &str = "DEVICEMESH_JOINED";
 
+/// A job that a rank submits to Slurm gets the rank's environment, and may be given the same place anew.
+const JOB: &str = "SLURM_JOB_ID";
+
 /// Another launcher, run by a rank, changes at least one variable in each set that it gives.
 fn sets() -> [Vec<&'static str>; 7] {
     let torchrun =
@@ -24,16 +27,15 @@ fn sets() -> [Vec<&'static str>; 7] {
         vec![SUPERVISED],
         torchrun.into(),
         by_hand.into_iter().chain(torchrun).collect(),
-        vec!["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE"],
-        other_mpi.chain(["MPI_LOCALRANKID", "PMIX_NAMESPACE", "MASTER_PORT"]).collect(),
-        vec!["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_ID"],
+        vec!["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE", JOB],
+        other_mpi.chain(["MPI_LOCALRANKID", "PMIX_NAMESPACE", "MASTER_PORT", JOB]).collect(),
+        vec!["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_ID", JOB],
         vec!["DEVICEMESH_TRACE"],
     ]
 }
 
 fn hash(set: &[&str]) -> String {
-    // A job that a rank submits to Slurm gets the rank's environment, and may be given the same values anew.
-    let values = set.iter().chain(&["SLURM_JOB_ID"]).map(|name| (name, variable(name)));
+    let values = set.iter().map(|name| (name, variable(name)));
     format!("{:x}", stable_hash(format!("{:?}", Vec::from_iter(values)).as_bytes()))
 }
 
@@ -57,7 +59,7 @@ fn parent_s_hashes() -> Option<String> {
 /// A variable's value, unless that was meant for a rank which has started this process.
 pub(crate) fn own_variable(name: &str) -> Option<String> {
     let is_inherited = parent_s_hashes().is_some_and(|hashes| {
-        let set = sets().into_iter().find(|set| set.contains(&name));
+        let set = sets().into_iter().find(|set| name != JOB && set.contains(&name));
         set.is_some_and(|set| hashes.split(' ').any(|it| it == hash(&set)))
     });
     variable(name).filter(|_| !is_inherited)
