@@ -16,6 +16,8 @@ mod cuda;
 mod examples;
 mod failures;
 #[cfg(feature = "cli")]
+mod import;
+#[cfg(feature = "cli")]
 mod launcher;
 mod layout;
 mod limits;

@@ -6,6 +6,7 @@ mod config;
 mod download;
 mod folder;
 mod hub;
+mod imported;
 mod llama;
 #[path = "../common/report.rs"]
 mod report;
@@ -57,9 +58,9 @@ struct Args {
     /// Optimizer steps, counting those of a checkpoint that is resumed
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..))]
     steps: u64,
-    /// AdamW's learning rate, which is constant
-    #[arg(long, value_name = "X", default_value_t = 1e-4)]
-    lr: f64,
+    /// AdamW's learning rate, which is constant [default: 0.0001, or that of an imported run]
+    #[arg(long, value_name = "X")]
+    lr: Option<f64>,
     /// Take the windows in order
     #[arg(long)]
     no_shuffle: bool,
@@ -72,7 +73,7 @@ struct Args {
     /// Compute in bf16, and write --out in it. It needs a GPU
     #[arg(long)]
     bf16: bool,
-    /// Resume from this folder if it has a checkpoint, and save there at the end
+    /// Resume from this folder if it has a checkpoint, such as one of `devicemesh import`, and save there at the end
     #[arg(long, value_name = "DIR")]
     checkpoint: Option<PathBuf>,
     /// Also save after every N steps

@@ -13,6 +13,7 @@ use devicemesh::optim::{AdamW, AdamWConfig};
 use devicemesh::{DType, DataParallel, DeviceMesh, Optimizer};
 
 use crate::folder::Folder;
+use crate::imported::{self, Imported};
 use crate::llama::{Llama, Positions};
 use crate::report::Report;
 use crate::windows::Windows;
@@ -20,6 +21,7 @@ use crate::{Args, Outcome};
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
+const RATE: f64 = 1e-4;
 
 pub struct Training<'a> {
     args: &'a Args,
@@ -64,26 +66,19 @@ impl<'a> Training<'a> {
         let order = SamplerConfig::default();
         let order = if args.no_shuffle { order.in_order() } else { order };
         let mut sampler = Sampler::new(mesh, self.windows.count(), args.batch, order)?;
-        let mut optimizer = AdamW::new(model, args.lr, AdamWConfig::default())?;
+        let mut optimizer = AdamW::new(model, args.lr.unwrap_or(RATE), AdamWConfig::default())?;
         let mut report = Report::new(mesh)?;
 
         let checkpoints = args.checkpoint.as_ref().map(|path| Checkpoints::new(path).keep(KEPT));
         let companions = self.folder.companions(DType::F32)?;
         let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
-        let mut done = 0;
-        if let Some(checkpoints) = &checkpoints
-            && let Some(loaded) = checkpoints
-                .resume(State::of(model).optimizer(&mut optimizer).sampler(&mut sampler))?
-        {
-            if Folder::open(loaded.folder())?.config != self.folder.config {
-                Err(format!("{:?} has other settings than {:?}", loaded.folder(), args.model))?;
-            }
-            done = loaded.step();
-            optimizer.set_lr(args.lr)?;
-            report.note(format_args!("resumed from {:?}", loaded.folder()));
-        } else {
-            self.folder.load_weights(model)?;
-        }
+        let resumed = checkpoints
+            .as_ref()
+            .map(|series| self.resume(series, model, &mut optimizer, &mut sampler, &report));
+        let (done, imported) = match resumed.transpose()?.flatten() {
+            Some(resumed) => resumed,
+            None => self.folder.load_weights(model).map(|()| (0, None))?,
+        };
         if let Some(checkpoints) = checkpoints.as_ref().filter(|_| done < args.steps) {
             checkpoints.claim(model)?;
         }
@@ -110,6 +105,7 @@ impl<'a> Training<'a> {
             }
             if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
                 let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
+                let state = imported.iter().fold(state, |all, it| all.value(imported::NAME, it));
                 let state =
                     companions.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
                 if is_last {
@@ -127,6 +123,54 @@ impl<'a> Training<'a> {
             report.note(format_args!("the tuned model is in {out:?}"));
         }
         Ok(report.memory()?)
+    }
+
+    /// Loads the latest checkpoint, if there is one. Returns its step, and what the run has from PyTorch.
+    fn resume(
+        &self,
+        checkpoints: &Checkpoints,
+        model: &impl DataParallel,
+        optimizer: &mut AdamW,
+        sampler: &mut Sampler,
+        report: &Report,
+    ) -> Outcome<Option<(u64, Option<Imported>)>> {
+        let (args, config) = (self.args, self.folder.config);
+        // An import has no sampler and no config, and may have no optimizer.
+        let fresh = checkpoints.latest()?.and_then(|folder| Imported::if_fresh(&folder));
+        let state = match &fresh {
+            None => State::of(model).optimizer(optimizer).sampler(sampler),
+            Some(import) if import.has_optimizer() => State::of(model).optimizer(optimizer),
+            Some(_) => State::of(model),
+        };
+        let Some(loaded) = checkpoints.resume(state)? else { return Ok(None) };
+        let (folder, step) = (loaded.folder(), loaded.step());
+        if fresh.is_none() && Folder::open(folder)?.config != config {
+            Err(format!("{folder:?} has other settings than {:?}", args.model))?;
+        }
+        let imported = loaded.value::<Imported>(imported::NAME)?;
+        if let Some(imported) = &imported {
+            imported.expect_heads(config.heads)?;
+            imported.configure(model, optimizer)?;
+        }
+        let lr = args.lr.or(imported.as_ref().and_then(Imported::lr)).unwrap_or(RATE);
+        optimizer.set_lr(lr)?;
+        report.note(format_args!("resumed from {folder:?}"));
+        if let Some(import) = fresh {
+            if let Some(last) = step.checked_sub(1) {
+                sampler.nth(last as usize);
+            }
+            let state = if import.has_optimizer() { "goes on" } else { "starts anew" };
+            report.note(format_args!(
+                "it is an import: AdamW {state} at the rate {lr}, and the data at batch {} of this run's own order",
+                step.saturating_add(1)
+            ));
+            if step >= args.steps {
+                report.note(format_args!(
+                    "there is nothing to train, since --steps counts its {step} steps"
+                ));
+            }
+        }
+        Ok(Some((step, imported)))
     }
 
     /// Forward and backward of this rank's share. Returns a loss whose mean over the ranks is the batch's.

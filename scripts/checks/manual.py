@@ -109,7 +109,16 @@ def on_two_hosts(folder: Path) -> Iterator[Run]:
         yield run
 
 
+@contextmanager
+def with_a_checkpoint_of_pytorch(folder: Path) -> Iterator[Run]:
+    output("tar", "-xzf", "tests/reference/dcp/llama.tar.gz", "-C", str(folder))
+    for name, recorded in ("model/tokenizer.json", "tied/tokenizer.json"), ("text.txt", "text.txt"):
+        (folder / name).symlink_to(Path("tests/reference/llama", recorded).resolve())
+    yield lambda command: output(*command.shell(folder))
+
+
 SETTINGS = {
+    "import": with_a_checkpoint_of_pytorch,
     "launching": with_a_program,
     "gpu": on_stand_ins,
     "stalls": beside_a_stalled_job,

@@ -30,6 +30,11 @@ pub(super) fn bad(path: &Path, fault: impl fmt::Display) -> Error {
     error!(BadFile, "{path:?} {fault}")
 }
 
+/// As Hugging Face names the files of a model. `number` counts from 1.
+pub(super) fn numbered_name(stem: &str, number: usize, count: usize, extension: &str) -> String {
+    format!("{stem}-{number:05}-of-{count:05}.{extension}")
+}
+
 /// A regular file, and its size. Opening anything else could wait for ever.
 pub(super) fn open(path: &Path) -> Result<(File, u64)> {
     match fs::metadata(path) {

@@ -276,7 +276,7 @@ fn numbered(
     let files = Vec::from_iter(files.filter(|sections| !sections.is_empty()));
     let count = files.len();
     let file = |(sections, number)| TensorFile {
-        name: format!("{stem}-{number:05}-of-{count:05}.{extension}"),
+        name: super::files::numbered_name(stem, number, count, extension),
         sections,
     };
     files.into_iter().zip(1..).map(file).collect()

@@ -19,6 +19,9 @@ mod export;
 mod files;
 mod folder;
 mod gather;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod import;
 mod index;
 mod load;
 mod manifest;

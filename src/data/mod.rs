@@ -187,6 +187,17 @@ impl Iterator for Sampler {
     fn next(&mut self) -> Option<Batch> {
         Some(self.next_batch())
     }
+
+    /// With [`Tail::Fill`], it takes no time to pass over batches.
+    fn nth(&mut self, skipped: usize) -> Option<Batch> {
+        match self.batch.checked_mul(skipped as u64) {
+            Some(samples @ ..0x8000_0000_0000_0000) if self.tail == Tail::Fill => {
+                self.place = self.place.after(samples);
+            }
+            _ => (0..skipped).for_each(|_| _ = self.next_batch()),
+        }
+        self.next()
+    }
 }
 
 impl Place {

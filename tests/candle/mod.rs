@@ -1,7 +1,7 @@
 //! The adapter for candle, and its examples.
 
 mod dropout;
-mod finetune;
+pub mod finetune;
 mod gradients;
 mod graphs;
 mod hub;

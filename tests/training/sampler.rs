@@ -105,3 +105,18 @@ fn impossible_or_unequal_arguments_are_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn passing_over_batches_ends_where_taking_them_would() {
+    on_threads(1, |world| {
+        for tail in [Tail::Fill, Tail::Short, Tail::Drop] {
+            let sampler = Sampler::new(&line(world)?, 17, 5, SamplerConfig::default().tail(tail))?;
+            for (skipped, batch) in sampler.clone().take(12).enumerate() {
+                assert_eq!(sampler.clone().nth(skipped), Some(batch));
+            }
+        }
+        let mut sampler = Sampler::new(&line(world)?, 10, 5, SamplerConfig::default())?;
+        assert_eq!(sampler.nth(1 << 40).unwrap().epoch, 1 << 39);
+        Ok(())
+    });
+}

@@ -3,6 +3,7 @@
 mod amounts;
 mod bench;
 mod doctor;
+mod import;
 mod plan;
 mod run;
 mod trace;
@@ -27,6 +28,8 @@ enum Command {
     Run(run::Args),
     /// Estimate memory and traffic on each possible mesh, and recommend one
     Plan(plan::Args),
+    /// Turn a checkpoint of torch.distributed.checkpoint into one of devicemesh
+    Import(import::Args),
     /// Sum up a trace, and draw one of its steps
     Trace(trace::Args),
     /// Time a collective or a training step, on ranks that it starts itself
@@ -43,6 +46,7 @@ fn main() -> Exit {
         Command::Run(args) => return args.run(),
         Command::Bench(benchmark) => return benchmark.run(),
         Command::Plan(args) => args.run().and_then(print),
+        Command::Import(args) => args.run().and_then(print),
         Command::Trace(args) => args.run().and_then(print),
         Command::Doctor(args) => return args.run(),
         Command::Completions { shell } => {
