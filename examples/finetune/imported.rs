@@ -57,8 +57,13 @@ impl Imported {
         }
     }
 
-    /// Gives each parameter the settings of its group, and its share of the highest rate.
-    pub fn configure(&self, model: &impl DataParallel, optimizer: &mut AdamW) -> Outcome {
+    /// Gives each parameter the settings of its group, and its share of the highest rate. A parameter that the imported
+    /// optimizer has never stepped was frozen or another's, so it gets the rate 0. Returns the names of those.
+    pub fn configure(
+        &self,
+        model: &impl DataParallel,
+        optimizer: &mut AdamW,
+    ) -> Outcome<Vec<String>> {
         let mut configs = HashMap::new();
         for Group { params, lr, betas, eps, weight_decay } in &self.groups {
             let highest = self.lr().filter(|&highest| highest > 0.0);
@@ -69,11 +74,14 @@ impl Imported {
             let config = weight_decay.map_or(config, |decay| config.weight_decay(decay));
             configs.extend(params.iter().map(|name| (&**name, config)));
         }
-        for param in model.units().params() {
-            if let Some(&config) = configs.get(param.name()) {
-                optimizer.set_config(param.id(), config)?;
-            }
+        let mut held_still = Vec::new();
+        for param in model.units().params().iter().filter(|_| self.has_optimizer()) {
+            let config = configs.get(param.name()).copied().unwrap_or_else(|| {
+                held_still.push(param.name().into());
+                AdamWConfig::default().lr_scale(0.0)
+            });
+            optimizer.set_config(param.id(), config)?;
         }
-        Ok(())
+        Ok(held_still)
     }
 }

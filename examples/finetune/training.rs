@@ -150,7 +150,12 @@ impl<'a> Training<'a> {
         let imported = loaded.value::<Imported>(imported::NAME)?;
         if let Some(imported) = &imported {
             imported.expect_heads(config.heads)?;
-            imported.configure(model, optimizer)?;
+            let held_still = imported.configure(model, optimizer)?;
+            if !held_still.is_empty() {
+                report.note(format_args!(
+                    "the imported optimizer lacks {held_still:?}, so those do not train"
+                ));
+            }
         }
         let lr = args.lr.or(imported.as_ref().and_then(Imported::lr)).unwrap_or(RATE);
         optimizer.set_lr(lr)?;

@@ -41,7 +41,7 @@ fn a_file_that_is_missing_short_or_too_large_is_named() {
     place.assert_refused("tensors.json", "", "is a file");
 
     fs::remove_file(place.path("by-rank/__1.metadata")).unwrap();
-    place.assert_refused("by-rank", "", "\"by-rank\" is incomplete: no chunk of");
+    place.assert_refused("by-rank", "", "\"by-rank/__1.metadata\" is missing");
     let [second, last] =
         [2, 4].map(|rank| format!("shards/shard-0000{rank}-model-00001-of-00001.safetensors"));
     for shard in [&second, &last] {

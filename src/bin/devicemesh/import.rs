@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "X")]
     lr: Option<f64>,
     /// The checkpoint's step [default: torchtitan's, or else the optimizer's highest]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(..=1 << 40))]
     step: Option<u64>,
 }
 

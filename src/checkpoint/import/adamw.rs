@@ -1,6 +1,6 @@
 //! The state of Adam or AdamW, as `get_state_dict` and torchtitan save it, and the small values that go with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -55,9 +55,13 @@ impl Saved {
                     let name = |item: Value<'_>| {
                         item.text().map(unwrapped).or(item.count().map(|it| it.to_string()))
                     };
-                    list.items()?.map(name).collect::<Option<Vec<_>>>()
+                    // A pickle can repeat a long name millions of times at almost no cost.
+                    let is_wanted = |name: &Option<String>| {
+                        name.as_ref().is_none_or(|it| saved.params.contains_key(it))
+                    };
+                    list.items()?.map(name).filter(is_wanted).collect::<Option<BTreeSet<_>>>()
                 })?;
-            let mut members = members.unwrap_or(vec![id]);
+            let mut members = members.unwrap_or([id].into());
             members.retain(|name| saved.params.contains_key(name));
             if !members.is_empty() {
                 let settings = saved.take_group(source, &group, given)?;

@@ -78,7 +78,10 @@ impl Source {
             ([first, ..], _) if first.ends_with(distcp::METADATA) => {
                 (&**first, Layout::Distcp, distcp::read(&lists[..1])?)
             }
-            ([_, ..], _) => (folder, Layout::Distcp, distcp::read(&lists)?),
+            ([_, ..], _) => {
+                expect_each_rank_s_list(folder, &names)?;
+                (folder, Layout::Distcp, distcp::read(&lists)?)
+            }
             ([], [_, ..]) if manifest::Manifest::read(folder).is_ok() => {
                 return Err(bad(folder, "is a checkpoint of devicemesh already"));
             }
@@ -123,6 +126,19 @@ impl Source {
             _ => Err(bad(&self.listing, format_args!("has no tensor {key:?}"))),
         }
     }
+}
+
+/// With `use_collectives=False` each rank lists its own tensors, and no other list shows that those are missing.
+fn expect_each_rank_s_list(folder: &Path, names: &[String]) -> Result<()> {
+    let rank_of =
+        |name: &String| name.strip_prefix("__")?.split(['_', '.']).next()?.parse::<u64>().ok();
+    let last = names.iter().filter_map(rank_of).max();
+    let mut lists = last
+        .into_iter()
+        .flat_map(|last| 0..=last)
+        .map(|rank| format!("__{rank}{}", distcp::METADATA));
+    let missing = lists.find(|list| names.binary_search(list).is_err());
+    missing.map_or(Ok(()), |list| Err(bad(&folder.join(list), "is missing")))
 }
 
 /// In order, and without the `._NAME` that a copy from macOS leaves beside each file.
