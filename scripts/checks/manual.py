@@ -29,6 +29,12 @@ class Command:
     def shell(self, folder: Path) -> list[str]:
         return ["bash", "-o", "pipefail", "-c", f"cd {shlex.quote(str(folder))}; exec 2>&1; {self.line}"]
 
+    def run(self, folder: Path) -> str:
+        ended = subprocess.run(self.shell(folder), check=False, stdout=subprocess.PIPE, text=True)
+        if ended.returncode != 0:
+            require(False, f"{self.line} ends with status {ended.returncode}:\n{ended.stdout[-5000:]}")
+        return ended.stdout
+
 
 def commands(page: Path) -> Iterator[Command]:
     for block in code_blocks(page, "sh"):
@@ -61,13 +67,13 @@ Run = Callable[[Command], str]
 
 @contextmanager
 def here(folder: Path) -> Iterator[Run]:
-    yield lambda command: output(*command.shell(folder))
+    yield lambda command: command.run(folder)
 
 
 @contextmanager
 def with_a_program(folder: Path) -> Iterator[Run]:
     (folder / "train").symlink_to(Path(EXAMPLES, "hsdp").resolve())
-    yield lambda command: output(*command.shell(folder))
+    yield lambda command: command.run(folder)
 
 
 @contextmanager
@@ -114,7 +120,7 @@ def with_a_checkpoint_of_pytorch(folder: Path) -> Iterator[Run]:
     output("tar", "-xzf", "tests/reference/dcp/llama.tar.gz", "-C", str(folder))
     for name, recorded in ("model/tokenizer.json", "tied/tokenizer.json"), ("text.txt", "text.txt"):
         (folder / name).symlink_to(Path("tests/reference/llama", recorded).resolve())
-    yield lambda command: output(*command.shell(folder))
+    yield lambda command: command.run(folder)
 
 
 SETTINGS = {
