@@ -91,6 +91,10 @@ fn ten_random_kills_change_no_bit() {
         kill_process(*ranks.choose(&mut chance).unwrap(), Signal::KILL).unwrap();
         launchers.iter().for_each(|it| it.await_words(&format!("restart {restart} of 10: "), 1));
     }
+    // Each wait has its own deadline, and on a busy machine the rest of the run takes longer than one.
+    for line in ["step 80 ", "step 140 "] {
+        launchers[0].await_words(line, 1);
+    }
     assert_eq!(succeed(launchers).stderr.matches("killed by SIGKILL").count(), 20);
     training.assert_as_on_one_host("hsdp", flags);
 }
