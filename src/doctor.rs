@@ -79,8 +79,8 @@ fn gpu_findings() -> Vec<Finding> {
     use crate::comm::nccl::api::Api;
     use crate::device::cuda::cublas::Cublas;
     use crate::device::cuda::driver::Driver;
-    use crate::device::cuda::kernels::KERNELS;
     use crate::device::cuda::nvrtc::Nvrtc;
+    use crate::device::cuda::program::KERNELS;
 
     let finding = |subject: &str, found, needed| Finding { subject: subject.into(), found, needed };
     let at = |version: &[i32], path: &std::path::Path| {

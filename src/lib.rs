@@ -9,7 +9,8 @@
 //! | [`Units`](model::Units) | A model's parameters, in blocks that are gathered and reduced together |
 //! | [`DataParallel`] | What a training loop and an [`Optimizer`] see of a strategy: [`Ddp`] or [`Hsdp`] |
 //!
-//! [`data`] deals out samples, and [`checkpoint`] saves and resumes a run.
+//! [`data`] deals out samples, and [`checkpoint`] saves and resumes a run. [`nn`] has the layers of a transformer, and
+//! [`models`] a decoder of the Llama family.
 //!
 //! ```standalone_crate
 //! use devicemesh::{DeviceMesh, ReduceOp, launch};
@@ -41,6 +42,7 @@ pub mod hsdp;
 pub mod launch;
 pub mod mesh;
 pub mod model;
+pub mod models;
 mod net;
 pub mod nn;
 pub mod optim;
@@ -50,6 +52,8 @@ mod os;
 pub mod simulation;
 mod start;
 mod trace;
+#[cfg(feature = "train")]
+pub mod train;
 mod world;
 
 pub use comm::{Group, Pending, ReduceOp};

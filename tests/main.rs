@@ -23,10 +23,14 @@ mod layout;
 mod limits;
 mod mesh;
 mod misuse;
+mod models;
+mod nn;
 mod placement;
 #[cfg(feature = "cli")]
 mod plan;
 mod processes;
 #[cfg(feature = "cli")]
 mod trace;
+#[cfg(all(feature = "cli", feature = "train"))]
+mod train;
 mod training;

@@ -1,82 +1,76 @@
-//! Llama, under the names that `transformers` gives its weights. Every operation here has a backward.
+//! The Llama family, under the names that `transformers` gives its weights. Every operation here has a backward.
 
-use devicemesh::candle::candle_core::{DType, Module, Result, Tensor};
+use devicemesh::candle::candle_core::{DType, Device, Result, Tensor};
 use devicemesh::candle::candle_nn::VarBuilder;
 use devicemesh::candle::{Block, Blueprint, Embedding, Linear, RmsNorm, Trainer, ops};
 use devicemesh::model::Units;
-
-use crate::config::Config;
+use devicemesh::models::{Architecture, LayerKind};
+use devicemesh::nn::Sequences;
 
 pub struct Llama {
-    config: Config,
+    architecture: Architecture,
     embedding: Block<Embedding>,
     layers: Vec<Block<Layer>>,
     head: Block<(RmsNorm, Linear)>,
 }
 
-/// What all layers need to know about the positions of a window.
-pub struct Positions {
-    cos: Tensor,
-    sin: Tensor,
-    /// Zero where the row's position may see the column's, and minus infinity elsewhere.
-    mask: Tensor,
-}
-
 impl Llama {
-    pub fn describe(config: Config) -> Result<(Self, Units)> {
-        let (Config { vocabulary, width, eps, .. }, mut blueprint) = (config, Blueprint::new());
+    pub fn describe(architecture: &Architecture) -> Result<(Self, Units)> {
+        let (&Architecture { vocabulary, width, eps, tied, .. }, mut blueprint) =
+            (architecture, Blueprint::new());
         let table = "model.embed_tokens";
         let embedding = blueprint
             .block("embedding", move |vb| Embedding::new(vocabulary, width, vb.pp(table)))?;
-        let layer = |index| {
-            let name = format!("model.layers.{index}");
-            blueprint.block(name.clone(), move |vb| Layer::new(config, vb.pp(&name)))
+        let layer = |(index, &kind)| {
+            let (name, architecture) = (format!("model.layers.{index}"), architecture.clone());
+            blueprint.block(name.clone(), move |vb| Layer::new(&architecture, kind, vb.pp(&name)))
         };
-        let layers = (0..config.layers).map(layer).collect::<Result<_>>()?;
+        let layers = architecture.layers.iter().enumerate().map(layer).collect::<Result<_>>()?;
         let head = blueprint.block("head", move |vb| {
-            let weight = vb.pp(if config.tied { table } else { "lm_head" });
+            let weight = vb.pp(if tied { table } else { "lm_head" });
             Ok((
-                RmsNorm::new(width, eps, vb.pp("model.norm"))?,
+                RmsNorm::new(width, eps.into(), vb.pp("model.norm"))?,
                 Linear::no_bias(width, vocabulary, weight)?,
             ))
         })?;
-        Ok((Self { config, embedding, layers, head }, blueprint.units()))
+        Ok((
+            Self { architecture: architecture.clone(), embedding, layers, head },
+            blueprint.units(),
+        ))
     }
 
-    pub fn positions(&self, trainer: &Trainer, len: usize) -> Result<Positions> {
+    /// The cosines and sines of the rotary embedding, for `len` positions.
+    pub fn angles(&self, trainer: &Trainer, len: usize) -> Result<[Tensor; 2]> {
         let (device, dtype) = (trainer.device(), trainer.dtype());
         let positions =
             Tensor::arange(0, len as u32, device)?.to_dtype(DType::F32)?.unsqueeze(1)?;
         let angles =
-            positions.broadcast_mul(&Tensor::from_iter(self.config.frequencies(), device)?)?;
-        Ok(Positions {
-            cos: angles.cos()?.to_dtype(dtype)?,
-            sin: angles.sin()?.to_dtype(dtype)?,
-            mask: Tensor::tril2(len, DType::F32, device)?.log()?,
-        })
+            positions.broadcast_mul(&Tensor::new(&*self.architecture.frequencies, device)?)?;
+        Ok([angles.cos()?.to_dtype(dtype)?, angles.sin()?.to_dtype(dtype)?])
     }
 
-    /// The mean loss of predicting `next` from `tokens`, which are both `[windows, positions]`.
-    pub fn loss(
+    /// The loss of each of `len` predictions in each window of `len + 1` tokens.
+    pub fn losses(
         &self,
         trainer: &Trainer,
-        positions: &Positions,
-        tokens: &Tensor,
-        next: &Tensor,
+        [cos, sin]: &[Tensor; 2],
+        windows: &[u32],
+        len: usize,
     ) -> Result<Tensor> {
-        let mut x = trainer.forward(&self.embedding, tokens)?;
-        if let Some(padding) = self.config.padding {
+        // The ids stay on the host, which checks their range and would otherwise wait for a GPU to give them back.
+        let windows = Tensor::from_slice(windows, ((), len + 1), &Device::Cpu)?;
+        let (tokens, next) = (windows.narrow(1, 0, len)?, windows.narrow(1, 1, len)?);
+        let mut x = trainer.forward(&self.embedding, &tokens)?;
+        if let Some(padding) = self.architecture.padding {
             // As in `transformers`, looking up the padding token gives its row no gradient.
-            let is_padding = tokens.eq(padding)?.unsqueeze(2)?.broadcast_as(x.shape())?;
-            x = is_padding.where_cond(&x.detach(), &x)?;
+            let is_padding = tokens.eq(padding)?.to_device(x.device())?.unsqueeze(2)?;
+            x = is_padding.broadcast_as(x.shape())?.where_cond(&x.detach(), &x)?;
         }
-        let Positions { cos, sin, mask } = positions;
         for layer in &self.layers {
-            x = trainer.run(layer, [&x, cos, sin, mask], Layer::forward)?;
+            x = trainer.run(layer, [&x, cos, sin], Layer::forward)?;
         }
-        // The scores are the largest tensor. With the loss inside the block, they are not copied out of it.
-        trainer.run(&self.head, [&x, next], |(norm, head), [x, next]| {
-            ops::cross_entropy(&x.apply(norm)?.apply(head)?, next)
+        trainer.run(&self.head, [&x, &next], |(norm, head), [x, next]| {
+            ops::head_loss(head, &x.apply(norm)?, next, 0.0)
         })
     }
 }
@@ -91,61 +85,74 @@ struct Layer {
 }
 
 impl Layer {
-    fn new(config: Config, vb: VarBuilder<'_>) -> Result<Self> {
-        let Config { width, mlp_width, eps, mlp_bias, .. } = config;
+    fn new(architecture: &Architecture, kind: LayerKind, vb: VarBuilder<'_>) -> Result<Self> {
+        let &Architecture { width, mlp_width, eps, mlp_bias, .. } = architecture;
         Ok(Self {
-            attention_norm: RmsNorm::new(width, eps, vb.pp("input_layernorm"))?,
-            attention: Attention::new(config, vb.pp("self_attn"))?,
-            mlp_norm: RmsNorm::new(width, eps, vb.pp("post_attention_layernorm"))?,
+            attention_norm: RmsNorm::new(width, eps.into(), vb.pp("input_layernorm"))?,
+            attention: Attention::new(architecture, kind, vb.pp("self_attn"))?,
+            mlp_norm: RmsNorm::new(width, eps.into(), vb.pp("post_attention_layernorm"))?,
             gate: linear(width, mlp_width, mlp_bias, vb.pp("mlp.gate_proj"))?,
             up: linear(width, mlp_width, mlp_bias, vb.pp("mlp.up_proj"))?,
             down: linear(mlp_width, width, mlp_bias, vb.pp("mlp.down_proj"))?,
         })
     }
 
-    fn forward(&self, [x, cos, sin, mask]: &[Tensor; 4]) -> Result<Tensor> {
-        let x = (x + self.attention.forward(&x.apply(&self.attention_norm)?, cos, sin, mask)?)?;
+    fn forward(&self, [x, cos, sin]: &[Tensor; 3]) -> Result<Tensor> {
+        let x = (x + self.attention.forward(&x.apply(&self.attention_norm)?, cos, sin)?)?;
         let normed = x.apply(&self.mlp_norm)?;
-        x + self.down.forward(&(normed.apply(&self.gate)?.silu()? * normed.apply(&self.up)?)?)?
+        x + ops::swiglu(&normed.apply(&self.gate)?, &normed.apply(&self.up)?)?.apply(&self.down)?
     }
 }
 
 struct Attention {
-    config: Config,
-    query: Linear,
-    key: Linear,
+    kind: LayerKind,
+    head_width: usize,
+    query: (Linear, Option<RmsNorm>),
+    key: (Linear, Option<RmsNorm>),
     value: Linear,
     output: Linear,
 }
 
 impl Attention {
-    fn new(config: Config, vb: VarBuilder<'_>) -> Result<Self> {
-        let Config { width, heads, key_heads, head_width, attention_bias: bias, .. } = config;
+    fn new(architecture: &Architecture, kind: LayerKind, vb: VarBuilder<'_>) -> Result<Self> {
+        let &Architecture {
+            width,
+            heads,
+            key_heads,
+            head_width,
+            eps,
+            qkv_bias,
+            qk_norm,
+            output_bias,
+            ..
+        } = architecture;
+        let norm =
+            |name| qk_norm.then(|| RmsNorm::new(head_width, eps.into(), vb.pp(name))).transpose();
         Ok(Self {
-            config,
-            query: linear(width, heads * head_width, bias, vb.pp("q_proj"))?,
-            key: linear(width, key_heads * head_width, bias, vb.pp("k_proj"))?,
-            value: linear(width, key_heads * head_width, bias, vb.pp("v_proj"))?,
-            output: linear(heads * head_width, width, bias, vb.pp("o_proj"))?,
+            kind,
+            head_width,
+            query: (linear(width, heads * head_width, qkv_bias, vb.pp("q_proj"))?, norm("q_norm")?),
+            key: (
+                linear(width, key_heads * head_width, qkv_bias, vb.pp("k_proj"))?,
+                norm("k_norm")?,
+            ),
+            value: linear(width, key_heads * head_width, qkv_bias, vb.pp("v_proj"))?,
+            output: linear(heads * head_width, width, output_bias, vb.pp("o_proj"))?,
         })
     }
 
-    fn forward(&self, x: &Tensor, cos: &Tensor, sin: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let (Config { heads, key_heads, head_width, .. }, (windows, len, _)) =
-            (self.config, x.dims3()?);
-        // [windows, heads, len, head_width]
-        let split =
-            |layer| x.apply(layer)?.reshape((windows, len, (), head_width))?.transpose(1, 2);
-        let query = (ops::rope(&split(&self.query)?, cos, sin)? / (head_width as f64).sqrt())?;
-        let key = ops::rope(&split(&self.key)?, cos, sin)?;
-
-        // The heads that share a key are stacked as rows, so that no key is repeated.
-        let grouped = |x: Tensor| x.reshape((windows, key_heads, heads / key_heads * len, ()));
-        let scores = grouped(query)?.matmul(&key.t()?)?.reshape((windows, heads, len, len))?;
-        let weights = ops::softmax_last_dim(&scores.to_dtype(DType::F32)?.broadcast_add(mask)?)?;
+    fn forward(&self, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+        let (windows, len, _) = x.dims3()?;
+        let heads = |layer| x.apply(layer)?.reshape((windows, len, (), self.head_width));
+        let placed = |layer, norm: &Option<RmsNorm>| {
+            let heads = heads(layer)?.apply(&norm.as_ref())?;
+            if self.kind.rotates { ops::rope_thd(&heads, cos, sin) } else { Ok(heads) }
+        };
+        let (query, key) =
+            (placed(&self.query.0, &self.query.1)?, placed(&self.key.0, &self.key.1)?);
+        let sequences = Sequences::new(vec![len; windows])?;
         let mixed =
-            grouped(weights.to_dtype(x.dtype())?)?.matmul(&split(&self.value)?.contiguous()?)?;
-        let mixed = mixed.reshape((windows, heads, len, head_width))?.transpose(1, 2)?;
+            ops::attention([&query, &key, &heads(&self.value)?], self.kind.attention, &sequences)?;
         mixed.reshape((windows, len, ()))?.apply(&self.output)
     }
 }

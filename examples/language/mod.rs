@@ -1,7 +1,5 @@
 //! The task of the training examples: predict a text's next byte from the few before it.
 
-#[path = "../common/text.rs"]
-mod file;
 mod network;
 #[path = "../common/report.rs"]
 mod report;

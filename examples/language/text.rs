@@ -3,11 +3,11 @@
 use std::error::Error;
 use std::path::Path;
 
-use devicemesh::data::{Sampler, SamplerConfig};
+use devicemesh::data::{Sampler, SamplerConfig, read_text};
 use devicemesh::nn::Tokens;
 use devicemesh::{Device, DeviceMesh};
 
-use super::{CONTEXT, file};
+use super::CONTEXT;
 
 /// The default text. Checkpoints keep a place in it, so it never changes.
 const STORY: &str = include_str!("story.txt");
@@ -24,17 +24,13 @@ pub struct Text(Vec<u8>);
 
 impl Text {
     /// Reads a file, or else takes the story.
-    pub fn load(path: Option<&Path>) -> Result<Self, String> {
+    pub fn load(path: Option<&Path>) -> Result<Self, Box<dyn Error>> {
         let Some(path) = path else { return Ok(Self(STORY.into())) };
-        Self::read(path).map_err(|cause| format!("cannot train on {path:?}: {cause}"))
-    }
-
-    fn read(path: &Path) -> Result<Self, Box<dyn Error>> {
-        let text = file::read(path, MAX_MIB)?;
+        let text = read_text(path, MAX_MIB)?;
         if text.len() <= CONTEXT {
             let (found, needed) = (text.len(), CONTEXT + 1);
             Err(format!(
-                "the text is too short: it has {found} bytes, and a sample takes {needed}"
+                "cannot train on {path:?}: the text is too short: it has {found} bytes, and a sample takes {needed}"
             ))?;
         }
         Ok(Self(text.into()))

@@ -1,17 +1,18 @@
-"""What `transformers` and FSDP2 make of the work of the `finetune` example.
+"""What `transformers` and FSDP2 make of the work of `devicemesh train`.
 
-llama.py record                              writes the small models of tests/reference/llama
-llama.py train MODEL TEXT LEN BATCH STEPS LR prints each step's loss and gradient norm
+llama.py record                              adds the small models that tests/reference/llama lacks
+llama.py train MODEL TEXT LEN BATCH STEPS LR prints each step's loss, taken in f64, and gradient norm
 llama.py loss MODEL TEXT LEN BATCH STEP      prints the loss of that step's batch, and the model's type
-llama.py fsdp MODEL TEXT LEN BATCH STEPS LR  under torchrun, prints each step's seconds
+llama.py fsdp MODEL TEXT LEN BATCH STEPS LR  under torchrun, prints each step's seconds, and a rank's memory
+llama.py compiled ...                        the same, with each layer and the loss compiled
 """
 
 import json
 import random
-import shutil
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -20,12 +21,12 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 REFERENCE = Path("tests/reference/llama")
 SMALL = {"vocab_size": 67, "intermediate_size": 19, "num_hidden_layers": 2, "initializer_range": 0.3}
 STRETCH = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-# One in each spelling. Between them they have every setting that the example implements.
+# Between them they have every setting that the decoder implements, in each spelling.
 CONFIGS: dict[str, dict[str, object]] = {
     "tied": {
         "hidden_size": 18,
@@ -48,6 +49,44 @@ CONFIGS: dict[str, dict[str, object]] = {
         "dtype": "float32",
     },
     "grouped": {"hidden_size": 12, "num_attention_heads": 6, "num_key_value_heads": 2, "dtype": "float16"},
+    "mistral": {
+        "model_type": "mistral",
+        "hidden_size": 12,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "sliding_window": 5,
+        "rope_scaling": {"type": "linear", "factor": 3.0},
+    },
+    "qwen2": {
+        "model_type": "qwen2",
+        "hidden_size": 18,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        "hidden_size": 11,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 6,
+        "attention_bias": True,
+        "max_position_embeddings": 64,
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **STRETCH},
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        "hidden_size": 12,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "no_rope_layer_interval": 2,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    },
 }
 
 
@@ -57,10 +96,23 @@ def batches(model: str, text: str, length: int, batch: int) -> torch.Tensor:
     return torch.tensor(tokens[: len(tokens) // (length * batch) * length * batch]).view(-1, batch, length)
 
 
-def steps(model: LlamaForCausalLM, data: torch.Tensor, lr: float) -> Iterator[list[float]]:
+def cross_entropy(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(scores.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def in_f64(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(scores.double(), tokens)
+
+
+def steps(
+    model: PreTrainedModel,
+    data: torch.Tensor,
+    lr: float,
+    loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = in_f64,
+) -> Iterator[list[float]]:
     optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
     for tokens in data:
-        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss = loss_of(model(tokens[:, :-1], use_cache=False).logits, tokens)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -68,7 +120,7 @@ def steps(model: LlamaForCausalLM, data: torch.Tensor, lr: float) -> Iterator[li
         yield [loss.item(), norm.item()]
 
 
-def load(model: str) -> LlamaForCausalLM:
+def load(model: str) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
 
 
@@ -83,16 +135,26 @@ def loss(model: str, text: str, length: str, batch: str, step: str) -> dict[str,
     return {"loss": loaded(tokens, labels=tokens).loss.item(), "dtype": str(loaded.dtype)}
 
 
-def fsdp(model: str, text: str, length: str, batch: str, count: str, lr: str) -> None:
+def resident_mib(field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def fsdp(compiled: bool, model: str, text: str, length: str, batch: str, count: str, lr: str) -> None:
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    data = batches(model, text, int(length), int(batch))[: int(count)].chunk(ranks, dim=1)[rank]
+    idle = resident_mib("VmRSS")
     loaded, mesh = load(model), init_device_mesh("cpu", (ranks,))
+    # As torchtitan does it: the layers are alike, so they are compiled once.
+    for layer in loaded.model.layers if compiled else []:
+        layer.compile()
     for module in *loaded.model.layers, loaded:
         fully_shard(module, mesh=mesh)
-    data = batches(model, text, int(length), int(batch))[: int(count)].chunk(ranks, dim=1)[rank]
-    times = [time.perf_counter()] + [time.perf_counter() for _ in steps(loaded, data, float(lr))]
+    loss_of = torch.compile(cross_entropy) if compiled else cross_entropy
+    times = [time.perf_counter()] + [time.perf_counter() for _ in steps(loaded, data, float(lr), loss_of)]
     if rank == 0:
-        print(json.dumps([end - start for start, end in zip(times, times[1:], strict=False)]))
+        seconds = [end - start for start, end in zip(times, times[1:], strict=False)]
+        print(json.dumps({"seconds": seconds, "idle_mib": idle, "peak_mib": resident_mib("VmHWM")}))
     dist.destroy_process_group()
 
 
@@ -109,26 +171,48 @@ def tokenizer_of(text: str) -> Tokenizer:
     return tokenizer
 
 
+def make(folder: Path, settings: dict[str, object], tokenizer: str) -> None:
+    config = {"model_type": "llama", **SMALL, **settings}
+    text = json.dumps(config, indent=1)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(text)), dtype=torch.float32)
+    for vector in (weight for weight in model.parameters() if weight.dim() == 1):
+        vector.data += 0.2 * torch.randn_like(vector)
+    dtype = getattr(torch, str(config.get("dtype", config.get("torch_dtype", "bfloat16"))))
+    model.to(dtype).save_pretrained(folder, max_shard_size="12KB")
+    (folder / "config.json").write_text(text + "\n")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}\n')
+    (folder / "tokenizer.json").write_text(tokenizer)
+
+
+def continuation(model: PreTrainedModel, prompt: list[int], count: int) -> list[int]:
+    text = list(prompt)
+    for _ in range(count):
+        text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
+    return text[len(prompt) :]
+
+
 def record() -> None:
-    shutil.rmtree(REFERENCE, ignore_errors=True)
-    REFERENCE.mkdir()
-    chance, text = random.Random(0), REFERENCE / "text.txt"
+    """What exists is kept, since the recorded checkpoints of PyTorch depend on its text and tokenizer."""
+    REFERENCE.mkdir(exist_ok=True)
+    chance, text, first = random.Random(0), REFERENCE / "text.txt", REFERENCE / next(iter(CONFIGS))
     words = ["mesh", "rank", "shard", "gather", "reduce", "the", "a", "of", "step", "unit", "<pad>"]
     text.write_text("".join(" ".join(chance.choices(words, k=9)) + ".\n" for _ in range(90)))
-    expected = {}
+    tokenizer = (
+        (first / "tokenizer.json").read_text() if first.exists() else tokenizer_of(text.read_text()).to_str()
+    )
     for seed, (name, settings) in enumerate(CONFIGS.items()):
         torch.manual_seed(seed)
-        folder, config = REFERENCE / name, json.dumps({"model_type": "llama", **SMALL, **settings}, indent=1)
-        model = LlamaForCausalLM(LlamaConfig(**json.loads(config)))
-        for vector in (weight for weight in model.parameters() if weight.dim() == 1):
-            vector.data += 0.2 * torch.randn_like(vector)
-        model.to(model.config.dtype).save_pretrained(folder, max_shard_size="12KB")
-        (folder / "config.json").write_text(config + "\n")
-        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}\n')
-        tokenizer_of(text.read_text()).save(str(folder / "tokenizer.json"), pretty=False)
-        expected[name] = train(str(folder), str(text), "17", "7", "8", "0.01")
-    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
-    (REFERENCE / "expected.json").write_text(json.dumps({"versions": versions, "steps": expected}) + "\n")
+        if not (REFERENCE / name).exists():
+            make(REFERENCE / name, settings, tokenizer)
+    data = batches(str(first), str(text), 17, 7)[:8]
+    tokens = data.flatten().tolist()
+    expected = {
+        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
+        "tokens": tokens,
+        "continued": {name: continuation(load(f"{REFERENCE}/{name}"), tokens[:6], 12) for name in CONFIGS},
+        "steps": {name: list(steps(load(f"{REFERENCE}/{name}"), data, 0.01)) for name in CONFIGS},
+    }
+    (REFERENCE / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":
@@ -140,7 +224,7 @@ if __name__ == "__main__":
             print(json.dumps(train(*args)))
         case ["loss", *args]:
             print(json.dumps(loss(*args)))
-        case ["fsdp", *args]:
-            fsdp(*args)
+        case ["fsdp" | "compiled" as job, *args]:
+            fsdp(job == "compiled", *args)
         case _:
             sys.exit(__doc__)

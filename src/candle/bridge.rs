@@ -1,11 +1,13 @@
 //! Conversions between candle's devices and tensors and the library's.
 
-use candle_core::{CpuStorage, DType as Type, Result, Storage, Tensor, bail};
-use half::bf16;
-
 #[cfg(feature = "candle-cuda")]
-use crate::device::{AsView, AsViewMut};
-use crate::device::{DType, Device, View, ViewMut, kernels};
+use candle_core::backend::BackendDevice;
+#[cfg(feature = "candle-cuda")]
+use candle_core::cuda::{CudaStorage, CudaStorageSlice};
+use candle_core::{CpuStorage, DType as Type, Result, Storage, Tensor, bail};
+
+use crate::device::{AsView, AsViewMut, DType, Device, View, ViewMut};
+use crate::nn::raw::{all, convert};
 use crate::nn::{Matrix, Tokens};
 
 /// candle's handle for `device`. On a GPU it uses the library's stream.
@@ -26,47 +28,111 @@ pub(super) fn type_of(dtype: DType) -> Type {
     if dtype == DType::BF16 { Type::BF16 } else { Type::F32 }
 }
 
-/// Lends a tensor's elements as `f32`, row-major. They are copied only if their type or layout differs.
-pub(super) fn read<T>(tensor: &Tensor, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
-    let tensor = tensor.detach().to_dtype(Type::F32)?.contiguous()?;
-    let (storage, layout) = tensor.storage_and_layout();
-    let range = layout.start_offset()..layout.start_offset() + tensor.elem_count();
-    match &*storage {
-        Storage::Cpu(storage) => read(storage.as_slice::<f32>()?[range].into()),
+/// Whether the library's kernels can work on these tensors where they lie, and in their type.
+pub(super) fn has_kernels(tensors: &[&Tensor]) -> bool {
+    let is_ours = |tensor: &&Tensor| match &*tensor.storage_and_layout().0 {
+        Storage::Cpu(_) => true,
         #[cfg(feature = "candle-cuda")]
-        Storage::Cuda(storage) => read(storage.as_cuda_slice::<f32>()?.slice(range).as_view()?),
-        _ => bail!("devicemesh cannot use a tensor on {:?}", tensor.device()),
-    }
+        storage @ Storage::Cuda(_) => view_of(storage)
+            .is_ok_and(|view| view.gpu_slice().is_some_and(|slice| slice.user_stream().is_none())),
+        _ => false,
+    };
+    tensors.iter().all(|tensor| matches!(tensor.dtype(), Type::F32 | Type::BF16) && is_ours(tensor))
 }
 
-/// Allocates zeroed storage of `f32` or `bf16`, and has `fill` write to it.
+/// Lends the elements of tensors of `f32` or `bf16`, row-major. They are copied only if they lie in another order.
+pub(super) fn lend<const N: usize, T>(
+    tensors: [&Tensor; N],
+    read: impl FnOnce([View<'_>; N]) -> Result<T>,
+) -> Result<T> {
+    let dense =
+        tensors.iter().map(|tensor| tensor.detach().contiguous()).collect::<Result<Vec<_>>>()?;
+    let locked = Vec::from_iter(dense.iter().map(Tensor::storage_and_layout));
+    let views = locked.iter().map(|(storage, layout)| {
+        let start = layout.start_offset();
+        Ok(view_of(storage)?.slice(start..start + layout.shape().elem_count())?)
+    });
+    let views = views.collect::<Result<Vec<_>>>()?;
+    read(std::array::from_fn(|index| views[index]))
+}
+
+/// Lends a tensor's elements as `f32`, row-major. They are copied only if their type or layout differs.
+pub(super) fn read<T>(tensor: &Tensor, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
+    lend([&tensor.detach().to_dtype(Type::F32)?], |[values]| read(values))
+}
+
+fn view_of(storage: &Storage) -> Result<View<'_>> {
+    Ok(match storage {
+        Storage::Cpu(CpuStorage::F32(values)) => values.as_view()?,
+        Storage::Cpu(CpuStorage::BF16(values)) => values.as_view()?,
+        #[cfg(feature = "candle-cuda")]
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::F32(values), .. }) => {
+            AsView::as_view(values)?
+        }
+        #[cfg(feature = "candle-cuda")]
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::BF16(values), .. }) => {
+            AsView::as_view(values)?
+        }
+        _ => bail!(
+            "devicemesh cannot use a tensor of {:?} on {:?}",
+            storage.dtype(),
+            storage.device()
+        ),
+    })
+}
+
+fn view_mut_of(storage: &mut Storage) -> Result<ViewMut<'_>> {
+    Ok(match storage {
+        Storage::Cpu(CpuStorage::F32(values)) => values.as_view_mut()?,
+        Storage::Cpu(CpuStorage::BF16(values)) => values.as_view_mut()?,
+        #[cfg(feature = "candle-cuda")]
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::F32(values), .. }) => {
+            AsViewMut::as_view_mut(values)?
+        }
+        #[cfg(feature = "candle-cuda")]
+        Storage::Cuda(CudaStorage { slice: CudaStorageSlice::BF16(values), .. }) => {
+            AsViewMut::as_view_mut(values)?
+        }
+        _ => unreachable!("`zeros` makes no other storage"),
+    })
+}
+
+fn zeros(device: &candle_core::Device, (dtype, len): (DType, usize)) -> Result<Storage> {
+    Ok(match (device, dtype) {
+        (candle_core::Device::Cpu, DType::BF16) => {
+            Storage::Cpu(CpuStorage::BF16(bytemuck::zeroed_vec(len)))
+        }
+        (candle_core::Device::Cpu, _) => Storage::Cpu(CpuStorage::F32(bytemuck::zeroed_vec(len))),
+        #[cfg(feature = "candle-cuda")]
+        (candle_core::Device::Cuda(device), _) => {
+            Storage::Cuda(device.zeros_impl(&len.into(), type_of(dtype))?)
+        }
+        _ => bail!("devicemesh cannot make a tensor on {device:?}"),
+    })
+}
+
+/// Allocates zeroed storages of `f32` or `bf16`, and has `fill` write to them.
+pub(super) fn storages<const N: usize>(
+    device: &candle_core::Device,
+    types_and_lengths: [(DType, usize); N],
+    fill: impl FnOnce([ViewMut<'_>; N]) -> Result<()>,
+) -> Result<[Storage; N]> {
+    let mut storages = all(types_and_lengths.map(|it| Ok(zeros(device, it)?)))?;
+    fill(all(storages.each_mut().map(|storage| Ok(view_mut_of(storage)?)))?).map(|()| storages)
+}
+
+/// As [`storages`], for one.
 pub(super) fn storage(
     device: &candle_core::Device,
-    (dtype, len): (DType, usize),
+    type_and_length: (DType, usize),
     fill: impl FnOnce(ViewMut<'_>) -> Result<()>,
 ) -> Result<Storage> {
-    macro_rules! of {
-        ($type:ty, $variant:ident) => {
-            match device {
-                candle_core::Device::Cpu => {
-                    let mut values = bytemuck::zeroed_vec::<$type>(len);
-                    fill(values.as_mut_slice().into())?;
-                    Ok(Storage::Cpu(CpuStorage::$variant(values)))
-                }
-                #[cfg(feature = "candle-cuda")]
-                candle_core::Device::Cuda(device) => {
-                    let mut values = device.alloc_zeros::<$type>(len)?;
-                    fill(AsViewMut::as_view_mut(&mut values)?)?;
-                    Ok(Storage::Cuda(candle_core::CudaStorage::wrap_cuda_slice(
-                        values,
-                        device.clone(),
-                    )))
-                }
-                _ => bail!("devicemesh cannot make a tensor on {device:?}"),
-            }
-        };
-    }
-    if dtype == DType::BF16 { of!(bf16, BF16) } else { of!(f32, F32) }
+    storages(device, [type_and_length], |[values]| fill(values)).map(|[storage]| storage)
+}
+
+/// The type and length of a storage like these elements.
+pub(super) fn like(values: View<'_>) -> (DType, usize) {
+    (values.dtype(), values.len())
 }
 
 /// Copies `values` into new storage of `dtype`. Both types are `f32` or `bf16`.
@@ -78,11 +144,6 @@ pub(super) fn copy_as(
     storage(device, (dtype, values.len()), |copy| Ok(convert(copy, values)?))
 }
 
-/// Copies elements, and casts them if the types differ.
-pub(super) fn convert(to: ViewMut<'_>, from: View<'_>) -> crate::Result<()> {
-    if to.dtype() == from.dtype() { kernels::copy(to, from) } else { kernels::cast(to, from, 1.0) }
-}
-
 /// A tensor with no history.
 pub(super) fn tensor(storage: Storage, shape: &[usize]) -> Tensor {
     Tensor::from_storage(storage, shape, candle_core::op::BackpropOp::none(), false)
@@ -92,13 +153,14 @@ pub(super) fn tensor(storage: Storage, shape: &[usize]) -> Tensor {
 pub(super) fn matrix(tensor: &Tensor) -> Result<Matrix> {
     let columns = tensor.dim(candle_core::D::Minus1)?;
     read(tensor, |values| {
-        let mut matrix = Matrix::blank(&values.device(), [values.len() / columns.max(1), columns])?;
+        let mut matrix =
+            Matrix::blank(&values.device(), DType::F32, [values.len() / columns.max(1), columns])?;
         matrix.view_mut().copy_from(&values)?;
         Ok(matrix)
     })
 }
 
-/// Copies token ids by way of the host, where their range is checked.
+/// Copies token ids by way of the host, where their range is checked. Ids that are on a GPU make the host wait.
 pub(super) fn tokens(ids: &Tensor, device: &Device) -> Result<Tokens> {
     Ok(Tokens::new(device, ids_on_host(ids)?)?)
 }

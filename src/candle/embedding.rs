@@ -2,18 +2,21 @@
 
 use std::fmt;
 
-use candle_core::{Module, Result, Tensor, bail};
+use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
 use super::bridge;
-use super::node::{node, storage_of};
+use super::node::node;
 use super::weight::Weight;
-use crate::device::{DType, View, kernels};
+use crate::device::kernels;
 use crate::model::Write;
-use crate::nn::{self, Matrix};
+use crate::nn::Factor;
+use crate::nn::raw::{add_to_table, rows_of};
 
 /// As `candle_nn::Embedding`, but under a [`Trainer`](super::Trainer) it neither copies its table nor
 /// makes a gradient of that size. With any other builder it is the stock layer.
+///
+/// Under a trainer the ids may be on the CPU although the model is on a GPU, and the host then need not wait for them.
 #[derive(Clone)]
 pub struct Embedding {
     table: Weight,
@@ -41,46 +44,25 @@ impl Module for Embedding {
         let trainer = &table.scope.trainer;
         let (device, shape) =
             (trainer.model().mesh().device(), [ids.dims(), &[self.width]].concat());
-        let (tokens, mut rows) =
-            (bridge::tokens(ids, device)?, Matrix::blank(device, [ids.elem_count(), self.width])?);
-        table.read(|values| {
-            // On a GPU a kernel for each row would be too slow.
-            if values.dtype() == DType::BF16 && trainer.device().is_cpu() {
-                return widen_rows(&mut rows, values, ids);
-            }
-            Ok(nn::look_up(&mut rows, nn::Weight::widened(values)?.view(), &tokens)?)
+        let (tokens, width) = (bridge::tokens(ids, device)?, self.width);
+        let rows = table.read(|values| {
+            let rows = rows_of(values, width, &tokens)?;
+            bridge::copy_as(trainer.device(), rows.view(), trainer.engine().param_dtype())
         })?;
-        let rows =
-            bridge::tensor(bridge::copy_as(trainer.device(), rows.view(), DType::F32)?, &shape)
-                .to_dtype(trainer.dtype())?;
-        let Some(anchor) = table.register_use()? else { return Ok(rows) };
+        let Some(anchor) = table.register_use()? else { return Ok(bridge::tensor(rows, &shape)) };
         let table = table.clone();
-        node([anchor; 2], storage_of(&rows)?, &shape, move |_, dy| {
-            let dy = bridge::matrix(dy)?;
+        node([anchor; 2], rows, &shape, move |_, dy| {
             table.write_gradient(|mut sum, mode| {
                 if mode == Write::Fill {
                     kernels::zero(sum.view_mut())?;
                 }
-                Ok(nn::add_to_table(sum, &dy, &tokens)?)
+                bridge::lend([dy], |[dy]| {
+                    Ok(add_to_table(sum, Factor::new(dy, [tokens.len(), width])?, &tokens, None)?)
+                })
             })?;
             Ok(None)
         })
     }
-}
-
-/// Widens each id's row of a `bf16` table into `rows`. The table may be the model's largest weight, so
-/// this does not widen all of it.
-fn widen_rows(rows: &mut Matrix, table: View<'_>, ids: &Tensor) -> Result<()> {
-    let width = rows.shape()[1];
-    let count = table.len() / width.max(1);
-    let row = |index: usize| index * width..(index + 1) * width;
-    for (index, id) in bridge::ids_on_host(ids)?.into_iter().enumerate() {
-        let Some(id) = usize::try_from(id).ok().filter(|&id| id < count) else {
-            bail!("there is no token {id} among {count} rows of the embedding")
-        };
-        bridge::convert(rows.view_mut().slice(row(index))?, table.slice(row(id))?)?;
-    }
-    Ok(())
 }
 
 impl fmt::Debug for Embedding {

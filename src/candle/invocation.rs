@@ -15,7 +15,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, OnceLock, Weak};
 
-use candle_core::{DType, Result, Tensor, TensorId, Var, bail};
+use candle_core::{Result, Tensor, TensorId, Var, bail};
 use parking_lot::Mutex;
 
 use super::backward::{self, ForwardRecord};
@@ -239,8 +239,16 @@ impl Invocation {
             InnerGraph::ToRecompute(replay) => self.recompute(replay, &weights, &inputs, &used)?,
         };
 
-        let term = |output: &OutputGradient| {
-            (&outputs[output.index] * &output.gradient)?.sum_all()?.to_dtype(DType::F32)
+        // A scalar whose backward hands an output its gradient.
+        let term = |OutputGradient { index, gradient, .. }: &OutputGradient| {
+            let (anchor, gradient) = (self.trainer.anchor(), gradient.clone());
+            // Some of candle's backwards fail on an empty tensor.
+            if gradient.elem_count() == 0 {
+                return Ok(anchor.detach());
+            }
+            node([&outputs[*index]; 2], storage_of(anchor)?, &[], move |_, _| {
+                Ok(Some(gradient.clone()))
+            })
         };
         let root = Tensor::stack(&used.iter().map(term).collect::<Result<Vec<_>>>()?, 0)?;
         let gradients =

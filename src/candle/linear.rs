@@ -2,23 +2,23 @@
 
 use std::fmt;
 
-use candle_core::{D, DType, Module, Result, Tensor, bail};
+use candle_core::{D, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder, init};
 
 use super::bridge;
-use super::node::{node, storage_of};
+use super::node::node;
 use super::weight::{ParamRef, Weight};
-use crate::device::{self, View, ViewMut};
 use crate::model::Write;
-use crate::nn::{Factor, multiply_on};
+use crate::nn::Factor;
+use crate::nn::raw::multiply;
 
 /// As `candle_nn::Linear`, but faster and leaner under a [`Trainer`](super::Trainer): it keeps no copy of
 /// its weight, and writes the gradient straight into the buffer that is reduced. With any other builder
 /// it is the stock layer.
 #[derive(Clone)]
 pub struct Linear {
-    weight: Weight,
-    bias: Option<Tensor>,
+    pub(super) weight: Weight,
+    pub(super) bias: Option<Tensor>,
 }
 
 impl Linear {
@@ -73,19 +73,22 @@ fn forward(weight: &ParamRef, x: &Tensor) -> Result<Tensor> {
         );
     }
     let leading = &x.dims()[..x.rank() - 1];
-    let rows = x.detach().reshape((leading.iter().product::<usize>(), inputs))?;
+    let count = leading.iter().product();
+    let rows = x.detach().reshape((count, inputs))?;
     let (y, anchor) = (times(&rows, weight, true)?, weight.register_use()?);
     let (trained, tracked, shape, weight) =
         (anchor.is_some(), x.track_op(), x.shape().clone(), weight.clone());
     node([x, anchor.unwrap_or(x)], y, &[leading, &[outputs]].concat(), move |_, dy| {
-        let dy = dy.reshape((rows.dim(0)?, outputs))?;
+        let dy = dy.reshape((count, outputs))?;
         let dx = tracked.then(|| times(&dy, &weight, false)).transpose()?;
-        match (trained, dtype) {
-            (true, DType::F32) => weight.write_gradient(|sum, mode| {
-                factor(&dy, |dy| factor(&rows, |x| multiply((sum, mode), dy.transposed(), x)))
-            })?,
-            (true, _) => weight.add_gradient(&dy.t()?.matmul(&rows)?)?,
-            (false, _) => {}
+        if trained {
+            weight.write_gradient(|sum, mode| {
+                bridge::lend([&dy, &rows], |[dy, x]| {
+                    let (dy, x) =
+                        (Factor::new(dy, [count, outputs])?, Factor::new(x, [count, inputs])?);
+                    Ok(multiply((sum, mode), dy.transposed(), x)?)
+                })
+            })?;
         }
         Ok(dx.map(|dx| bridge::tensor(dx, shape.dims())))
     })
@@ -93,34 +96,16 @@ fn forward(weight: &ParamRef, x: &Tensor) -> Result<Tensor> {
 
 /// A matrix times the weight, or times the weight's transpose.
 fn times(left: &Tensor, weight: &ParamRef, transposed: bool) -> Result<candle_core::Storage> {
-    if left.dtype() != DType::F32 {
-        // The library multiplies only f32, so candle does this product, on a copy that lasts no longer.
-        let copy = weight.copy_as(device::DType::BF16)?;
-        return storage_of(&left.matmul(&if transposed { copy.t()? } else { copy })?);
-    }
-    let product_with = |values: View<'_>| {
-        let right = Factor::new(values, weight.shape.dims2()?.into())?;
+    weight.read(|right| {
+        let right = Factor::new(right, weight.shape.dims2()?.into())?;
         let right = if transposed { right.transposed() } else { right };
-        bridge::storage(
-            left.device(),
-            (device::DType::F32, left.dim(0)? * right.shape[1]),
-            |product| factor(left, |left| multiply((product, Write::Fill), left, right)),
-        )
-    };
-    if weight.lent_dtype()? == device::DType::F32 {
-        weight.read(product_with)
-    } else {
-        // A frozen weight that is stored in bf16 is widened for this product only.
-        bridge::read(&weight.copy_as(device::DType::F32)?, product_with)
-    }
-}
-
-fn factor<T>(matrix: &Tensor, lend: impl FnOnce(Factor<'_>) -> Result<T>) -> Result<T> {
-    bridge::read(matrix, |values| lend(Factor::new(values, matrix.dims2()?.into())?))
-}
-
-fn multiply(product: (ViewMut<'_>, Write), left: Factor<'_>, right: Factor<'_>) -> Result<()> {
-    Ok(multiply_on(candle_core::utils::get_num_threads(), product, left, right)?)
+        bridge::lend([left], |[values]| {
+            let shape @ [rows, _] = left.dims2()?.into();
+            bridge::storage(left.device(), (values.dtype(), rows * right.shape[1]), |product| {
+                Ok(multiply((product, Write::Fill), Factor::new(values, shape)?, right)?)
+            })
+        })
+    })
 }
 
 impl fmt::Debug for Linear {

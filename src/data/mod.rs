@@ -5,9 +5,11 @@
 //! resume them in the middle of an epoch.
 
 mod shuffle;
+mod text;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::text::read_text;
 use crate::error::{Result, ensure};
 use crate::mesh::DeviceMesh;
 

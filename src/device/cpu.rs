@@ -4,6 +4,7 @@
 
 use std::f32::consts::TAU;
 
+use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
 use super::kernels::{AdamWStep, Distribution, GradientStats, SgdStep};
@@ -72,6 +73,14 @@ vectorised! {
 
     pub(super) fn scale(values: &mut [f32], factor: f32) {
         values.iter_mut().for_each(|value| *value *= factor);
+    }
+
+    pub(super) fn add_bf16(sum: &mut [bf16], term: &[bf16]) {
+        sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
+    }
+
+    pub(super) fn scale_bf16(values: &mut [bf16], factor: f32) {
+        values.iter_mut().for_each(|value| *value = bf16::from_f32(value.to_f32() * factor));
     }
 
     pub(super) fn narrow<T>(to: &mut [T], from: &[f32], divisor: f32) where [T]: HalfFloatSliceExt {

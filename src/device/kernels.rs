@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::{DType, View, ViewMut, cpu, on_gpu};
+use super::{DType, View, ViewMut, cpu, on_gpu, threads};
 use crate::error::{Result, ensure};
 
 /// How random numbers become initial values.
@@ -73,7 +73,7 @@ impl GradientStats {
     }
 }
 
-fn alike(first: View<'_>, others: &[View<'_>]) -> Result<()> {
+pub(crate) fn alike(first: View<'_>, others: &[View<'_>]) -> Result<()> {
     for other in others {
         let same = first.len() == other.len() && first.dtype() == other.dtype();
         ensure!(same, "expected {first}, but got {other}");
@@ -111,13 +111,24 @@ pub(crate) fn draw(
 pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
     alike(sum.view(), &[term])?;
     on_gpu!(term, stream => stream.add(sum, term));
-    cpu::add(sum.into_slice()?, term.as_slice()?);
+    match term.dtype() {
+        DType::BF16 => cpu::add_bf16(sum.into_slice()?, term.as_slice()?),
+        _ => threads::by_rows(
+            term.len(),
+            [sum.into_slice()?],
+            [term.as_slice()?],
+            |_, [sum], [term]| cpu::add(sum, term),
+        ),
+    }
     Ok(())
 }
 
 pub(crate) fn scale(data: ViewMut<'_>, factor: f32) -> Result<()> {
     on_gpu!(data.view(), stream => stream.scale(data, factor));
-    cpu::scale(data.into_slice()?, factor);
+    match data.dtype() {
+        DType::BF16 => cpu::scale_bf16(data.into_slice()?, factor),
+        _ => cpu::scale(data.into_slice()?, factor),
+    }
     Ok(())
 }
 
@@ -197,13 +208,11 @@ pub(crate) fn adamw(
     on_gpu!(gradient, stream => stream.adamw(weights, gradient, mean, variance, step, stored_scale));
     let Some(scale) = scale_on_host(step.gradient_scale, stored_scale)? else { return Ok(()) };
     step.gradient_scale = scale;
-    cpu::adamw(
-        weights.into_slice()?,
-        gradient.as_slice()?,
-        mean.into_slice()?,
-        variance.into_slice()?,
-        step,
-    );
+    let state = [weights.into_slice()?, mean.into_slice()?, variance.into_slice()?];
+    threads::by_rows(gradient.len(), state, [gradient.as_slice()?], |_, state, [gradient]| {
+        let [weights, mean, variance] = state;
+        cpu::adamw(weights, gradient, mean, variance, step);
+    });
     Ok(())
 }
 

@@ -19,10 +19,11 @@ mod scratch;
 mod stamp;
 #[cfg(test)]
 mod tests;
+pub(crate) mod threads;
 mod view;
 
 use std::str::FromStr;
-use std::{fmt, fs, io};
+use std::{fmt, fs};
 
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
@@ -178,10 +179,20 @@ impl Device {
     /// buffers hold, without the driver's and NCCL's own memory.
     pub fn memory_used(&self) -> Result<usize> {
         match self.0 {
-            Backend::Cpu => proportional_set_size()
-                .map_err(|cause| Error::system("read this process's memory use", cause)),
+            Backend::Cpu => sum_of_sizes("/proc/self/smaps", "Pss:"),
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => Ok(gpu.allocated.load(std::sync::atomic::Ordering::Relaxed)),
+        }
+    }
+
+    /// The most bytes that this process has had here at any moment. On the CPU that is its peak resident size, in
+    /// which a page that it shares with other ranks counts in full. On a GPU it is the peak of
+    /// [`memory_used`](Self::memory_used).
+    pub fn memory_peak(&self) -> Result<usize> {
+        match self.0 {
+            Backend::Cpu => sum_of_sizes("/proc/self/status", "VmHWM:"),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => Ok(gpu.most_allocated.load(std::sync::atomic::Ordering::Relaxed)),
         }
     }
 
@@ -234,11 +245,13 @@ impl Device {
     }
 }
 
-fn proportional_set_size() -> io::Result<usize> {
-    let maps = fs::read_to_string("/proc/self/smaps")?;
+/// The bytes that the lines of a file in `/proc` with this label add up to.
+fn sum_of_sizes(file: &str, label: &str) -> Result<usize> {
+    let text =
+        fs::read(file).map_err(|cause| Error::system("read this process's memory use", cause))?;
     let kib =
-        |line: &str| line.strip_prefix("Pss:")?.strip_suffix("kB")?.trim().parse::<usize>().ok();
-    Ok(maps.lines().filter_map(kib).sum::<usize>() << 10)
+        |line: &str| line.strip_prefix(label)?.strip_suffix("kB")?.trim().parse::<usize>().ok();
+    Ok(String::from_utf8_lossy(&text).lines().filter_map(kib).sum::<usize>() << 10)
 }
 
 impl fmt::Display for Device {

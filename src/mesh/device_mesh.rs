@@ -112,6 +112,7 @@ impl DeviceMesh {
     }
 
     fn build(world: &World, device: Device, layout: Layout) -> Result<Self> {
+        crate::device::threads::share_cores(world.local_size())?;
         if let Some(rank) = layout.ranks().iter().find(|&&rank| rank >= world.size()) {
             let (mesh, size) = (layout.summary(), world.size());
             return Err(error!(

@@ -16,6 +16,8 @@ pub struct Param {
     pub(super) placement: Placement,
     pub(super) part: TensorPart,
     pub(super) init: Init,
+    /// The elements of the whole tensor that start as zeros, whatever `init` says.
+    pub(super) zeros: Range<usize>,
     pub(super) trainable: bool,
     pub(super) dtype: DType,
     /// Whether the other ranks of the tensor-parallel group have other parts of it. After

@@ -222,9 +222,15 @@ fn initial_shard(sharding: &Sharding, flat: usize) -> Result<Buffer> {
             }
             _ => sharding.settings.seed,
         };
-        let values = shard.view_mut().slice(param.within(&held))?;
-        let runs = param.part().runs(param.covered_by(&held)).map(|run| run.global);
-        param.init.fill(values, seed, param.name(), runs)?;
+        let mut values = shard.view_mut().slice(param.within(&held))?;
+        let runs = || param.part().runs(param.covered_by(&held)).map(|run| run.global);
+        param.init.fill(values.view_mut(), seed, param.name(), runs())?;
+        let mut start = 0;
+        for run in runs().take_while(|run| run.start < param.zeros.end) {
+            let zeros = super::within(&param.zeros, &run);
+            kernels::zero(values.view_mut().slice(start + zeros.start..start + zeros.end)?)?;
+            start += run.len();
+        }
     }
     Ok(shard)
 }

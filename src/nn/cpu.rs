@@ -1,6 +1,5 @@
-//! The layers' kernels on the CPU. Their operands have been checked.
+//! The kernels of `kernels.rs` on the CPU. Their operands have been checked.
 
-use super::Activation;
 use super::sum_tree::{CHUNK, SumTree};
 use crate::device::vectorised;
 
@@ -8,20 +7,17 @@ use crate::device::vectorised;
 /// the bits that the first release gave it.
 const MAX_SOFTMAX_ERROR: f64 = 1e-4;
 
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + libm::expf(-x))
-}
-
 fn row(index: u32, width: usize) -> std::ops::Range<usize> {
     let start = index as usize * width;
     start..start + width
 }
 
-pub(super) fn fill_rows(y: &mut [f32], row: &[f32]) {
+pub(super) fn fill_rows(y: &mut [u8], row: &[u8]) {
     y.chunks_exact_mut(row.len().max(1)).for_each(|y| y.copy_from_slice(row));
 }
 
-pub(super) fn look_up(y: &mut [f32], table: &[f32], ids: &[i32], width: usize) {
+/// `width` is in bytes.
+pub(super) fn look_up(y: &mut [u8], table: &[u8], ids: &[i32], width: usize) {
     for (y, &id) in y.chunks_exact_mut(width).zip(ids) {
         y.copy_from_slice(&table[row(id.cast_unsigned(), width)]);
     }
@@ -57,28 +53,6 @@ vectorised! {
             for x in chunk.chunks_exact(columns) {
                 sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += x);
             }
-        }
-    }
-
-    pub(super) fn activate(function: Activation, y: &mut [f32], x: &[f32]) {
-        for (y, &x) in y.iter_mut().zip(x) {
-            *y = match function {
-                // Unlike `max`, this passes a NaN on.
-                Activation::Relu => if x < 0.0 { 0.0 } else { x },
-                Activation::Silu => x * sigmoid(x),
-            };
-        }
-    }
-
-    pub(super) fn activate_backward(function: Activation, dx: &mut [f32], x: &[f32], dy: &[f32]) {
-        for ((dx, &x), &dy) in dx.iter_mut().zip(x).zip(dy) {
-            *dx = match function {
-                Activation::Relu => if x <= 0.0 { 0.0 } else { dy },
-                Activation::Silu => {
-                    let s = sigmoid(x);
-                    dy * s * (1.0 + x * (1.0 - s))
-                }
-            };
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{Result, ensure};
 /// One side of a [matrix product](Matrix::product): a borrowed [`Matrix`], or [its transpose](Matrix::t).
 #[derive(Clone, Copy)]
 pub struct Factor<'a> {
-    pub(super) values: View<'a>,
+    pub(crate) values: View<'a>,
     /// The rows and columns after any transposing.
     pub(crate) shape: [usize; 2],
     /// Whether the values lie column by column.

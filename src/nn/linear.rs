@@ -1,7 +1,7 @@
 //! `y = x Wᵀ + b`
 
-use super::weight::Weight;
-use super::{Factor, Matrix, kernels};
+use super::{Factor, Matrix, kernels, multiply};
+use crate::device::View;
 use crate::error::Result;
 use crate::model::{Grads, Init, Param, ParamId, Params, UnitId, Units, Write};
 
@@ -17,11 +17,7 @@ pub struct Linear {
 impl Linear {
     /// Declares `{name}.weight`, of shape `[outputs, inputs]`, and `{name}.bias`.
     pub fn new(units: &mut Units, unit: UnitId, name: &str, inputs: usize, outputs: usize) -> Self {
-        let layer = Self::no_bias(units, unit, name, inputs, outputs);
-        Self {
-            bias: Some(units.add_param(unit, format!("{name}.bias"), [outputs], init(inputs))),
-            ..layer
-        }
+        Self::with_init(units, unit, name, [inputs, outputs], init(inputs), Some(init(inputs)))
     }
 
     /// Declares `{name}.weight` alone.
@@ -32,7 +28,22 @@ impl Linear {
         inputs: usize,
         outputs: usize,
     ) -> Self {
-        Self::tied(units.add_param(unit, format!("{name}.weight"), [outputs, inputs], init(inputs)))
+        Self::with_init(units, unit, name, [inputs, outputs], init(inputs), None)
+    }
+
+    /// A layer whose weight, and bias if it has one, start as given.
+    pub fn with_init(
+        units: &mut Units,
+        unit: UnitId,
+        name: &str,
+        [inputs, outputs]: [usize; 2],
+        weight: Init,
+        bias: Option<Init>,
+    ) -> Self {
+        Self {
+            weight: units.add_param(unit, format!("{name}.weight"), [outputs, inputs], weight),
+            bias: bias.map(|init| units.add_param(unit, format!("{name}.bias"), [outputs], init)),
+        }
     }
 
     pub(super) fn tied(weight: ParamId) -> Self {
@@ -51,18 +62,9 @@ impl Linear {
 
     /// Maps `[rows, inputs]` to `[rows, outputs]`.
     pub fn forward(&self, params: &Params, x: &Matrix) -> Result<Matrix> {
-        let shape = shape_of(params.param(self.weight)?);
-        let mut y = Matrix::blank(x.device(), output_shape(x, shape)?)?;
-        let write = match self.bias {
-            Some(bias) => {
-                kernels::fill_rows(&mut y, Weight::of(params, bias)?.view()).map(|()| Write::Add)?
-            }
-            None => Write::Fill,
-        };
-        let weight = Weight::of(params, self.weight)?;
-        let weight = Factor::new(weight.view(), shape)?;
-        kernels::multiply((y.view_mut(), write), x.into(), weight.transposed())?;
-        Ok(y)
+        let weight = self.factor(params)?;
+        let mut y = Matrix::blank(x.device(), x.dtype(), output_shape(x, weight.shape)?)?;
+        affine(&mut y, x, weight, self.bias.map(|bias| params.get(bias)).transpose()?).map(|()| y)
     }
 
     /// Writes the parameters' gradients, and returns the gradient of `x`.
@@ -74,26 +76,55 @@ impl Linear {
         dy: &Matrix,
     ) -> Result<Matrix> {
         self.backward_params(grads, x, dy)?;
-        let mut dx = Matrix::blank(x.device(), x.shape())?;
-        let weight = Weight::of(params, self.weight)?;
-        let weight = Factor::new(weight.view(), shape_of(params.param(self.weight)?))?;
-        kernels::multiply((dx.view_mut(), Write::Fill), dy.into(), weight)?;
-        Ok(dx)
+        Matrix::product(dy, self.factor(params)?)
+    }
+
+    /// As [`backward`](Self::backward), but adds the gradient of `x` to `dx`, for an input that several layers share.
+    pub fn backward_adding(
+        &self,
+        params: &Params,
+        grads: &mut Grads<'_>,
+        x: &Matrix,
+        dy: &Matrix,
+        dx: &mut Matrix,
+    ) -> Result<()> {
+        dx.expect_like(x, "the gradient of a linear layer's input")?;
+        self.backward_params(grads, x, dy)?;
+        dx.add_product(dy, self.factor(params)?)
     }
 
     /// Writes the parameters' gradients alone, which is all that a model's first layer needs.
     pub fn backward_params(&self, grads: &mut Grads<'_>, x: &Matrix, dy: &Matrix) -> Result<()> {
         let shape = output_shape(x, shape_of(grads.param(self.weight)?))?;
-        dy.expect(shape, "the gradient of a linear layer's output")?;
+        let role = "the gradient of a linear layer's output";
+        dy.expect(shape, role).and_then(|()| dy.expect_dtype(x.dtype(), role))?;
         if grads.wants(self.weight)? {
-            let dy = Factor::from(dy).transposed();
-            kernels::multiply(grads.overwrite(self.weight)?, dy, x.into())?;
+            multiply(grads.overwrite(self.weight)?, dy.t(), x.into())?;
         }
         match self.bias {
-            Some(bias) if grads.wants(bias)? => kernels::add_rows(grads.add_to(bias)?, dy),
+            Some(bias) if grads.wants(bias)? => kernels::add_rows(grads.add_to(bias)?, dy.into()),
             _ => Ok(()),
         }
     }
+
+    /// The weight, in the type in which it is lent.
+    pub(super) fn factor<'a>(&self, params: &'a Params) -> Result<Factor<'a>> {
+        Factor::new(params.get(self.weight)?, shape_of(params.param(self.weight)?))
+    }
+}
+
+/// `y = x weightᵀ + bias`
+pub(super) fn affine(
+    y: &mut Matrix,
+    x: &Matrix,
+    weight: Factor<'_>,
+    bias: Option<View<'_>>,
+) -> Result<()> {
+    let write = match bias {
+        Some(bias) => kernels::fill_rows(y, bias).map(|()| Write::Add)?,
+        None => Write::Fill,
+    };
+    multiply((y.view_mut(), write), x.into(), weight.transposed())
 }
 
 /// Outputs, then inputs.

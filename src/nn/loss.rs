@@ -1,6 +1,7 @@
 //! Losses, each computed together with its gradient.
 
 use super::{Matrix, Tokens, kernels};
+use crate::device::DType;
 use crate::error::Result;
 
 /// The mean loss of a batch, and its gradient.
@@ -8,23 +9,24 @@ use crate::error::Result;
 pub struct Loss {
     /// Each row's part of the mean, so that they add up to the loss. They stay on the device until
     /// [`value`](Self::value) is called.
-    row_losses: Matrix,
+    pub(crate) row_losses: Matrix,
     gradient: Matrix,
 }
 
 impl Loss {
     /// The mean over all elements of `(y - target)²`.
     pub fn mean_squared_error(y: &Matrix, target: &Matrix) -> Result<Self> {
-        let mut loss = Self::blank(y)?;
-        kernels::squared_error(&mut loss.row_losses, &mut loss.gradient, y, target)?;
-        Ok(loss)
+        let widened = target.widened()?;
+        let target = widened.as_ref().unwrap_or(target);
+        Self::of(y, |row_losses, dy, y| kernels::squared_error(row_losses, dy, y, target))
     }
 
-    /// The mean over rows of `-log softmax(scores)[target]`.
+    /// The mean over rows of `-log softmax(scores)[target]`. For a large vocabulary, [`HeadLoss`](super::HeadLoss) is
+    /// faster, and needs far less memory.
     pub fn cross_entropy(scores: &Matrix, targets: &Tokens) -> Result<Self> {
-        let mut loss = Self::blank(scores)?;
-        kernels::cross_entropy(&mut loss.row_losses, &mut loss.gradient, scores, targets)?;
-        Ok(loss)
+        Self::of(scores, |row_losses, dy, scores| {
+            kernels::cross_entropy(row_losses, dy, scores, targets)
+        })
     }
 
     /// Copies the loss to the host.
@@ -43,8 +45,14 @@ impl Loss {
         self.gradient
     }
 
-    fn blank(y: &Matrix) -> Result<Self> {
-        let row_losses = Matrix::blank(y.device(), [y.shape()[0], 1])?;
-        Ok(Self { row_losses, gradient: Matrix::blank(y.device(), y.shape())? })
+    /// Runs a kernel that takes the rows' losses, the gradient and `y`, all in `f32`.
+    fn of(
+        y: &Matrix,
+        kernel: impl FnOnce(&mut Matrix, &mut Matrix, &Matrix) -> Result<()>,
+    ) -> Result<Self> {
+        let mut row_losses = Matrix::blank(y.device(), DType::F32, [y.shape()[0], 1])?;
+        let mut gradient = Matrix::blank(y.device(), DType::F32, y.shape())?;
+        kernel(&mut row_losses, &mut gradient, y.widened()?.as_ref().unwrap_or(y))?;
+        Ok(Self { row_losses, gradient: gradient.into_dtype(y.dtype())? })
     }
 }

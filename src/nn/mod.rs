@@ -1,11 +1,15 @@
-//! The few layers that the recipes and benchmarks need, differentiated by hand.
+//! The layers of a transformer, differentiated by hand, with tuned kernels for the CPU and for CUDA.
 //!
 //! A layer declares its parameters in a [`Units`](crate::model::Units), and holds only their ids.
-//! It computes on a [`Matrix`] with one row for each sample, on whichever device that is. There is
+//! It computes on a [`Matrix`] with one row for each sample or token, on whichever device that is. There is
 //! no tape: `backward` takes the input that `forward` had, and the gradient of its output.
-//! Weights that are lent in bf16 are widened, and the layers compute in `f32`. Long sums keep their small
-//! terms: a loss sums a row in `f64` where `f32` would lose them, and the gradients of biases and
-//! embeddings are summed as trees.
+//!
+//! A layer computes in the type of its input, `f32` or bf16, whichever type its weights are lent in. Sums and the
+//! parameters' gradients are in `f32`. Long sums keep their small terms: a loss sums a row in `f64` where `f32` would
+//! lose them, and the gradients of biases, norms and embeddings are summed as trees.
+//!
+//! On the CPU a rank uses its share of the host's cores, or as many threads as `DEVICEMESH_THREADS` says. Their number
+//! changes no result.
 //!
 //! ```
 //! use devicemesh::model::Units;
@@ -31,29 +35,55 @@
 //! ```
 
 mod activation;
+mod attention;
+mod convert;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod dropout;
 mod embedding;
 mod factor;
+mod gemm;
+mod head;
 mod kernels;
 mod linear;
+mod lora;
 mod loss;
+mod math;
 mod matrix;
+mod norm;
 mod product;
+mod rotary;
+mod sequences;
 mod sum_tree;
+mod targets;
 mod tokens;
-mod weight;
 
-pub use self::activation::Activation;
+pub use self::activation::{Activation, SwiGlu};
+pub use self::attention::{Attended, Attention};
+pub use self::dropout::{Dropout, Randomness};
 pub use self::embedding::Embedding;
 pub use self::factor::Factor;
+pub use self::head::HeadLoss;
 pub use self::linear::Linear;
+pub use self::lora::LoraLinear;
 pub use self::loss::Loss;
 pub use self::matrix::Matrix;
+pub use self::norm::{LayerNorm, RmsNorm};
+use self::product::multiply;
+pub use self::rotary::Rotary;
+pub use self::sequences::Sequences;
+pub use self::targets::{Targets, TokenLosses};
 pub use self::tokens::Tokens;
+
+/// The kernels on borrowed memory, which the candle adapter offers as operations.
 #[cfg(feature = "candle")]
-pub(crate) use self::{
-    kernels::{add_to_table, look_up, multiply_on},
-    weight::Weight,
-};
+pub(crate) mod raw {
+    pub(crate) use super::activation::{swiglu, swiglu_backward};
+    pub(crate) use super::attention::AttentionResults;
+    pub(crate) use super::convert::{all, convert};
+    pub(crate) use super::head::{Head, HeadBackward};
+    pub(crate) use super::kernels::{add_rows, add_to_table, rows_of};
+    pub(crate) use super::norm::Normalization;
+    pub(crate) use super::product::multiply;
+}

@@ -39,10 +39,12 @@ pub(super) struct SumTree {
 }
 
 impl SumTree {
-    pub fn new(tokens: &[u32]) -> Result<Self> {
+    /// The rows of the token that is `skipped` are left out.
+    pub fn new(tokens: &[u32], skipped: Option<u32>) -> Result<Self> {
         let count = tokens.len();
         ensure!(i32::try_from(count).is_ok(), "{count} tokens are too many for one backward");
         let mut rows = Vec::from_iter(tokens.iter().copied().zip(0..));
+        rows.retain(|&(token, _)| Some(token) != skipped);
         rows.sort_unstable();
         let (mut tree, mut partial_sums) = (Self::default(), 0);
         while !rows.is_empty() {
@@ -83,7 +85,7 @@ mod tests {
     #[test]
     fn a_tree_keeps_to_its_bounds_however_often_a_token_comes() {
         for count in (0..1100).chain([CHUNK.pow(3), CHUNK.pow(3) + 1]) {
-            let SumTree { order, chunks, .. } = SumTree::new(&vec![7; count]).unwrap();
+            let SumTree { order, chunks, .. } = SumTree::new(&vec![7; count], None).unwrap();
             let partial = chunks.iter().filter(|chunk| chunk.is_partial == 1).count();
             assert!(
                 partial <= SumTree::most_partial_sums(count) && chunks.len() <= count,

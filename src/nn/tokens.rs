@@ -41,6 +41,11 @@ impl Tokens {
         self.ids.device()
     }
 
+    #[cfg(feature = "cuda")]
+    pub(super) fn view(&self) -> View<'_> {
+        self.ids.view()
+    }
+
     pub(super) fn on_host(&self) -> &[u32] {
         &self.on_host
     }

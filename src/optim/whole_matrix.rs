@@ -8,7 +8,7 @@ use std::fmt;
 use super::owners::{Holder, OwnedMatrix, Owners, holders};
 use super::{MatrixPiece, MatrixRule};
 use crate::comm::{Call, Group, Kind, Pending};
-use crate::device::{View, ViewMut, kernels};
+use crate::device::{DType, View, ViewMut, kernels};
 use crate::error::{Result, ensure, error};
 use crate::hash::stable_hash;
 use crate::model::{
@@ -185,7 +185,7 @@ impl<'a, R: MatrixRule> Step<'a, '_, R> {
         let mut result = None;
         if let Some((param, pieces)) = owned {
             let shape = [param.global_shape()[0], param.global_shape()[1]];
-            let mut matrix = Matrix::blank(self.sharding.mesh.device(), shape)?;
+            let mut matrix = Matrix::blank(self.sharding.mesh.device(), DType::F32, shape)?;
             for (holder, piece) in pieces {
                 let piece = self.sharding.wait(piece)?;
                 for (in_piece, in_matrix) in holder.runs() {
@@ -266,7 +266,7 @@ impl<'a, R: MatrixRule> Step<'a, '_, R> {
     }
 
     fn row(&self, len: usize) -> Result<Matrix> {
-        Matrix::blank(self.sharding.mesh.device(), [1, len])
+        Matrix::blank(self.sharding.mesh.device(), DType::F32, [1, len])
     }
 
     fn wait_for(&self, sent: Vec<Transfer>) -> Result<()> {

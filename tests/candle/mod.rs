@@ -1,16 +1,15 @@
 //! The adapter for candle, and its examples.
 
 mod dropout;
-pub mod finetune;
+mod finetune;
 mod gradients;
 mod graphs;
-mod hub;
 mod misuse;
-mod mock_hub;
 mod model;
 mod operations;
 mod precision;
 mod schedule;
+mod transformer;
 
 use std::fmt::Debug;
 

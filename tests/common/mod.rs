@@ -4,9 +4,13 @@
 //! before it starts processes happens again in each of them. A test may start several jobs: a rank
 //! of a later one skips the earlier ones, and is given the results that they had.
 
-#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "the binary's tests use the rest"))]
+#![cfg_attr(
+    not(all(feature = "cli", feature = "train")),
+    allow(dead_code, reason = "the binary's tests use the rest")
+)]
 
 pub mod command;
+pub mod llama;
 pub mod meshes;
 pub mod process;
 

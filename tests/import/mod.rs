@@ -1,8 +1,8 @@
 //! `devicemesh import`, on checkpoints that `scripts/peers/dcp.py` has recorded, and on some made here.
 
 mod damage;
-#[cfg(feature = "candle")]
-mod finetune;
+#[cfg(feature = "train")]
+mod going_on;
 mod names;
 mod torchtitan;
 mod values;

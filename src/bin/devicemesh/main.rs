@@ -7,6 +7,8 @@ mod import;
 mod plan;
 mod run;
 mod trace;
+#[cfg(feature = "train")]
+mod train;
 
 use std::io::{self, Write};
 
@@ -26,6 +28,16 @@ struct Cli {
 enum Command {
     /// Start a program as the ranks of one job, with torchrun's flags
     Run(run::Args),
+    /// Train a language model from Hugging Face on a text
+    #[cfg(feature = "train")]
+    Train(train::Args),
+    /// Train a language model from Hugging Face on a text. This build lacks it
+    #[cfg(not(feature = "train"))]
+    #[command(disable_help_flag = true)]
+    Train {
+        #[arg(allow_hyphen_values = true, hide = true)]
+        _flags: Vec<std::ffi::OsString>,
+    },
     /// Estimate memory and traffic on each possible mesh, and recommend one
     Plan(plan::Args),
     /// Turn a checkpoint of torch.distributed.checkpoint into one of devicemesh
@@ -45,6 +57,14 @@ fn main() -> Exit {
     let done = match Cli::parse().command {
         Command::Run(args) => return args.run(),
         Command::Bench(benchmark) => return benchmark.run(),
+        #[cfg(feature = "train")]
+        Command::Train(args) => return args.run(),
+        #[cfg(not(feature = "train"))]
+        Command::Train { .. } => {
+            Err("this build has no `train`; install devicemesh again with the feature: \
+            `cargo install --path . --features train` in its source"
+                .into())
+        }
         Command::Plan(args) => args.run().and_then(print),
         Command::Import(args) => args.run().and_then(print),
         Command::Trace(args) => args.run().and_then(print),

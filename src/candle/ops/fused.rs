@@ -5,7 +5,7 @@ use candle_nn::rotary_emb;
 
 use crate::candle::bridge;
 use crate::candle::node::{node, storage_of};
-use crate::nn::Loss;
+use crate::nn::{Loss, Matrix};
 
 /// The softmax along the last dimension.
 pub fn softmax_last_dim(x: &Tensor) -> Result<Tensor> {
@@ -47,7 +47,7 @@ fn rotate(
 
 /// The mean of `-log softmax(scores)[target]`, in `f32`, where `targets` lacks the last dimension of
 /// `scores`. It makes one pass over the scores and keeps one tensor of their size, where candle's needs
-/// several of each.
+/// several of each. For a language model, [`head_loss`](super::head_loss) keeps none.
 pub fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
     if scores.dims().split_last().is_none_or(|(_, leading)| leading != targets.dims()) {
         bail!(
@@ -58,16 +58,14 @@ pub fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
     }
     let matrix = bridge::matrix(scores)?;
     let loss = Loss::cross_entropy(&matrix, &bridge::tokens(targets, matrix.device())?)?;
-    let (device, shape, dtype) = (scores.device().clone(), scores.shape().clone(), scores.dtype());
-    let value = Tensor::new(loss.value()?, &candle_core::Device::Cpu)?
-        .to_dtype(DType::F32)?
-        .to_device(&device)?;
+    let on_device = |matrix: &Matrix, shape: &[usize]| {
+        bridge::copy_as(scores.device(), matrix.view(), matrix.dtype())
+            .map(|it| bridge::tensor(it, shape))
+    };
+    let parts = on_device(&loss.row_losses, &[targets.elem_count()])?;
+    let value = parts.to_dtype(DType::F64)?.sum_all()?.to_dtype(DType::F32)?;
+    let (gradient, dtype) = (on_device(loss.gradient(), scores.dims())?, scores.dtype());
     node([scores; 2], storage_of(&value)?, &[], move |_, weight| {
-        let (gradient, weight) = (loss.gradient().view(), weight.to_scalar::<f32>()?);
-        let scaled = bridge::storage(&device, (gradient.dtype(), gradient.len()), |mut scaled| {
-            scaled.copy_from(&gradient)?;
-            Ok(crate::device::kernels::scale(scaled, weight)?)
-        })?;
-        bridge::tensor(scaled, shape.dims()).to_dtype(dtype).map(Some)
+        gradient.broadcast_mul(weight)?.to_dtype(dtype).map(Some)
     })
 }

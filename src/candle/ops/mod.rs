@@ -13,22 +13,27 @@
 //!
 //! On the CPU, even the result of candle's [`matmul`] and [`conv_transpose1d`] is wrong in some cases.
 //! [`cross_entropy`] is here only because it is faster than candle's.
+//!
+//! [`attention`], [`swiglu`], [`head_loss`] and the two norms run the kernels of [`nn`](crate::nn), on the tensors' own memory.
 
 mod activation;
 mod fused;
+mod head;
 mod indexing;
 mod pooling;
 mod products;
+mod transformer;
 mod upsampling;
 
 use candle_core::{Result, Tensor};
-pub use candle_nn::ops::{layer_norm_slow as layer_norm, rms_norm_slow as rms_norm};
 
 pub use self::activation::{mish, selu};
 pub use self::fused::{cross_entropy, rope, rope_i, rope_thd, softmax_last_dim};
+pub use self::head::head_loss;
 pub use self::indexing::{max, max_keepdim, min, min_keepdim, scatter, scatter_add, unfold};
 pub use self::pooling::{avg_pool2d, avg_pool2d_with_stride, max_pool2d, max_pool2d_with_stride};
 pub use self::products::{conv_transpose1d, conv1d, conv2d, matmul};
+pub use self::transformer::{attention, layer_norm, rms_norm, swiglu};
 pub use self::upsampling::{
     upsample_bilinear2d, upsample_bilinear2d_with_scale, upsample_nearest1d, upsample_nearest2d,
 };

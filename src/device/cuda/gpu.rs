@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use super::cublas::Blas;
 use super::driver::{Driver, GpuProperties};
-use super::kernels::KERNELS;
 use super::module::Module;
+use super::program::KERNELS;
 use super::transfer::{Downloads, Uploads};
 use super::{OrCannot, Stream, memory};
 use crate::device::ScratchCache;
@@ -32,6 +32,7 @@ pub(crate) struct Gpu {
     pub(in crate::device) scratch: Mutex<ScratchCache>,
     /// The bytes that the library has allocated.
     pub(in crate::device) allocated: AtomicUsize,
+    pub(in crate::device) most_allocated: AtomicUsize,
     module: OnceCell<Module>,
     pub(super) uploads: Mutex<Uploads>,
     pub(super) downloads: Mutex<Downloads>,
@@ -79,6 +80,7 @@ impl Gpu {
             checks: Mutex::default(),
             scratch: Mutex::default(),
             allocated: AtomicUsize::new(0),
+            most_allocated: AtomicUsize::new(0),
             module: OnceCell::new(),
             uploads: Mutex::default(),
             downloads: Mutex::default(),

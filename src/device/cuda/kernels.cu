@@ -161,6 +161,14 @@ struct f16 {
     }
 };
 
+extern "C" __global__ void add_bf16(bf16* __restrict__ sum, const bf16* __restrict__ term, u64 n) {
+    map(n, [](bf16& sum, bf16 term) { sum = bf16(f32(sum) + f32(term)); }, sum, term);
+}
+
+extern "C" __global__ void scale_bf16(bf16* values, u64 n, f32 factor) {
+    map(n, [=](bf16& value) { value = bf16(f32(value) * factor); }, values);
+}
+
 // `to = from / divisor`, worked out in the wider type. `to` may be `from`.
 #define CAST(From, To, Wide)                                                                                       \
     extern "C" __global__ void cast_##From##_##To(To* to, const From* from, u64 n, f64 divisor) {                  \

@@ -2,28 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use half::bf16;
+
 use super::Grid::{Blocks, Elements, Threads};
 use super::stream::BLOCK;
-use super::{GpuSlice, Program, Stream};
+use super::{GpuSlice, Stream};
 use crate::device::kernels::{AdamWStep, Distribution, GradientStats, SgdStep};
 use crate::device::{DType, Scratch, View, ViewMut};
 use crate::error::{Result, error};
-
-/// All of the library's kernels. Those of `layers.cu` are launched by `nn`, and are here so that a GPU
-/// can load them when it is opened.
-#[rustfmt::skip]
-pub(crate) static KERNELS: Program = Program {
-    name: "kernels.cu",
-    source: concat!(include_str!("kernels.cu"), include_str!("layers.cu")),
-    kernels: &[
-        "draw_constant", "draw_uniform", "draw_normal", "add", "scale", "sum_squares", "add_sums",
-        "average_over_samples", "clip", "mark_non_finite", "adamw", "sgd",
-        "cast_f32_f32", "cast_f64_f64", "cast_i64_i64", "cast_bf16_f32", "cast_f32_bf16", "cast_f16_f32",
-        "cast_f32_f16", "cast_i32_i64", "cast_i64_i32", "cast_u8_i64", "cast_i64_u8",
-        "fill_rows", "look_up", "add_rows", "add_to_table", "relu", "relu_backward", "silu",
-        "silu_backward", "squared_error", "cross_entropy",
-    ],
-};
 
 /// Enough blocks to fill the largest GPU.
 const FULL_GRID: usize = 2048;
@@ -57,12 +43,25 @@ impl Stream<'_> {
     }
 
     pub fn add(self, sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
+        if term.dtype() == DType::BF16 {
+            let n = term.len().min(sum.len());
+            let (sum, term) = (self.address::<bf16>(sum.view())?, self.address::<bf16>(term)?);
+            // SAFETY: The kernel accesses `n` elements of each operand.
+            return unsafe { self.launch("add_bf16", Elements(n.div_ceil(2)), &[&sum, &term, &n]) };
+        }
         let ([sum, term], n) = self.floats([sum.view(), term])?;
         // SAFETY: The kernel accesses `n` floats of each operand.
         unsafe { self.launch("add", Elements(n), &[&sum, &term, &n]) }
     }
 
     pub fn scale(self, data: ViewMut<'_>, factor: f32) -> Result<()> {
+        if data.dtype() == DType::BF16 {
+            let (n, data) = (data.len(), self.address::<bf16>(data.view())?);
+            // SAFETY: The kernel accesses `n` elements.
+            return unsafe {
+                self.launch("scale_bf16", Elements(n.div_ceil(2)), &[&data, &n, &factor])
+            };
+        }
         let ([data], n) = self.floats([data.view()])?;
         // SAFETY: The kernel accesses `n` floats.
         unsafe { self.launch("scale", Elements(n), &[&data, &n, &factor]) }

@@ -89,7 +89,8 @@ impl Memory {
                 _ => cause,
             }
         })?;
-        gpu.allocated.fetch_add(slice.len(), Relaxed);
+        let earlier = gpu.allocated.fetch_add(slice.len(), Relaxed);
+        gpu.most_allocated.fetch_max(earlier + slice.len(), Relaxed);
         let address = slice.device_ptr(stream.raw).0;
         Ok(Self { gpu, address, slice })
     }

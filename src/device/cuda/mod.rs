@@ -7,12 +7,13 @@ pub(crate) mod cublas;
 pub(crate) mod driver;
 mod gpu;
 mod interop;
-pub(crate) mod kernels;
+mod kernels;
 pub(crate) mod library;
 mod memory;
 mod module;
 pub(crate) mod nvrtc;
 mod pinned;
+pub(crate) mod program;
 mod readback;
 mod stream;
 #[cfg(test)]

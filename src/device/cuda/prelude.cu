@@ -70,7 +70,8 @@ struct BlockGroup {
 // the first tile and after the last go one by one, as all do if the operands' packs do not line up.
 template <class F, class First, class... T>
 __device__ __forceinline__ void map_in(BlockGroup group, u64 n, F f, First* first, T*... others) {
-    constexpr u32 N = sizeof(First) == 8 || ((sizeof(T) == 8) || ...) ? 2 : 4, TILE = WARP * PACKS * N;
+    constexpr u32 N = sizeof(First) == 8 || ((sizeof(T) == 8) || ...) ? 2 : sizeof(First) == 4 || ((sizeof(T) == 4) || ...) ? 4 : 8;
+    constexpr u32 TILE = WARP * PACKS * N;
     u64 thread = group.block * BLOCK + threadIdx.x, threads = group.blocks * BLOCK;
     u64 head = -((u64)first / sizeof(First)) % N;
     u64 tiled = head < n && start_packs<N>(first + head, others + head...) ? (n - head) / TILE * TILE : 0;
@@ -109,3 +110,30 @@ template <class T, class Combine> __device__ T across_block(T value, Combine com
 template <class T> __device__ T block_sum(T value) {
     return across_block(value, [](T a, T b) { return a + b; });
 }
+
+// A reduction over each warp's threads, in a fixed order. Every thread of the block must call it, and gets its own
+// warp's result.
+template <class Combine> __device__ f32 across_warp(f32 value, Combine combine) {
+    __shared__ f32 values[BLOCK];
+    values[threadIdx.x] = value;
+    __syncthreads();
+    const f32* warp = values + threadIdx.x / WARP * WARP;
+    f32 result = warp[0];
+    for (u32 lane = 1; lane < WARP; lane++) result = combine(result, warp[lane]);
+    // The next call must not overwrite the values before all threads have read them.
+    __syncthreads();
+    return result;
+}
+
+__device__ f32 warp_sum(f32 value) {
+    return across_warp(value, [](f32 a, f32 b) { return a + b; });
+}
+
+// Gives each warp whole rows. All warps of a block go round equally often, as `across_warp` needs, so `row` may be
+// past the last. Such a warp must touch no memory.
+#define FOR_EACH_ROW_BY_WARP(row, rows)                                                                             \
+    for (u64 row = ((u64)blockIdx.x * BLOCK + threadIdx.x) / WARP; row - threadIdx.x / WARP < (rows); \
+         row += (u64)gridDim.x * (BLOCK / WARP))
+
+// A warp's loop over the indices below `count`.
+#define FOR_EACH_IN_WARP(i, count) for (u64 i = threadIdx.x % WARP; i < (count); i += WARP)

@@ -17,6 +17,9 @@ use crate::error::{Result, ensure, error};
 /// The threads in a block. It must equal `BLOCK` in `prelude.cu`.
 pub(super) const BLOCK: usize = 256;
 
+/// The threads in a warp.
+const WARP: usize = 32;
+
 /// The `f32` elements in a kernel's `Pack`.
 pub(crate) const PACK: usize = 4;
 
@@ -36,6 +39,7 @@ pub(crate) enum Grid {
     Threads(usize),
     /// The `f32` elements of a kernel that calls `map`.
     Elements(usize),
+    Warps(usize),
     Blocks(usize),
 }
 
@@ -101,6 +105,7 @@ impl Stream<'_> {
         let blocks = match grid {
             Grid::Threads(threads) => threads.div_ceil(BLOCK),
             Grid::Elements(elements) => elements.div_ceil(BLOCK * PACKS * PACK),
+            Grid::Warps(warps) => warps.div_ceil(BLOCK / WARP),
             Grid::Blocks(blocks) => blocks,
         };
         if blocks == 0 {
@@ -109,7 +114,7 @@ impl Stream<'_> {
         self.gpu.bind()?;
         let function = self.gpu.module()?.function(kernel)?;
         let address = |&argument: &&dyn Any| ptr::from_ref(argument).cast::<c_void>().cast_mut();
-        let mut arguments: SmallVec<[_; 8]> = arguments.iter().map(address).collect();
+        let mut arguments: SmallVec<[_; 12]> = arguments.iter().map(address).collect();
         let (grid, block) = ((blocks.min(1 << 20) as u32, 1, 1), (BLOCK as u32, 1, 1));
         // SAFETY: The caller vouches for the arguments, which the driver copies before it returns.
         unsafe {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::cublas::Cublas;
-use super::kernels::KERNELS;
 use super::nvrtc::Output;
+use super::program::KERNELS;
 
 #[test]
 #[ignore = "needs NVIDIA's wheels; scripts/stand-in-checks runs it"]
@@ -19,6 +19,10 @@ fn the_real_nvrtc_compiles_every_kernel_and_the_real_cublas_loads() {
     );
     assert_eq!(Cublas::get().unwrap().version[0], 13);
 }
+
+/// The kernels whose threads take one element at a time, with neighbouring threads on neighbouring elements.
+const BY_ELEMENTS: [&str; 7] =
+    ["row_norm", "norm_", "rotary_table", "rotate", "dropout", "swap_axes", "softmax"];
 
 /// A kernel's loads or stores: the PTX instructions with one prefix, such as `ld.global`.
 struct Accesses {
@@ -58,6 +62,7 @@ fn the_real_nvrtc_gives_the_kernels_vector_loads_and_stores() {
             | "average_over_samples"
             | "mark_non_finite"
             | "clip" => continue,
+            _ if BY_ELEMENTS.iter().any(|prefix| name.starts_with(prefix)) => continue,
             "sum_squares" => [Some(16), None],
             "cast_bf16_f32" | "cast_f16_f32" | "cast_i32_i64" => [Some(8), Some(16)],
             "cast_f32_bf16" | "cast_f32_f16" | "cast_i64_i32" => [Some(16), Some(8)],
@@ -70,9 +75,9 @@ fn the_real_nvrtc_gives_the_kernels_vector_loads_and_stores() {
             let Accesses { vectors, scalars } = accesses(code, operation);
             let alike = !vectors.is_empty() && vectors.iter().all(|&bytes| bytes == expected);
             assert!(alike, "{operation} in {name} moves {vectors:?} bytes");
-            // If the compiler splits even one pack, scalar instructions outnumber vector ones. These two
+            // If the compiler splits even one pack, scalar instructions outnumber vector ones. These
             // kernels also have scalar work of their own.
-            if !["add_to_table", "cross_entropy"].contains(&name) {
+            if !["add_to_table", "cross_entropy", "token_losses"].contains(&name) {
                 assert!(scalars <= vectors.len(), "{name} has {scalars} scalar {operation}");
             }
         }

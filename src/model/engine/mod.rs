@@ -127,6 +127,14 @@ impl Engine {
         &self.0.sharding.units
     }
 
+    pub(crate) fn seed(&self) -> u64 {
+        self.run_identity().seed
+    }
+
+    pub(crate) fn param_dtype(&self) -> crate::DType {
+        self.sharding().settings.param_dtype
+    }
+
     pub(crate) fn buffers(&self) -> &Buffers {
         &self.0.buffers
     }
@@ -229,10 +237,6 @@ impl Engine {
 /// What the adapter for candle asks.
 #[cfg(feature = "candle")]
 impl Engine {
-    pub(crate) fn seed(&self) -> u64 {
-        self.run_identity().seed
-    }
-
     /// A number that changes whenever the weights of these units do.
     pub(crate) fn version_of(&self, units: &[super::UnitId]) -> Result<u64> {
         let units = self.units().indices(units)?;
@@ -245,10 +249,6 @@ impl Engine {
 
     pub(crate) fn takes_any_order(&self) -> bool {
         self.0.policy.takes_any_order
-    }
-
-    pub(crate) fn param_dtype(&self) -> crate::DType {
-        self.sharding().settings.param_dtype
     }
 }
 

@@ -119,6 +119,7 @@ impl Units {
             placement: Placement::Whole,
             part: TensorPart::whole(shape),
             init,
+            zeros: 0..0,
             trainable: true,
             dtype: DType::F32,
             is_split: false,
@@ -175,6 +176,11 @@ impl Units {
                 "{name:?} can be frozen as f32 or bf16, not as {dtype}"
             ));
         }
+    }
+
+    /// Has these elements of a parameter's whole tensor start as zeros.
+    pub(crate) fn start_at_zero(&mut self, param: ParamId, elements: Range<usize>) {
+        self.params[param.index].zeros = elements;
     }
 
     /// Has the strategy that is built from this description fail, unless there is an earlier mistake.

@@ -140,8 +140,8 @@ static cublasStatus_t multiply(const Gpu& gpu, bool transposed, CUdeviceptr a, i
     OK(cublasCreate(&handle) || cublasSetStream(handle, gpu.a));
     cublasOperation_t op = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
     float alpha = 2;
-    return cublasSgemm(handle, op, op, 2, 2, 3, &alpha, floats(a), lda, floats(b), transposed ? 2 : 3, &beta, floats(c),
-                       2);
+    return cublasGemmEx(handle, op, op, 2, 2, 3, &alpha, floats(a), CUDA_R_32F, lda, floats(b), CUDA_R_32F,
+                        transposed ? 2 : 3, &beta, floats(c), CUDA_R_32F, 2, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
 }
 
 PASSES(matrix_products) {
@@ -160,6 +160,15 @@ REJECTS(a_product_past_the_end, "out of bounds") {
     CUdeviceptr x = gpu.upload(Floats(6));
     multiply(gpu, false, x, 2, x, 0, gpu.upload(Floats(3)));
     cuCtxSynchronize();
+}
+
+REJECTS(a_batch_whose_products_overlap, "the matrices of C overlap") {
+    Gpu gpu;
+    cublasHandle_t handle;
+    OK(cublasCreate(&handle));
+    float one = 1, *x = floats(gpu.upload(Floats(4))), *c = floats(gpu.upload(Floats(8)));
+    cublasGemmStridedBatchedEx(handle, CUBLAS_OP_N, CUBLAS_OP_N, 2, 2, 2, &one, x, CUDA_R_32F, 2, 0, x, CUDA_R_32F, 2, 0,
+                               &one, c, CUDA_R_32F, 2, 3, 2, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
 }
 
 REJECTS(a_product_onto_its_operand, "C overlaps") {

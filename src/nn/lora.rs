@@ -1,0 +1,96 @@
+//! A linear layer with a low-rank adapter.
+
+use super::{Dropout, Linear, Matrix, Randomness};
+use crate::error::{Result, error};
+use crate::model::{Grads, Init, Params, Units};
+
+/// `base(x) + scale * B(A(dropout(x)))`, named and initialised as PEFT's LoRA. It starts equal to its base.
+#[derive(Clone, Copy, Debug)]
+pub struct LoraLinear {
+    base: Linear,
+    /// `A`, from the inputs to the rank, and `B`, from there to the outputs.
+    down: Linear,
+    up: Linear,
+    scale: f32,
+    dropout: Option<Dropout>,
+}
+
+impl LoraLinear {
+    /// Declares `{name}.lora_A.weight` and `{name}.lora_B.weight` in the unit of `base`, and freezes `base`. The scale
+    /// is `alpha / rank`. To store the base in bf16, also call [`Units::freeze_as`].
+    pub fn new(
+        units: &mut Units,
+        name: &str,
+        base: Linear,
+        rank: usize,
+        alpha: f32,
+    ) -> Result<Self> {
+        let weight = units.param(base.weight())?;
+        let (unit, outputs, inputs) = (weight.unit(), weight.shape()[0], weight.shape()[1]);
+        let scale = Some(alpha / rank as f32).filter(|scale| scale.is_finite()).ok_or_else(|| {
+            error!(Invalid, "the adapter {name:?} needs a rank above 0 and a finite alpha, not {rank} and {alpha}")
+        })?;
+        for param in [base.weight()].into_iter().chain(base.bias()) {
+            units.freeze(param);
+        }
+        let down = Linear::no_bias(units, unit, &format!("{name}.lora_A"), inputs, rank);
+        let (name, zeros) = (format!("{name}.lora_B"), Init::Constant(0.0));
+        let up = Linear::with_init(units, unit, &name, [rank, outputs], zeros, None);
+        Ok(Self { base, down, up, scale, dropout: None })
+    }
+
+    /// The same layer, with dropout on the adapter's input.
+    #[must_use]
+    pub fn with_dropout(self, dropout: Dropout) -> Self {
+        Self { dropout: Some(dropout), ..self }
+    }
+
+    /// The layers `A` and `B`.
+    pub fn adapter(&self) -> [Linear; 2] {
+        [self.down, self.up]
+    }
+
+    /// Maps `[rows, inputs]` to `[rows, outputs]`. With no `randomness` nothing is dropped, as for evaluating.
+    pub fn forward(
+        &self,
+        params: &Params,
+        x: &Matrix,
+        randomness: Option<&Randomness>,
+    ) -> Result<Matrix> {
+        let dropped = self.dropped(x, randomness)?;
+        let low = self.low_rank(params, dropped.as_ref().unwrap_or(x))?;
+        let mut y = self.base.forward(params, x)?;
+        y.add_product(&low, self.up.factor(params)?.transposed()).map(|()| y)
+    }
+
+    /// Writes the adapter's gradients, and returns the gradient of `x`. It takes the `randomness` that `forward` had.
+    pub fn backward(
+        &self,
+        params: &Params,
+        grads: &mut Grads<'_>,
+        x: &Matrix,
+        dy: &Matrix,
+        randomness: Option<&Randomness>,
+    ) -> Result<Matrix> {
+        let dropped = self.dropped(x, randomness)?;
+        let input = dropped.as_ref().unwrap_or(x);
+        let mut d_low = self.up.backward(params, grads, &self.low_rank(params, input)?, dy)?;
+        d_low.scale(self.scale)?;
+        let d_input = self.down.backward(params, grads, input, &d_low)?;
+        let mut dx = self.dropped(&d_input, randomness)?.unwrap_or(d_input);
+        self.base.backward_adding(params, grads, x, dy, &mut dx).map(|()| dx)
+    }
+
+    fn low_rank(&self, params: &Params, input: &Matrix) -> Result<Matrix> {
+        let mut low = self.down.forward(params, input)?;
+        low.scale(self.scale).map(|()| low)
+    }
+
+    /// `x` under the mask, if there is one.
+    fn dropped(&self, x: &Matrix, randomness: Option<&Randomness>) -> Result<Option<Matrix>> {
+        self.dropout
+            .zip(randomness)
+            .map(|(dropout, randomness)| dropout.forward(x, randomness))
+            .transpose()
+    }
+}

@@ -1,0 +1,98 @@
+//! Which of a model's files are fetched from the hub.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::{fs, io};
+
+use super::folder::{COMPANIONS, TEMPLATES, TOKENIZER, is_companion};
+use super::hub::{self, Snapshot};
+use crate::error::{Result, error};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// Fetches what training needs: the settings, the tokenizer and the weights. `announce` gets the name of each file of
+/// weights before its download.
+pub(super) fn model(model: &Path, announce: &dyn Fn(&str)) -> Result<Snapshot> {
+    let id = model.to_str().filter(|id| hub::is_model_id(id));
+    let id =
+        id.ok_or_else(|| error!(BadFile, "{model:?} is neither a folder nor the id of a model"))?;
+    essentials(id, announce)
+        .map_err(|cause| error!(BadFile, "{id:?} is no folder, and cannot be fetched: {cause}"))
+}
+
+fn essentials(id: &str, announce: &dyn Fn(&str)) -> io::Result<Snapshot> {
+    let snapshot = Snapshot::open(id)?;
+    if !snapshot.fetch(TOKENIZER, || ())? {
+        return Err(io::Error::other(format!("it has no tokenizer: {TOKENIZER} is missing")));
+    }
+    if snapshot.has(INDEX) || !snapshot.fetch(SINGLE, || announce(SINGLE))? {
+        indexed_weights(&snapshot, announce)?;
+    }
+    Ok(snapshot)
+}
+
+fn indexed_weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> io::Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    if !snapshot.fetch(INDEX, || ())? {
+        return Err(io::Error::other(format!("it has neither {SINGLE} nor {INDEX}")));
+    }
+    let index: Index = serde_json::from_slice(&fs::read(snapshot.folder().join(INDEX))?)
+        .map_err(|cause| io::Error::other(format!("{INDEX}: {cause}")))?;
+    for name in BTreeSet::from_iter(index.weight_map.into_values()) {
+        if !snapshot.fetch(&name, || announce(&name))? {
+            return Err(io::Error::other(format!(
+                "its index lists {name:?}, which it does not have"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Fetches what only an export needs. An error names all that is missing, or may be.
+pub(super) fn companions(snapshot: &Snapshot) -> Result<()> {
+    let listing = snapshot.list();
+    let mut names = match &listing {
+        Ok(all) => Vec::from_iter(all.iter().map(|name| &**name).filter(|name| is_companion(name))),
+        // Some mirrors serve files and no lists.
+        Err(_) => Vec::from_iter(COMPANIONS.into_iter().filter(|name| !snapshot.lacks(name))),
+    };
+    names.retain(|name| !snapshot.has(name));
+
+    let is_silence = |cause: &io::Error| cause.kind() == io::ErrorKind::TimedOut;
+    let mut silent = listing.as_ref().is_err_and(is_silence);
+    let (mut missing, mut first_cause) = (Vec::new(), None);
+    for name in names {
+        // A hub that has fallen silent is not waited for again.
+        if !silent {
+            match snapshot.fetch(name, || ()) {
+                Ok(found) if found || listing.is_err() => continue,
+                Ok(_) => _ = first_cause.get_or_insert(format!("the hub does not serve {name}")),
+                Err(cause) => {
+                    silent = is_silence(&cause);
+                    first_cause.get_or_insert(cause.to_string());
+                }
+            }
+        }
+        missing.push(name);
+    }
+    match (&listing, first_cause) {
+        (Ok(_), None) => Ok(()),
+        (Ok(_), Some(cause)) => {
+            Err(error!(BadFile, "the saved model will lack {} ({cause})", missing.join(", ")))
+        }
+        (Err(unlisted), cause) => {
+            missing.push(TEMPLATES);
+            let cause = cause.unwrap_or(unlisted.to_string());
+            let missing = missing.join(", ");
+            Err(error!(
+                BadFile,
+                "the saved model will lack {missing}, if the model has them ({cause})"
+            ))
+        }
+    }
+}
