@@ -117,6 +117,16 @@ fn each_kernel_is_set_against_a_copy() {
 }
 
 #[test]
+fn a_decoder_step_is_set_against_its_products() {
+    let rows = json("decoder --model tests/reference/llama/qwen3 --tokens 16 --steps 2");
+    // For each token: two layers of 1,419 weights and 16 x 24 for attention, and a head of 67 x 11.
+    let flops = figure(&rows[0], "gflops") * figure(&rows[0], "step_ms") * 1e6;
+    assert!((flops / f64::from(6 * 16 * (2 * (1419 + 384) + 737)) - 1.0).abs() < 1e-9);
+    let share = figure(&rows[0], "gflops") / figure(&rows[0], "product_gflops");
+    assert!((figure(&rows[0], "of_products") / share - 1.0).abs() < 1e-9);
+}
+
+#[test]
 fn kernels_below_the_least_share_fail_by_name() {
     let ended = bench("kernels --mib 1 --at-least 4000000000");
     for kernel in

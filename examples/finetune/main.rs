@@ -20,6 +20,7 @@ use self::run::{Flags, Network, Outcome, Run};
 /// Fine-tune a Llama-family model on a text
 #[derive(Parser)]
 #[command(allow_negative_numbers = true)]
+#[command(mut_arg("bf16", |flag| flag.help("Compute in bf16, and write --out in it. It needs a GPU")))]
 struct Args {
     /// A UTF-8 text file
     #[arg(long, value_name = "FILE")]

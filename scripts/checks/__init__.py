@@ -10,7 +10,7 @@ from pathlib import Path
 
 # CI runs its sample on the programs that it has built for the tests.
 PROFILE = os.environ.get("DEVICEMESH_TEST_PROFILE", "release")
-FEATURES = os.environ.get("DEVICEMESH_TEST_FEATURES", "default")
+FEATURES = os.environ.get("DEVICEMESH_TEST_FEATURES", "train")
 PROGRAMS = f"target/{'debug' if PROFILE == 'dev' else PROFILE}"
 BINARY = f"{PROGRAMS}/devicemesh"
 EXAMPLES = f"{PROGRAMS}/examples"
@@ -71,6 +71,8 @@ def python_with(*packages: str, environment: str = "python") -> Path:
 
 
 def weights_file() -> str:
-    """The real model's safetensors, which are downloaded if need be."""
-    fetch = f"import huggingface_hub as hub; print(hub.hf_hub_download('{MODEL}', 'model.safetensors'))"
-    return output(f"{python_with('huggingface_hub')}/python", "-c", fetch).strip()
+    """The real model's safetensors, which are downloaded beside its config if need be."""
+    fetch = f"import huggingface_hub as hub, sys; print(hub.hf_hub_download('{MODEL}', sys.argv[1]))"
+    python = f"{python_with('huggingface_hub')}/python"
+    output(python, "-c", fetch, "config.json")
+    return output(python, "-c", fetch, "model.safetensors").strip()

@@ -5,10 +5,12 @@ the other. All share `target`, and so their dependencies.
 """
 
 import json
+import math
 import shutil
 import subprocess
 import tomllib
 import zlib
+from array import array
 from enum import Enum
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,6 +42,11 @@ FINETUNE_DEPENDENCIES = """
 hf-hub = { version = "1", features = ["blocking"] }
 tokenizers = { version = "0.23", default-features = false, features = ["fancy-regex"] }
 """
+# The release sums its products in another order, so steps from the same state differ by roundings of `f32`.
+ROUNDING = 1e-5
+
+# What a run printed, and the files of its last checkpoint.
+Run = tuple[str, dict[str, bytes]]
 
 
 class Library(Enum):
@@ -133,14 +140,33 @@ def train(program: str, series: Path, steps: int, *flags: str) -> str:
     return output(f"target/debug/{program}", *usual, f"--checkpoint={series}", *flags)
 
 
-def step_lines(printed: str) -> list[str]:
-    return [line for line in printed.splitlines() if line.startswith("step ")]
+def figures(printed: str) -> list[float]:
+    """The number, loss and gradient norm of each step."""
+    return [
+        float(word)
+        for line in printed.splitlines()
+        if line.startswith("step ")
+        for word in line.split()[1::2]
+    ]
 
 
 def tensors(series: Path) -> dict[str, bytes]:
     """The files of weights and of optimizer state in the latest checkpoint."""
     files = max(series.iterdir()).iterdir()
     return {path.name: path.read_bytes() for path in files if path.suffix in (".safetensors", ".state")}
+
+
+def distance(found: Run, expected: Run) -> float:
+    """The largest relative difference of a step's figure, or of a file's values in the Euclidean norm."""
+    assert found[1].keys() == expected[1].keys() != set() and figures(expected[0])
+    errors = [abs(a / b - 1) for a, b in zip(figures(found[0]), figures(expected[0]), strict=True)]
+    for name, data in expected[1].items():
+        start = 8 + int.from_bytes(data[:8], "little")
+        assert found[1][name][:start] == data[:start], f"{name} has another header"
+        ours, theirs = array("f", found[1][name][start:]), array("f", data[start:])
+        errors.append(math.dist(ours, theirs) / math.hypot(*theirs))
+    assert not any(map(math.isnan, errors))
+    return max(errors)
 
 
 def replace_sampler(series: Path, sampler: dict[str, int]) -> None:
@@ -154,28 +180,31 @@ def replace_sampler(series: Path, sampler: dict[str, int]) -> None:
 def same_checkpoints(example: str, folder: Path) -> None:
     released, current = Library.RELEASED.program(example), f"examples/{example}"
 
-    def go_on(program: str, start: Path, *flags: str) -> tuple[str, dict[str, bytes]]:
+    def go_on(program: str, start: Path, *flags: str) -> Run:
         series = Path(shutil.copytree(start, f"{start}-{Path(program).name}"))
         return train(program, series, 21, *flags), tensors(series)
 
     own, text = folder / "own", f"--text={SOURCE}/LICENSE"
     train(released, own, 3, text)
-    expected, expected_files = go_on(released, own, text)
+    expected = go_on(released, own, text)
     for name, program in ("today's", current), ("the released", Library.CURRENT.program(example)):
-        printed, files = go_on(program, own, text)
-        same = step_lines(printed) == step_lines(expected) != [] and files == expected_files != {}
-        require(same, f"on a text file, {name} {example} on today's library goes on bit for bit")
+        off = distance(go_on(program, own, text), expected)
+        require(
+            off < ROUNDING, f"on a text file, {name} {example} on today's library goes on within {off:.1e}"
+        )
 
     default = folder / "default"
     train(released, default, 3)
-    printed, files = go_on(current, default)
+    found = go_on(current, default)
     require(
-        "the data starts anew" in printed, f"on the default text, {example} says that the data starts anew"
+        "the data starts anew" in found[0], f"on the default text, {example} says that the data starts anew"
     )
     replace_sampler(default, {"samples": STORY.stat().st_size - CONTEXT, "seed": 0, "epoch": 0, "dealt": 0})
-    expected, expected_files = go_on(released, default, f"--text={STORY}")
-    same = step_lines(printed) == step_lines(expected) != [] and files == expected_files != {}
-    require(same, "and goes on as the release does with those weights, that optimizer and the new text")
+    off = distance(found, go_on(released, default, f"--text={STORY}"))
+    require(
+        off < ROUNDING,
+        f"and goes on within {off:.1e} of the release with those weights, that optimizer and the new text",
+    )
 
 
 def compatibility(_sample: bool) -> None:

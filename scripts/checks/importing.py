@@ -11,8 +11,8 @@ from array import array
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import BINARY, FEATURES, MIB, PROFILE, example, output, python_with, require
-from .finetuning import steps
+from . import BINARY, FEATURES, MIB, output, python_with, require
+from .decoder import steps, train
 
 # torchtitan, with only what its model and its optimizer import.
 TITAN = (
@@ -46,7 +46,7 @@ def distance(folder: Path, mesh: str, *flags: str) -> tuple[float, float]:
     data = "--text tests/reference/llama/text.txt --seq-len 17 --batch 4 --no-shuffle"
     run = f"--model {folder}/model --checkpoint {folder}/run --steps 6 --mesh {mesh}"
     ours, theirs = (
-        steps(example("finetune", f"{data} {run}")),
+        steps(train(f"{data} {run}")),
         json.loads((folder / "steps.json").read_text()),
     )
     in_steps = [abs(a - b) for x, y in zip(ours, theirs, strict=True) for a, b in zip(x, y[1:], strict=True)]
@@ -60,8 +60,6 @@ def distance(folder: Path, mesh: str, *flags: str) -> tuple[float, float]:
 
 
 def require_goes_on(folder: Path, what: str, *flags: str) -> None:
-    features = f"--features={FEATURES},candle"
-    output("cargo", "build", "--quiet", f"--profile={PROFILE}", features, "--example", "finetune")
     off = distance(folder, "1x3", *flags)
     require(max(off) < 1e-4, f"{what}, steps 4 to 6 are within {off[0]:.1e}, and their weights {off[1]:.1e}")
     off = distance(folder, "1x1", *flags, "--weights-only", "--step=3")

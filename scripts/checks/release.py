@@ -52,6 +52,12 @@ def lean_library(_sample: bool) -> None:
     require(
         extras <= crates() and not extras & bare, f"with no features, it has {len(bare)} crates and no CLI"
     )
+    for_training = {"tokenizers", "ureq"}
+    lean = not for_training & crates() and "ureq" not in crates("--features=candle")
+    require(
+        lean and for_training <= crates("--features=train"),
+        "only `train` brings a tokenizer and an HTTP client",
+    )
 
 
 SAMPLED: list[Callable[[bool], None]] = [lean_library]

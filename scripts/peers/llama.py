@@ -3,6 +3,7 @@
 llama.py record                              adds the small models that tests/reference/llama lacks
 llama.py train MODEL TEXT LEN BATCH STEPS LR prints each step's loss, taken in f64, and gradient norm
 llama.py loss MODEL TEXT LEN BATCH STEP      prints the loss of that step's batch, and the model's type
+llama.py exports FOLDER                      prints the error of the 8th loss of each small model there
 llama.py fsdp MODEL TEXT LEN BATCH STEPS LR  under torchrun, prints each step's seconds, and a rank's memory
 llama.py compiled ...                        the same, with each layer and the loss compiled
 """
@@ -135,6 +136,16 @@ def loss(model: str, text: str, length: str, batch: str, step: str) -> dict[str,
     return {"loss": loaded(tokens, labels=tokens).loss.item(), "dtype": str(loaded.dtype)}
 
 
+def exports(folder: str) -> dict[str, float]:
+    expected, errors = json.loads((REFERENCE / "expected.json").read_text()), {}
+    tokens = torch.tensor(expected["tokens"]).view(8, 7, 17)[-1]
+    for name in CONFIGS:
+        model, report = AutoModelForCausalLM.from_pretrained(f"{folder}/{name}", output_loading_info=True)
+        assert not any(report.values()), report
+        errors[name] = abs(model(tokens, labels=tokens).loss.item() / expected["steps"][name][-1][0] - 1)
+    return errors
+
+
 def resident_mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
@@ -222,6 +233,8 @@ if __name__ == "__main__":
             record()
         case ["train", *args]:
             print(json.dumps(train(*args)))
+        case ["exports", folder]:
+            print(json.dumps(exports(folder)))
         case ["loss", *args]:
             print(json.dumps(loss(*args)))
         case ["fsdp" | "compiled" as job, *args]:

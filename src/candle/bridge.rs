@@ -49,8 +49,10 @@ pub(super) fn lend<const N: usize, T>(
         tensors.iter().map(|tensor| tensor.detach().contiguous()).collect::<Result<Vec<_>>>()?;
     let locked = Vec::from_iter(dense.iter().map(Tensor::storage_and_layout));
     let views = locked.iter().map(|(storage, layout)| {
-        let start = layout.start_offset();
-        Ok(view_of(storage)?.slice(start..start + layout.shape().elem_count())?)
+        // An empty tensor may start past the end of its storage.
+        let len = layout.shape().elem_count();
+        let start = if len == 0 { 0 } else { layout.start_offset() };
+        Ok(view_of(storage)?.slice(start..start + len)?)
     });
     let views = views.collect::<Result<Vec<_>>>()?;
     read(std::array::from_fn(|index| views[index]))

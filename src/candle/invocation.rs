@@ -242,10 +242,6 @@ impl Invocation {
         // A scalar whose backward hands an output its gradient.
         let term = |OutputGradient { index, gradient, .. }: &OutputGradient| {
             let (anchor, gradient) = (self.trainer.anchor(), gradient.clone());
-            // Some of candle's backwards fail on an empty tensor.
-            if gradient.elem_count() == 0 {
-                return Ok(anchor.detach());
-            }
             node([&outputs[*index]; 2], storage_of(anchor)?, &[], move |_, _| {
                 Ok(Some(gradient.clone()))
             })

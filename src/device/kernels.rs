@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
+use super::threads::by_pieces;
 use super::{DType, View, ViewMut, cpu, on_gpu, threads};
 use crate::error::{Result, ensure};
 
@@ -112,13 +113,8 @@ pub(crate) fn add(sum: ViewMut<'_>, term: View<'_>) -> Result<()> {
     alike(sum.view(), &[term])?;
     on_gpu!(term, stream => stream.add(sum, term));
     match term.dtype() {
-        DType::BF16 => cpu::add_bf16(sum.into_slice()?, term.as_slice()?),
-        _ => threads::by_rows(
-            term.len(),
-            [sum.into_slice()?],
-            [term.as_slice()?],
-            |_, [sum], [term]| cpu::add(sum, term),
-        ),
+        DType::BF16 => by_pieces(sum.into_slice()?, term.as_slice()?, cpu::add_bf16),
+        _ => by_pieces(sum.into_slice()?, term.as_slice()?, cpu::add),
     }
     Ok(())
 }
@@ -137,10 +133,18 @@ pub(crate) fn cast(to: ViewMut<'_>, from: View<'_>, divisor: f32) -> Result<()> 
     ensure!(to.len() == from.len(), "cannot cast {from} to {}", to.view());
     on_gpu!(from, stream => stream.cast((stream.operand(to.view())?, to.dtype()), (stream.operand(from)?, from.dtype()), divisor.into()));
     match (to.dtype(), from.dtype()) {
-        (DType::BF16, _) => cpu::narrow(to.into_slice::<bf16>()?, from.as_slice()?, divisor),
-        (DType::F16, _) => cpu::narrow(to.into_slice::<f16>()?, from.as_slice()?, divisor),
-        (_, DType::BF16) => cpu::widen(to.into_slice()?, from.as_slice::<bf16>()?, divisor),
-        _ => cpu::widen(to.into_slice()?, from.as_slice::<f16>()?, divisor),
+        (DType::BF16, _) => by_pieces(to.into_slice::<bf16>()?, from.as_slice()?, |to, from| {
+            cpu::narrow(to, from, divisor)
+        }),
+        (DType::F16, _) => by_pieces(to.into_slice::<f16>()?, from.as_slice()?, |to, from| {
+            cpu::narrow(to, from, divisor)
+        }),
+        (_, DType::BF16) => by_pieces(to.into_slice()?, from.as_slice::<bf16>()?, |to, from| {
+            cpu::widen(to, from, divisor)
+        }),
+        _ => by_pieces(to.into_slice()?, from.as_slice::<f16>()?, |to, from| {
+            cpu::widen(to, from, divisor)
+        }),
     }
     Ok(())
 }

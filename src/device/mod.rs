@@ -45,7 +45,7 @@ use crate::error::{Error, Result, error};
 /// Compiles functions for AVX-512, AVX2 and the baseline, and picks one at run time.
 macro_rules! vectorised {
     ($($function:item)+) => {$(
-        #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+f16c"))]
+        #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl+fma", "x86_64+avx2+f16c+fma"))]
         $function
     )+};
 }

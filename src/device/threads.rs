@@ -16,12 +16,12 @@ use rustix::thread::sched_getaffinity;
 use crate::error::{Result, error};
 use crate::os::process::Process;
 
-/// The variables that give a rank's number of threads. The first that is set counts.
-pub(crate) const VARIABLES: [&str; 3] = [THREADS, "RAYON_NUM_THREADS", "OMP_NUM_THREADS"];
-/// Our own variable. It takes a number, or [`AUTO`].
+/// The variable that gives a rank's number of threads, or [`AUTO`].
 pub(crate) const THREADS: &str = "DEVICEMESH_THREADS";
-/// Gives a rank its share of the cores, whatever the other variables say.
-pub(crate) const AUTO: &str = "auto";
+/// Gives a rank its share of the cores.
+const AUTO: &str = "auto";
+/// Without that variable, the first of these that holds a number counts.
+const OTHER_VARIABLES: [&str; 2] = ["RAYON_NUM_THREADS", "OMP_NUM_THREADS"];
 const MOST: usize = 1024;
 
 /// Zero until it is first set or asked for.
@@ -43,13 +43,26 @@ pub(crate) fn count() -> usize {
     COUNT.load(Relaxed)
 }
 
+/// What this process's variables ask for, as a value of [`THREADS`]. A launcher passes it on, since the defaults that it
+/// gives the other variables would pass for a user's choice.
+pub(crate) fn setting() -> String {
+    // Other libraries' variables have forms of their own, and it is for those libraries to refuse one.
+    let others = OTHER_VARIABLES
+        .iter()
+        .filter_map(|name| env::var(name).ok())
+        .filter(|text| number(text).is_some());
+    let own = env::var(THREADS).ok().filter(|text| !text.is_empty());
+    own.into_iter().chain(others).next().unwrap_or(AUTO.into())
+}
+
+fn number(text: &str) -> Option<usize> {
+    text.trim().parse().ok().filter(|count| (1..=MOST).contains(count))
+}
+
 fn requested() -> Result<Option<usize>> {
-    let number = |text: &str| text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
-    match env::var(THREADS).as_deref() {
-        Ok(AUTO) => Ok(None),
-        // Other libraries' variables have forms of their own, and it is for them to refuse one.
-        Ok("") | Err(_) => Ok(VARIABLES.iter().find_map(|name| number(&env::var(name).ok()?))),
-        Ok(text) => number(text).map(Some).ok_or_else(|| {
+    match &*setting() {
+        AUTO => Ok(None),
+        text => number(text).map(Some).ok_or_else(|| {
             error!(Environment, "{THREADS} must be {AUTO} or from 1 to {MOST}, not {text:?}")
         }),
     }
@@ -125,4 +138,13 @@ pub(crate) fn by_rows<T: Send + Sync, const OUTPUTS: usize, const INPUTS: usize>
         (first, outputs, inputs.each_mut().map(|chunks| chunks.next().unwrap_or_default()))
     });
     for_each(tasks, |(first, outputs, inputs)| kernel(first, outputs, inputs));
+}
+
+/// Calls `kernel` on pieces of two operands of one length.
+pub(crate) fn by_pieces<To: Send, From: Sync>(
+    to: &mut [To],
+    from: &[From],
+    kernel: impl Fn(&mut [To], &[From]) + Sync,
+) {
+    for_each(to.chunks_mut(TASK).zip(from.chunks(TASK)), |(to, from)| kernel(to, from));
 }

@@ -112,10 +112,7 @@ fn command(attempt: &Attempt, job: &Job, local: usize, host: &str, reports: Sock
     command.envs(job.trace.iter().flat_map(path::absolute).map(|file| (TRACE, file)));
     command.envs(attempt.token.0.iter().map(|token| (TOKEN, token)));
     command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-    // Those defaults are for other libraries. Our kernels divide the cores among the ranks.
-    if threads::VARIABLES.iter().all(|name| env::var_os(name).is_none()) {
-        command.env(threads::THREADS, threads::AUTO);
-    }
+    command.env(threads::THREADS, threads::setting());
     if job.share_gpu {
         // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
         command.envs(ON_ONE_GPU).env("NCCL_HOSTID", format!("devicemesh-{rank}"));

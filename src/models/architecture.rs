@@ -211,7 +211,7 @@ impl Architecture {
         file.only("attention_dropout", 0)?;
         file.only("is_causal", true)?;
         file.only("use_mrope", false)?;
-        for name in ["quantization_config", "auto_map", "dual_chunk_attention_config"] {
+        for name in ["quantization_config", "auto_map"] {
             file.only(name, Value::Null)?;
         }
 

@@ -105,6 +105,8 @@ impl Decoder {
 
     /// Forward and backward of one microbatch. It [counts](DataParallel::count_samples) the trained tokens, so the
     /// strategy's config needs `divide_by_count`, and a step follows the mean loss over those of all ranks.
+    ///
+    /// It returns the losses that this rank has computed. Their sum over the mesh is that of all ranks' batches.
     pub fn learn(&self, model: &impl DataParallel, batch: &PackedBatch) -> Result<TokenLosses> {
         let Uploaded { tokens, targets, positions } = self.upload(model, batch)?;
         model.count_samples(targets.count())?;

@@ -35,7 +35,7 @@ impl Decoder {
         Ok(text.split_off(prompt.len()))
     }
 
-    /// The token after `text`, of which the cache has the first `cached` tokens. It gets the others.
+    /// The token after `text`, of whose tokens the cache has the first `cached`. It adds the other tokens' keys and values.
     fn likeliest(
         &self,
         model: &impl DataParallel,
@@ -52,8 +52,8 @@ impl Decoder {
             x = model.evaluate(layer.unit, |params| {
                 let activations = layer.activations(params, x, &positions, cache.as_ref())?;
                 let y = layer.result(params, &activations);
-                let [_, keys, values] = activations.heads;
-                *cache = Some([keys.values, values.values]);
+                let [_, keys, values] = activations.qkv;
+                *cache = Some([keys.matrix, values.matrix]);
                 y
             })?;
         }

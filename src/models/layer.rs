@@ -46,7 +46,7 @@ pub(super) struct Layer {
 /// What a layer's backward needs from its forward.
 pub(super) struct Activations {
     pub x: Matrix,
-    pub heads: [Heads; 3],
+    pub qkv: [Projected; 3],
     attended: Attended,
     middle: Matrix,
     gate: Matrix,
@@ -111,18 +111,18 @@ impl Layer {
         let normed = self.attention_norm.forward(params, &x)?;
         let [query, key, value] =
             self.projections.each_ref().map(|it| it.forward(params, &normed, at));
-        let mut heads = [query?, key?, value?];
-        for (new, earlier) in heads[1..].iter_mut().zip(earlier.into_iter().flatten()) {
-            new.values = earlier.stack(&new.values)?;
+        let mut qkv = [query?, key?, value?];
+        for (new, earlier) in qkv[1..].iter_mut().zip(earlier.into_iter().flatten()) {
+            new.matrix = earlier.stack(&new.matrix)?;
         }
         let attended =
-            self.attention.forward(heads.each_ref().map(|it| &it.values), &at.sequences)?;
+            self.attention.forward(qkv.each_ref().map(|it| &it.matrix), &at.sequences)?;
         let mut middle = self.output.forward(params, attended.output())?;
         middle.add(&x)?;
 
         let normed = self.mlp_norm.forward(params, &middle)?;
         let (gate, up) = (self.gate.forward(params, &normed)?, self.up.forward(params, &normed)?);
-        Ok(Activations { x, heads, attended, middle, gate, up })
+        Ok(Activations { x, qkv, attended, middle, gate, up })
     }
 
     /// The rest of forward.
@@ -144,7 +144,7 @@ impl Layer {
         at: &Positions,
         dy: &Matrix,
     ) -> Result<Matrix> {
-        let Activations { x, heads, attended, middle, gate, up } = kept;
+        let Activations { x, qkv, attended, middle, gate, up } = kept;
         let d_middle = {
             let d_gated = self.down.backward(params, grads, &SwiGlu.forward(&gate, &up)?, dy)?;
             let [d_gate, d_up] = SwiGlu.backward(&gate, &up, &d_gated)?;
@@ -156,12 +156,12 @@ impl Layer {
         };
 
         let d_attended = self.output.backward(params, grads, attended.output(), &d_middle)?;
-        let inputs = heads.each_ref().map(|it| &it.values);
-        let d_heads = self.attention.backward(inputs, &at.sequences, &attended, &d_attended)?;
+        let inputs = qkv.each_ref().map(|it| &it.matrix);
+        let d_qkv = self.attention.backward(inputs, &at.sequences, &attended, &d_attended)?;
         let normed = self.attention_norm.forward(params, &x)?;
         let mut d_normed = Matrix::zeros(x.device(), x.shape())?.into_dtype(x.dtype())?;
-        for ((projection, heads), d_heads) in self.projections.iter().zip(&heads).zip(d_heads) {
-            let d_projected = projection.backward_of_heads(params, grads, heads, at, d_heads)?;
+        for ((projection, kept), dy) in self.projections.iter().zip(&qkv).zip(d_qkv) {
+            let d_projected = projection.backward_to_linear(params, grads, kept, at, dy)?;
             projection.linear.backward_adding(
                 params,
                 grads,
@@ -184,36 +184,36 @@ struct Projection {
 }
 
 /// The queries, the keys or the values.
-pub(super) struct Heads {
-    pub values: Matrix,
+pub(super) struct Projected {
+    pub matrix: Matrix,
     /// The input of the heads' norm, if there is one.
     before_norm: Option<Matrix>,
 }
 
 impl Projection {
-    fn forward(&self, params: &Params, x: &Matrix, at: &Positions) -> Result<Heads> {
+    fn forward(&self, params: &Params, x: &Matrix, at: &Positions) -> Result<Projected> {
         let projected = self.linear.forward(params, x)?;
         let (values, before_norm) = match &self.norm {
             Some(norm) => (norm.forward(params, &projected)?, Some(projected)),
             None => (projected, None),
         };
-        Ok(Heads {
-            values: if self.rotates { at.rotary.forward(values)? } else { values },
+        Ok(Projected {
+            matrix: if self.rotates { at.rotary.forward(values)? } else { values },
             before_norm,
         })
     }
 
     /// Returns the gradient of the linear layer's output.
-    fn backward_of_heads(
+    fn backward_to_linear(
         &self,
         params: &Params,
         grads: &mut Grads<'_>,
-        heads: &Heads,
+        kept: &Projected,
         at: &Positions,
         dy: Matrix,
     ) -> Result<Matrix> {
         let dy = if self.rotates { at.rotary.backward(dy)? } else { dy };
-        match self.norm.zip(heads.before_norm.as_ref()) {
+        match self.norm.zip(kept.before_norm.as_ref()) {
             Some((norm, projected)) => norm.backward(params, grads, projected, &dy),
             None => Ok(dy),
         }

@@ -8,7 +8,7 @@ use super::settings::{Object, Settings};
 use crate::error::{Result, ensure, error};
 use crate::nn::Rotary;
 
-const FIRST_CONTEXT: &str = "original_max_position_embeddings";
+const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
 /// `positions` is the model's longest sequence.
 pub(super) fn frequencies(
@@ -39,15 +39,15 @@ pub(super) fn frequencies(
             let factor = rope.positive("factor", None)?;
             Ok(plain.map(|frequency| frequency / factor).collect())
         }
-        // Llama 3 slows the rotations that are too slow to repeat within its first context: fully below `low` turns in
-        // that context, and not at all above `high`.
+        // Llama 3 slows the rotations that are too slow to repeat within its original context length: fully below `low` turns in
+        // that length, and not at all above `high`.
         Some("llama3") => {
             let factor = rope.positive("factor", None)?;
             let (low, high) =
                 (rope.positive("low_freq_factor", None)?, rope.positive("high_freq_factor", None)?);
             ensure!(low <= high, "low_freq_factor {low} is above high_freq_factor {high}");
-            let context = rope.positive(FIRST_CONTEXT, Some(positions as f32))?;
-            let context = file.positive(FIRST_CONTEXT, Some(context))?;
+            let context = rope.positive(ORIGINAL_LENGTH, Some(positions as f32))?;
+            let context = file.positive(ORIGINAL_LENGTH, Some(context))?;
             let slowed = |frequency: f32| {
                 let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)

@@ -17,7 +17,7 @@ extern "C" __global__ void TYPED(silu_backward)(Float* dx, const Float* x, const
 }
 
 extern "C" __global__ void TYPED(gelu)(Float* y, const Float* x, u64 n) {
-    map(n, [](Float& y, Float x) { y = Float(f32(x) * normal(f32(x))); }, y, x);
+    map(n, [](Float& y, Float x) { y = Float(f32(x) * normal_cdf(f32(x))); }, y, x);
 }
 
 extern "C" __global__ void TYPED(gelu_backward)(Float* dx, const Float* x, const Float* dy, u64 n) {
@@ -25,7 +25,7 @@ extern "C" __global__ void TYPED(gelu_backward)(Float* dx, const Float* x, const
 }
 
 extern "C" __global__ void TYPED(gelu_tanh)(Float* y, const Float* x, u64 n) {
-    map(n, [](Float& y, Float x) { y = Float(f32(x) * nearly_normal(f32(x))); }, y, x);
+    map(n, [](Float& y, Float x) { y = Float(f32(x) * gelu_tanh_cdf(f32(x))); }, y, x);
 }
 
 extern "C" __global__ void TYPED(gelu_tanh_backward)(Float* dx, const Float* x, const Float* dy, u64 n) {

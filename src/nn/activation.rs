@@ -93,7 +93,7 @@ fn elementwise<const OUTPUTS: usize, const INPUTS: usize>(
 /// The normal distribution's function and its density. The first is within 1e-7, by formula 26.2.17 of Abramowitz
 /// and Stegun's Handbook of Mathematical Functions.
 #[inline(always)]
-fn normal(x: f32) -> (f32, f32) {
+fn normal_cdf(x: f32) -> (f32, f32) {
     let density = exp(-0.5 * x * x) * (0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
     let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
     let high = 1.781_477_9 + t * (-1.821_256 + t * 1.330_274_5);
@@ -103,7 +103,7 @@ fn normal(x: f32) -> (f32, f32) {
 
 /// What `GeluTanh` has in place of the normal distribution's function, and its derivative.
 #[inline(always)]
-fn nearly_normal(x: f32) -> (f32, f32) {
+fn gelu_tanh_cdf(x: f32) -> (f32, f32) {
     const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
     const CUBIC: f32 = 0.044_715;
     // (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -118,8 +118,8 @@ vectorised! {
             // Unlike `max`, this passes a NaN on.
             Activation::Relu => for (y, &x) in pairs { *y = if x < 0.0 { 0.0 } else { x } },
             Activation::Silu => for (y, &x) in pairs { *y = x * sigmoid(x) },
-            Activation::Gelu => for (y, &x) in pairs { *y = x * normal(x).0 },
-            Activation::GeluTanh => for (y, &x) in pairs { *y = x * nearly_normal(x).0 },
+            Activation::Gelu => for (y, &x) in pairs { *y = x * normal_cdf(x).0 },
+            Activation::GeluTanh => for (y, &x) in pairs { *y = x * gelu_tanh_cdf(x).0 },
         }
     }
 
@@ -132,11 +132,11 @@ vectorised! {
                 *dx = dy * s * (1.0 + x * (1.0 - s));
             },
             Activation::Gelu => for ((dx, &x), &dy) in triples {
-                let (share, slope) = normal(x);
+                let (share, slope) = normal_cdf(x);
                 *dx = dy * (share + x * slope);
             },
             Activation::GeluTanh => for ((dx, &x), &dy) in triples {
-                let (share, slope) = nearly_normal(x);
+                let (share, slope) = gelu_tanh_cdf(x);
                 *dx = dy * (share + x * slope);
             },
         }

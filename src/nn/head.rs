@@ -13,7 +13,7 @@ use crate::model::{Grads, Params, Write};
 
 /// A linear layer that gives a score for each token of the vocabulary, and the loss `-log softmax(scores)[target]`.
 ///
-/// The scores are in `f32` whatever the input's type, and only a few hundred rows of them exist at a time.
+/// The scores are in `f32` whatever the input's type, and exist for at most 384 rows at a time, or 2,048 on a GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadLoss {
     head: Linear,
@@ -59,7 +59,7 @@ impl HeadLoss {
     fn lend<'a>(&self, params: &'a Params) -> Result<Head<'a>> {
         let weight = params.param(self.head.weight())?;
         ensure!(
-            weight.shape() == weight.global_shape(),
+            !weight.is_split,
             "the head {:?} is split, and its loss needs all the scores of a token",
             weight.name()
         );

@@ -1,7 +1,7 @@
 //! A linear layer with a low-rank adapter.
 
 use super::{Dropout, Linear, Matrix, Randomness};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::model::{Grads, Init, Params, Units};
 
 /// `base(x) + scale * B(A(dropout(x)))`, named and initialised as PEFT's LoRA. It starts equal to its base.
@@ -26,6 +26,10 @@ impl LoraLinear {
         alpha: f32,
     ) -> Result<Self> {
         let weight = units.param(base.weight())?;
+        ensure!(
+            !weight.is_split,
+            "the adapter {name:?} cannot take a base that is split over ranks"
+        );
         let (unit, outputs, inputs) = (weight.unit(), weight.shape()[0], weight.shape()[1]);
         let scale = Some(alpha / rank as f32).filter(|scale| scale.is_finite()).ok_or_else(|| {
             error!(Invalid, "the adapter {name:?} needs a rank above 0 and a finite alpha, not {rank} and {alpha}")

@@ -10,15 +10,15 @@ __device__ f32 silu_slope(f32 x) {
 }
 
 // The normal distribution's function.
-__device__ f32 normal(f32 x) { return 0.5f * (1.0f + erff(x * 0.70710678f)); }
+__device__ f32 normal_cdf(f32 x) { return 0.5f * (1.0f + erff(x * 0.70710678f)); }
 
-__device__ f32 gelu_slope(f32 x) { return normal(x) + x * 0.39894228f * expf(-0.5f * x * x); }
+__device__ f32 gelu_slope(f32 x) { return normal_cdf(x) + x * 0.39894228f * expf(-0.5f * x * x); }
 
 // What GELU's approximation has in its place. (1 + tanh(u)) / 2 is sigmoid(2u).
-__device__ f32 nearly_normal(f32 x) { return sigmoid(1.59576912f * x * (1.0f + 0.044715f * x * x)); }
+__device__ f32 gelu_tanh_cdf(f32 x) { return sigmoid(1.59576912f * x * (1.0f + 0.044715f * x * x)); }
 
 __device__ f32 gelu_tanh_slope(f32 x) {
-    f32 share = nearly_normal(x);
+    f32 share = gelu_tanh_cdf(x);
     return share + x * share * (1.0f - share) * 1.59576912f * (1.0f + 3.0f * 0.044715f * x * x);
 }
 

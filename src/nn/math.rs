@@ -1,6 +1,6 @@
 //! Functions for the CPU's kernels, with no branch or call, so that loops over them vectorise.
 //!
-//! None uses a fused multiply-add, so every vector width gives the same bits.
+//! Each gives the same bits at every vector width.
 
 use std::f32::consts::LOG2_E;
 
@@ -17,11 +17,14 @@ pub(super) fn exp(x: f32) -> f32 {
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
     let bounded = if x > 89.0 { 89.0 } else { x };
-    let rounded = bounded * LOG2_E + ROUND;
-    let rest = bounded - (rounded - ROUND) * LN_2[0] - (rounded - ROUND) * LN_2[1];
-    // The Taylor series, since the rest is below 0.35.
-    let high = 1.0 / 24.0 + rest * (1.0 / 120.0 + rest * (1.0 / 720.0 + rest * (1.0 / 5040.0)));
-    let series = 1.0 + rest * (1.0 + rest * (0.5 + rest * (1.0 / 6.0 + rest * high)));
+    let rounded = bounded.mul_add(LOG2_E, ROUND);
+    let doublings = rounded - ROUND;
+    let rest = doublings.mul_add(-LN_2[1], doublings.mul_add(-LN_2[0], bounded));
+    // The Taylor series, since the rest is below 0.35. Its even and its odd terms do not wait for each other.
+    let square = rest * rest;
+    let even = square.mul_add(1.0 / 720.0, 1.0 / 24.0).mul_add(square, 0.5);
+    let odd = square.mul_add(1.0 / 5040.0, 1.0 / 120.0).mul_add(square, 1.0 / 6.0);
+    let series = odd.mul_add(rest, even).mul_add(square, rest) + 1.0;
     let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -60.0 { 0.0 } else { series * power_of_two }
 }

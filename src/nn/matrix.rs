@@ -74,15 +74,16 @@ impl Matrix {
 
     /// The same values as `F32` or `BF16`. Layers compute in the type of their input, and sum in `f32`.
     pub fn into_dtype(self, dtype: DType) -> Result<Self> {
-        if dtype == self.dtype() { Ok(self) } else { self.copy_as(dtype) }
+        if dtype == self.dtype() { Ok(self) } else { self.to_dtype(dtype) }
     }
 
     /// A copy in `f32`, unless it is of that type.
     pub(super) fn widened(&self) -> Result<Option<Self>> {
-        (self.dtype() != DType::F32).then(|| self.copy_as(DType::F32)).transpose()
+        (self.dtype() != DType::F32).then(|| self.to_dtype(DType::F32)).transpose()
     }
 
-    fn copy_as(&self, dtype: DType) -> Result<Self> {
+    /// A copy as `F32` or `BF16`.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
         let mut copy = Self::blank(self.device(), dtype, self.shape)?;
         convert(copy.view_mut(), self.view()).map(|()| copy)
     }

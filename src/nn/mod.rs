@@ -8,8 +8,8 @@
 //! parameters' gradients are in `f32`. Long sums keep their small terms: a loss sums a row in `f64` where `f32` would
 //! lose them, and the gradients of biases, norms and embeddings are summed as trees.
 //!
-//! On the CPU a rank uses its share of the host's cores, or as many threads as `DEVICEMESH_THREADS` says. Their number
-//! changes no result.
+//! On the CPU a rank uses as many threads as `DEVICEMESH_THREADS`, `RAYON_NUM_THREADS` or `OMP_NUM_THREADS` says, and
+//! otherwise its share of the host's cores. Their number changes no result.
 //!
 //! ```
 //! use devicemesh::model::Units;

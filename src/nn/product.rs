@@ -56,16 +56,33 @@ fn on_gpu(
 ) -> Result<()> {
     use crate::device::cuda::cublas::{Factors, Sizes, Strides};
 
+    /// cuBLAS may add up the inner dimension in order, which loses digits over a whole vocabulary. So a product in `f32`
+    /// is summed in parts of this length, as it is in shorter ones on the CPU.
+    const MOST_INNER: usize = 16 << 10;
+
     let ([rows, inner], [_, columns]) = (left.shape, right.shape);
     if product.is_empty() || inner == 0 {
         return if write == Write::Fill { crate::device::kernels::zero(product) } else { Ok(()) };
     }
     let converted = super::convert::Converted::for_products(right.values, left.values.dtype())?;
-    let dense = |row| Strides { offset: 0, row, matrix: 0 };
-    let factors = [left, Factor { values: converted.view(), ..right }].map(|factor| {
-        let Factor { values, shape, transposed } = factor;
-        Factors { values, strides: dense(shape[usize::from(!transposed)]), transposed }
-    });
-    let product = (product, dense(columns), f32::from(write == Write::Add));
-    gpu.multiply(product, factors, Sizes { batch: 1, rows, inner, columns })
+    let step = if product.dtype() == DType::F32 { MOST_INNER } else { inner };
+    let (mut product, strides) = (product, Strides { offset: 0, row: columns, matrix: 0 });
+    for first in (0..inner).step_by(step) {
+        // The inner dimension is axis 1 of the left factor, and axis 0 of the right one.
+        let factors =
+            [(left, 1), (Factor { values: converted.view(), ..right }, 0)].map(|(factor, axis)| {
+                let (Factor { values, shape, transposed }, runs_along_rows) =
+                    (factor, (axis == 1) != factor.transposed);
+                let row = shape[usize::from(!transposed)];
+                let offset = if runs_along_rows { first } else { first * row };
+                Factors { values, strides: Strides { offset, row, matrix: 0 }, transposed }
+            });
+        let (kept, inner) = (f32::from(write == Write::Add || first > 0), step.min(inner - first));
+        gpu.multiply(
+            (product.view_mut(), strides, kept),
+            factors,
+            Sizes { batch: 1, rows, inner, columns },
+        )?;
+    }
+    Ok(())
 }

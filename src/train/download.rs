@@ -4,32 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::{fs, io};
 
-use super::folder::{COMPANIONS, TEMPLATES, TOKENIZER, is_companion};
+use super::folder::{AUXILIARY_FILES, TEMPLATES, TOKENIZER, is_auxiliary};
 use super::hub::{self, Snapshot};
 use crate::error::{Result, error};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// Fetches what training needs: the settings, the tokenizer and the weights. `announce` gets the name of each file of
-/// weights before its download.
-pub(super) fn model(model: &Path, announce: &dyn Fn(&str)) -> Result<Snapshot> {
+/// Fetches a model's config and its tokenizer.
+pub(super) fn model(model: &Path) -> Result<Snapshot> {
     let id = model.to_str().filter(|id| hub::is_model_id(id));
     let id =
         id.ok_or_else(|| error!(BadFile, "{model:?} is neither a folder nor the id of a model"))?;
-    essentials(id, announce)
-        .map_err(|cause| error!(BadFile, "{id:?} is no folder, and cannot be fetched: {cause}"))
+    let fetched =
+        Snapshot::open(id).and_then(|snapshot| match snapshot.fetch(TOKENIZER, || ())? {
+            true => Ok(snapshot),
+            false => Err(io::Error::other(format!("it has no tokenizer: {TOKENIZER} is missing"))),
+        });
+    fetched.map_err(|cause| error!(BadFile, "{id:?} is no folder, and cannot be fetched: {cause}"))
 }
 
-fn essentials(id: &str, announce: &dyn Fn(&str)) -> io::Result<Snapshot> {
-    let snapshot = Snapshot::open(id)?;
-    if !snapshot.fetch(TOKENIZER, || ())? {
-        return Err(io::Error::other(format!("it has no tokenizer: {TOKENIZER} is missing")));
-    }
-    if snapshot.has(INDEX) || !snapshot.fetch(SINGLE, || announce(SINGLE))? {
-        indexed_weights(&snapshot, announce)?;
-    }
-    Ok(snapshot)
+/// `announce` gets the name of each file before its download.
+pub(super) fn weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> Result<()> {
+    let fetch = || match !snapshot.has(INDEX) && snapshot.fetch(SINGLE, || announce(SINGLE))? {
+        true => Ok(()),
+        false => indexed_weights(snapshot, announce),
+    };
+    fetch().map_err(|cause| error!(BadFile, "cannot fetch the model's weights: {cause}"))
 }
 
 fn indexed_weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> io::Result<()> {
@@ -54,12 +55,12 @@ fn indexed_weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> io::Result<(
 }
 
 /// Fetches what only an export needs. An error names all that is missing, or may be.
-pub(super) fn companions(snapshot: &Snapshot) -> Result<()> {
+pub(super) fn auxiliary_files(snapshot: &Snapshot) -> Result<()> {
     let listing = snapshot.list();
     let mut names = match &listing {
-        Ok(all) => Vec::from_iter(all.iter().map(|name| &**name).filter(|name| is_companion(name))),
+        Ok(all) => Vec::from_iter(all.iter().map(|name| &**name).filter(|name| is_auxiliary(name))),
         // Some mirrors serve files and no lists.
-        Err(_) => Vec::from_iter(COMPANIONS.into_iter().filter(|name| !snapshot.lacks(name))),
+        Err(_) => Vec::from_iter(AUXILIARY_FILES.into_iter().filter(|name| !snapshot.lacks(name))),
     };
     names.retain(|name| !snapshot.has(name));
 

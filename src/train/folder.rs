@@ -6,7 +6,7 @@ use std::{fmt, fs, io};
 use super::hub::Snapshot;
 use super::{Tokenizer, download};
 use crate::DType;
-use crate::checkpoint::Pretrained;
+use crate::checkpoint::{Export, Pretrained};
 use crate::data::read_text;
 use crate::error::{Result, error};
 use crate::models::DecoderConfig;
@@ -14,7 +14,7 @@ use crate::models::DecoderConfig;
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 
 /// What a tuned model inherits, if it is there.
-pub(super) const COMPANIONS: [&str; 9] = [
+pub(super) const AUXILIARY_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -27,7 +27,7 @@ pub(super) const COMPANIONS: [&str; 9] = [
 ];
 /// It also inherits the templates in this folder.
 pub(super) const TEMPLATES: &str = "additional_chat_templates/";
-/// The one companion that is not text.
+/// The one auxiliary file that is not text.
 const SENTENCEPIECE: &str = "tokenizer.model";
 
 /// The largest file beside the weights.
@@ -42,16 +42,11 @@ pub struct ModelFolder {
 }
 
 impl ModelFolder {
-    /// Opens a folder, or else fetches the model with this id into the cache that Hugging Face's own tools use.
-    /// Call it before there are ranks, so that none waits for a download.
+    /// Opens a folder, or else fetches the config and the tokenizer of the model with this id, into the cache that Hugging
+    /// Face's own tools use.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        Self::open_announcing(model, |_| ())
-    }
-
-    /// As [`open`](Self::open). It calls `announce` with the name of each file of weights before its download.
-    pub fn open_announcing(model: impl AsRef<Path>, announce: impl Fn(&str)) -> Result<Self> {
         let model = model.as_ref();
-        let snapshot = if model.is_dir() { None } else { Some(download::model(model, &announce)?) };
+        let snapshot = if model.is_dir() { None } else { Some(download::model(model)?) };
         let path = snapshot.as_ref().map_or(model.into(), Snapshot::folder);
         for (name, what) in [(DecoderConfig::FILE, "settings"), (TOKENIZER, "tokenizer")] {
             if !path.join(name).exists() {
@@ -71,21 +66,27 @@ impl ModelFolder {
         Tokenizer::open(&self.path.join(TOKENIZER))
     }
 
-    /// The weights, to [load](Pretrained::load).
+    /// Fetches the files of weights that are not here yet, and calls `announce` with the name of each before its download.
+    /// Call it before there are ranks, so that none waits for a download.
+    pub fn fetch_weights(&self, announce: impl Fn(&str)) -> Result<()> {
+        self.snapshot.as_ref().map_or(Ok(()), |snapshot| download::weights(snapshot, &announce))
+    }
+
+    /// The weights, to [load](Pretrained::load) once they are [fetched](Self::fetch_weights).
     pub fn weights(&self) -> Pretrained<'static> {
         self.config.pretrained(&self.path)
     }
 
-    /// Fetches the [companions](Self::companions) that are not here yet. An error says what a saved model will lack.
-    pub fn fetch_companions(&self) -> Result<()> {
-        self.snapshot.as_ref().map_or(Ok(()), download::companions)
+    /// Fetches the [auxiliary files](Self::auxiliary_files) that are not here yet. An error says what a saved model will lack.
+    pub fn fetch_auxiliary_files(&self) -> Result<()> {
+        self.snapshot.as_ref().map_or(Ok(()), download::auxiliary_files)
     }
 
     /// The names and contents of the files that `transformers` needs beside weights of this type: the config, the
     /// tokenizer's files and the chat templates.
-    pub fn companions(&self, dtype: DType) -> Result<Vec<(String, Vec<u8>)>> {
+    pub fn auxiliary_files(&self, dtype: DType) -> Result<Vec<(String, Vec<u8>)>> {
         let mut files = vec![(DecoderConfig::FILE.into(), self.config.to_json(dtype).into_bytes())];
-        let fixed = COMPANIONS.into_iter().chain([TOKENIZER]).map(String::from);
+        let fixed = AUXILIARY_FILES.into_iter().chain([TOKENIZER]).map(String::from);
         for name in fixed.chain(self.templates()?) {
             let path = self.path.join(&name);
             let unreadable = |cause| error!(BadFile, "cannot read {path:?}: {cause}");
@@ -100,6 +101,14 @@ impl ModelFolder {
         Ok(files)
     }
 
+    /// A new folder that is like this one, but has a model's own weights in this type, to [save](Export::save).
+    pub fn export(&self, folder: impl AsRef<Path>, dtype: DType) -> Result<Export> {
+        let files = self.auxiliary_files(dtype)?.into_iter();
+        Ok(files.fold(Export::new(folder, dtype), |export, (name, contents)| {
+            export.file(name, contents)
+        }))
+    }
+
     fn templates(&self) -> Result<Vec<String>> {
         let folder = self.path.join(TEMPLATES);
         let mut names = Vec::new();
@@ -110,7 +119,7 @@ impl ModelFolder {
                     .push(format!("{TEMPLATES}{}", entry.map_err(unlisted)?.file_name().display()));
             }
         }
-        names.retain(|name| is_companion(name));
+        names.retain(|name| is_auxiliary(name));
         Ok(names)
     }
 }
@@ -122,9 +131,9 @@ impl fmt::Debug for ModelFolder {
 }
 
 /// Whether a tuned model inherits the file that has this path in the model's folder.
-pub(super) fn is_companion(name: &str) -> bool {
+pub(super) fn is_auxiliary(name: &str) -> bool {
     let is_template = |file: &str| file.ends_with(".jinja") && !file.contains('/');
-    COMPANIONS.contains(&name) || name.strip_prefix(TEMPLATES).is_some_and(is_template)
+    AUXILIARY_FILES.contains(&name) || name.strip_prefix(TEMPLATES).is_some_and(is_template)
 }
 
 fn read_binary(path: &Path) -> io::Result<Vec<u8>> {

@@ -4,6 +4,7 @@
 //! use devicemesh::train::{ModelFolder, Windows};
 //!
 //! let folder = ModelFolder::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+//! folder.fetch_weights(|name| eprintln!("fetching {name}"))?;
 //! let mesh = devicemesh::DeviceMesh::new("cpu", [1], ["shard"])?;
 //! let windows = Windows::new(&mesh, "book.txt", &folder, 1024)?;
 //! # Ok::<(), devicemesh::Error>(())

@@ -33,12 +33,15 @@ impl Windows {
         );
         let (everyone, device) = (mesh.flatten(0..mesh.ndim())?, mesh.device());
         let everyone = everyone.group(0)?;
+        let path = path.as_ref();
         let tokens =
-            if everyone.rank() == 0 { tokenise(path.as_ref(), folder, len)? } else { Vec::new() };
+            if everyone.rank() == 0 { tokenise(path, folder, len) } else { Ok(Vec::new()) };
 
-        let mut count = Buffer::from_slice(device, &[tokens.len() as i64])?;
-        everyone.broadcast(&mut count, 0)?;
-        let mut all = Buffer::zeros(device, DType::I32, count.to_vec::<i64>()?[0] as usize)?;
+        // All ranks learn of a failure, so that none waits for the tokens.
+        let mine = tokens.as_ref().map(Vec::len).map_err(Clone::clone);
+        let counts = mesh.world().meet(everyone.ranks(), "read a text", &mine)?;
+        let (count, tokens) = (counts.into_iter().sum::<Result<usize>>()?, tokens?);
+        let mut all = Buffer::zeros(device, DType::I32, count)?;
         if everyone.rank() == 0 {
             all.copy_from(bytemuck::cast_slice::<_, i32>(&tokens))?;
         }

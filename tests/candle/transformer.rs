@@ -2,7 +2,7 @@
 
 use devicemesh::candle::candle_core::{D, DType, Device, Module, Result, Tensor, Var};
 use devicemesh::candle::candle_nn::{self, VarBuilder};
-use devicemesh::candle::{Linear, ops};
+use devicemesh::candle::{Blueprint, Linear, RmsNorm, ops};
 use devicemesh::nn::{Attention, Sequences};
 
 use super::assert_says;
@@ -104,4 +104,26 @@ fn the_fused_head_is_a_linear_layer_and_a_cross_entropy() -> Result<()> {
     assert_says(ops::head_loss(&head(&x)?, &x[0], &targets.t()?, 0.0), "does not fit targets");
     assert_says(ops::head_loss(&head(&x)?, &x[0], &(targets + 1.0)?, 0.0), "no token 11 among 11");
     Ok(())
+}
+
+#[test]
+fn a_block_that_no_rank_has_a_row_for_gets_zero_gradients() {
+    super::under_both(&[2], |mesh, strategy| {
+        let mut blueprint = Blueprint::new();
+        let expert = blueprint.block("expert", |vb| {
+            Ok((RmsNorm::new(4, 0.1, vb.pp("norm"))?, Linear::new(4, 8, vb)?))
+        })?;
+        let (model, trainer) = strategy.build(mesh, &blueprint)?;
+        let none = Tensor::zeros((0, 4), DType::F32, trainer.device())?;
+        let [gated, half] = trainer.run_many(&expert, [&none], |(norm, linear), [x], _| {
+            let both = x.apply(norm)?.apply(linear)?;
+            Ok([
+                ops::swiglu(&both.narrow(1, 0, 4)?, &both.narrow(1, 4, 4)?)?,
+                both.narrow(1, 4, 4)?,
+            ])
+        })?;
+        trainer.backward(&(gated.sum_all()? + half.sum_all()?)?)?;
+        assert_eq!(model.clip_grad_norm(1.0)?, 0.0);
+        Ok(())
+    });
 }

@@ -87,8 +87,12 @@ mod flags {
                       $MASTER_ADDR $TORCHELASTIC_USE_AGENT_STORE $OMP_NUM_THREADS";
         let ended = run(job("--nproc-per-node 2", script).env_remove("OMP_NUM_THREADS"));
         assert_eq!(ended.lines(), ["0 0 2 2 0 127.0.0.1 True 1", "1 1 2 2 0 127.0.0.1 True 1"]);
-        let ended = run(job("", "echo $OMP_NUM_THREADS").env("OMP_NUM_THREADS", "3"));
-        assert_eq!(ended.lines(), ["3"]);
+        let mut asked = job("", "echo $OMP_NUM_THREADS $DEVICEMESH_THREADS");
+        let ended = run(asked
+            .env("OMP_NUM_THREADS", "3")
+            .env_remove("RAYON_NUM_THREADS")
+            .env_remove("DEVICEMESH_THREADS"));
+        assert_eq!(ended.lines(), ["3 3"]);
     }
 
     #[test]

@@ -113,9 +113,8 @@ fn a_vocabulary_of_262144_keeps_its_small_terms() {
             let others: f64 = terms().map(|(_, term)| term).sum();
             let expected_slope = terms().map(|(w, term)| w * term).sum::<f64>() / (1.0 + others);
             assert!((f64::from(loss) / others.ln_1p() - 1.0).abs() < 1e-6, "{loss} at {x}");
-            // This is an `f32` sum over the vocabulary, in the order of the device's product.
             assert!(
-                (f64::from(slope) / expected_slope - 1.0).abs() < 1e-3,
+                (f64::from(slope) / expected_slope - 1.0).abs() < 1e-4,
                 "{slope} at {x}, not {expected_slope}"
             );
         }

@@ -1,6 +1,7 @@
 //! Linear layers, their low-rank adapters, and embeddings.
 
 use devicemesh::model::{Init, Units};
+use devicemesh::ndarray::{Array2, ArrayView2};
 use devicemesh::nn::{
     Dropout, Embedding, Linear, LoraLinear, Matrix, Randomness, Sequences, Tokens,
 };
@@ -36,6 +37,32 @@ fn a_linear_layer_matches_its_formula() {
         trial.compare([[rows, inputs]], [rows, outputs], ours, |[x], weights| {
             affine(x, &weights[0], weights.get(1), inputs)
         })
+    });
+}
+
+#[test]
+fn a_long_inner_dimension_is_summed_whole_in_every_form() {
+    const INNER: usize = 40_001;
+
+    on_mesh(&[1], |mesh| {
+        // Small whole numbers, so that any order of adding is exact.
+        let array = |rows, modulus| {
+            Array2::from_shape_fn((rows, INNER), |(row, at)| ((row + at * at) % modulus) as f32)
+        };
+        let upload = |array: ArrayView2<'_, f32>| {
+            Matrix::from_slice(
+                mesh.device(),
+                array.dim().into(),
+                &Vec::from_iter(array.iter().copied()),
+            )
+        };
+        let (left, right) = (array(2, 5), array(3, 7));
+        let [a, a_t, b, b_t] =
+            [left.view(), left.t(), right.t(), right.view()].map(|it| upload(it).unwrap());
+        for product in [Matrix::product(&a, &b)?, Matrix::product(a_t.t(), b_t.t())?] {
+            assert_eq!(product.to_array()?, left.dot(&right.t()));
+        }
+        Ok(())
     });
 }
 

@@ -125,3 +125,25 @@ fn layers_name_what_does_not_fit() {
         })?)
     });
 }
+
+#[test]
+fn a_split_weight_is_refused_where_a_part_would_give_wrong_numbers() {
+    on_mesh(&[2], |mesh| {
+        let mut units = Units::new();
+        let unit = units.add_unit("only");
+        let layer = Linear::no_bias(&mut units, unit, "layer", 2, 4);
+        units.split(layer.weight(), mesh.group(0)?);
+        assert_error(
+            LoraLinear::new(&mut units, "layer", layer, 1, 1.0),
+            Invalid,
+            "a base that is split",
+        );
+        let alone = mesh.unflatten(0, [1, 2], ["shard", "tp"])?.slice(["shard"])?;
+        let (x, targets) =
+            (Matrix::zeros(mesh.device(), [1, 2])?, Targets::new(mesh.device(), [Some(0)])?);
+        let loss = hsdp(&alone, units)?
+            .evaluate(unit, |params| HeadLoss::new(layer).forward(params, &x, &targets));
+        assert_error(loss, Invalid, "is split, and its loss needs all the scores");
+        Ok(())
+    });
+}

@@ -21,7 +21,7 @@ fn every_strategy_and_way_to_save_memory_gives_the_recorded_steps() {
     for (name, flags) in ways {
         let ended = run(&mut train(recorded(name), flags));
         assert_as_recorded(&steps(&ended), name, 1..=8);
-        assert_eq!(ended.stderr.matches(" tokens/s, peak ").count(), 8);
+        assert_eq!(ended.stderr.matches(" s left, peak ").count(), 8);
     }
 }
 

@@ -58,14 +58,14 @@ pub fn cross_entropy(scores: &Tensor, targets: &Tensor) -> Result<Tensor> {
     }
     let matrix = bridge::matrix(scores)?;
     let loss = Loss::cross_entropy(&matrix, &bridge::tokens(targets, matrix.device())?)?;
-    let on_device = |matrix: &Matrix, shape: &[usize]| {
-        bridge::copy_as(scores.device(), matrix.view(), matrix.dtype())
-            .map(|it| bridge::tensor(it, shape))
+    let (device, shape, dtype) = (scores.device().clone(), scores.shape().clone(), scores.dtype());
+    let copy = move |matrix: &Matrix| {
+        bridge::copy_as(&device, matrix.view(), matrix.dtype())
+            .map(|it| bridge::tensor(it, &matrix.shape()))
     };
-    let parts = on_device(&loss.row_losses, &[targets.elem_count()])?;
-    let value = parts.to_dtype(DType::F64)?.sum_all()?.to_dtype(DType::F32)?;
-    let (gradient, dtype) = (on_device(loss.gradient(), scores.dims())?, scores.dtype());
+    let value = copy(&loss.row_losses)?.to_dtype(DType::F64)?.sum_all()?.to_dtype(DType::F32)?;
     node([scores; 2], storage_of(&value)?, &[], move |_, weight| {
-        gradient.broadcast_mul(weight)?.to_dtype(dtype).map(Some)
+        // The weight stays on the device, where reading it would make the host wait.
+        copy(loss.gradient())?.broadcast_mul(weight)?.reshape(&shape)?.to_dtype(dtype).map(Some)
     })
 }

@@ -13,7 +13,7 @@ use crate::nn::{Factor, Targets};
 /// Each token's `-log softmax(head(x))[target] + z_loss * log(sum(exp(head(x))))²`, in `f32` and in the shape of
 /// `targets`, which is that of `x` without its last dimension. A token whose target is negative is ignored, and its loss is 0.
 ///
-/// Only a few hundred rows of scores exist at a time, so backward computes them again. `targets` may be on the CPU
+/// Scores exist for only [some rows](crate::nn::HeadLoss) at a time, so backward computes them again. `targets` may be on the CPU
 /// although `x` is on a GPU, and the host then need not wait for them.
 pub fn head_loss(head: &Linear, x: &Tensor, targets: &Tensor, z_loss: f32) -> Result<Tensor> {
     let Some((&width, _)) = x.dims().split_last().filter(|(_, leading)| *leading == targets.dims())

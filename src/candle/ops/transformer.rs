@@ -26,7 +26,7 @@ pub fn layer_norm(x: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result
 fn fits_kernel(x: &Tensor, parameters: &[&Tensor]) -> bool {
     let is_row =
         |parameter: &&Tensor| parameter.rank() == 1 && x.dims().ends_with(parameter.dims());
-    x.elem_count() > 0
+    x.dims().last().is_some_and(|&width| width > 0)
         && has_kernels(&[x])
         && has_kernels(parameters)
         && parameters.iter().all(is_row)

@@ -130,7 +130,7 @@ __device__ f32 warp_sum(f32 value) {
 }
 
 // Gives each warp whole rows. All warps of a block go round equally often, as `across_warp` needs, so `row` may be
-// past the last. Such a warp must touch no memory.
+// past the last. Such a warp must not touch that row.
 #define FOR_EACH_ROW_BY_WARP(row, rows)                                                                             \
     for (u64 row = ((u64)blockIdx.x * BLOCK + threadIdx.x) / WARP; row - threadIdx.x / WARP < (rows); \
          row += (u64)gridDim.x * (BLOCK / WARP))

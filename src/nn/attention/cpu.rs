@@ -64,8 +64,9 @@ pub(super) fn backward(
             operands.head(head).backward(blocks, gradients, results, log_sums)
         });
     });
-    threads::for_each([(dk, 0), (dv, len)], |(sum, offset)| {
-        add_groups(attention, sum, &own[offset..], 2 * len);
+    threads::by_rows(operands.tokens, [dk, dv], [], |first, [dk, dv], []| {
+        add_groups(attention, dk, &own[first * width..], 2 * len);
+        add_groups(attention, dv, &own[len + first * width..], 2 * len);
     });
     Ok(())
 }
@@ -169,11 +170,11 @@ impl Head<'_> {
                     mixed,
                     width,
                 );
-                let weights = matrix(scores, QUERIES).slice_move(s![.., ..rows.len()]);
+                let probabilities = matrix(scores, QUERIES).slice_move(s![.., ..rows.len()]);
                 multiply_block(
                     matrix_mut(mixed, width),
                     Write::Add,
-                    weights.t(),
+                    probabilities.t(),
                     self.values.as_right(&keys),
                 );
             }
@@ -199,10 +200,10 @@ impl Head<'_> {
             let (queries_t, dy_t) =
                 (transposed(queries_t, queries, self.scale), transposed(dy_t, dy, 1.0));
             let (queries_copy, dy_copy) = (copied(queries_copy, queries), copied(dy_copy, dy));
-            let mut known =
-                Known { log_sums: [0.0; QUERIES], means: [0.0; QUERIES], scale: self.scale };
-            known.log_sums[..rows.len()].copy_from_slice(&log_sums[rows.clone()]);
-            for (lane, mean) in known.means[..rows.len()].iter_mut().enumerate() {
+            let mut stats =
+                RowStats { log_sums: [0.0; QUERIES], means: [0.0; QUERIES], scale: self.scale };
+            stats.log_sums[..rows.len()].copy_from_slice(&log_sums[rows.clone()]);
+            for (lane, mean) in stats.means[..rows.len()].iter_mut().enumerate() {
                 *mean = dot(row(output, lane), row(dy, lane));
             }
             let (mut dq, mut write) = (dq.slice_mut(s![rows.clone(), ..]), Write::Fill);
@@ -210,15 +211,20 @@ impl Head<'_> {
                 let scores = product(scores, self.keys.as_left(&keys), queries_t);
                 let d_scores = product(d_scores, self.values.as_left(&keys), dy_t);
                 differentiate(
-                    &known,
+                    &stats,
                     scores.as_chunks_mut().0,
                     d_scores.as_chunks_mut().0,
                     &mask,
                     keys.start,
                 );
-                let [weights, d_scores] = [scores, d_scores]
+                let [probabilities, d_scores] = [scores, d_scores]
                     .map(|block| matrix(block, QUERIES).slice_move(s![.., ..rows.len()]));
-                multiply_block(dv.slice_mut(s![keys.clone(), ..]), Write::Add, weights, dy_copy);
+                multiply_block(
+                    dv.slice_mut(s![keys.clone(), ..]),
+                    Write::Add,
+                    probabilities,
+                    dy_copy,
+                );
                 multiply_block(
                     dk.slice_mut(s![keys.clone(), ..]),
                     Write::Add,
@@ -268,7 +274,7 @@ struct Softmax {
 }
 
 /// What backward knows of each query.
-struct Known {
+struct RowStats {
     log_sums: Lanes,
     /// The mean of the gradients of its probabilities, weighted by those.
     means: Lanes,
@@ -304,11 +310,11 @@ vectorised! {
     }
 
     /// Replaces a block's scores with the probabilities, and the gradients of those with the gradients of `q kᵀ`.
-    fn differentiate(known: &Known, scores: &mut [Lanes], gradients: &mut [Lanes], mask: &Mask, first_key: usize) {
+    fn differentiate(stats: &RowStats, scores: &mut [Lanes], gradients: &mut [Lanes], mask: &Mask, first_key: usize) {
         for ((key, scores), gradients) in (first_key as i32..).zip(scores).zip(gradients) {
             for lane in 0..QUERIES {
-                scores[lane] = math::exp(mask.apply(scores[lane], lane, key) - known.log_sums[lane]);
-                gradients[lane] = scores[lane] * (gradients[lane] - known.means[lane]) * known.scale;
+                scores[lane] = math::exp(mask.apply(scores[lane], lane, key) - stats.log_sums[lane]);
+                gradients[lane] = scores[lane] * (gradients[lane] - stats.means[lane]) * stats.scale;
             }
         }
     }

@@ -4,6 +4,8 @@
 //! matrix, and the products sum the keys' gradients over the group. A block of queries has the scores of all the keys
 //! that it sees, so its softmax needs one launch.
 
+use std::ops::Range;
+
 use super::{Attention, AttentionResults, Visible, span};
 use crate::device::cuda::Stream;
 use crate::device::cuda::cublas::{Factors, Sizes, Strides};
@@ -16,7 +18,7 @@ use crate::nn::cuda::{self, ScoreBlock};
 const MOST_QUERIES: usize = 256;
 /// Long sequences get blocks of fewer queries, so that a block has at most this many scores over all heads.
 const MOST_SCORES: usize = 1 << 27;
-/// Rows of scores start at multiples of this, which is 16 bytes in bf16. Tensor cores are far slower otherwise.
+/// A block's keys and its rows of scores start and end at multiples of this, which is 16 bytes in bf16. Tensor cores are far slower otherwise.
 const ALIGNMENT: usize = 8;
 
 pub(super) fn forward(
@@ -26,14 +28,15 @@ pub(super) fn forward(
     [output, mut log_sums]: [ViewMut<'_>; 2],
     [q, k, v]: [View<'_>; 3],
 ) -> Result<()> {
-    let plan = Plan::new(stream, attention, visible, q)?;
+    let plan = Plan::new(stream, attention, visible, k)?;
     let queries = plan.by_key_heads(q)?;
     let mut mixed = Scratch::new(&q.device(), q.dtype(), q.len())?;
-    let [mut scores, mut weights] = all([DType::F32, q.dtype()].map(|dtype| plan.scores(dtype)))?;
+    let [mut scores, mut probabilities] =
+        all([DType::F32, q.dtype()].map(|dtype| plan.scores(dtype)))?;
     for &block in &plan.blocks {
         let at = plan.products(block);
-        at.pair(scores.view_mut(), queries.view(), k)?;
-        let outputs = [weights.view_mut(), log_sums.view_mut()];
+        at.score(scores.view_mut(), queries.view(), k)?;
+        let outputs = [probabilities.view_mut(), log_sums.view_mut()];
         cuda::softmax(
             stream,
             block,
@@ -42,7 +45,7 @@ pub(super) fn forward(
             plan.visible.view(),
             attention.scale(),
         )?;
-        at.mix_keys(mixed.view_mut(), weights.view(), v)?;
+        at.weighted_sum(mixed.view_mut(), probabilities.view(), v)?;
     }
     cuda::swap_axes(stream, output, mixed.view(), [attention.key_heads, visible.len()])
 }
@@ -55,23 +58,23 @@ pub(super) fn backward(
     [q, k, v]: [View<'_>; 3],
     AttentionResults { log_sums, dy, .. }: AttentionResults<'_>,
 ) -> Result<()> {
-    let (plan, device) = (Plan::new(stream, attention, visible, q)?, q.device());
+    let (plan, device) = (Plan::new(stream, attention, visible, k)?, q.device());
     let (queries, dy) = (plan.by_key_heads(q)?, plan.by_key_heads(dy)?);
     let mut d_queries = Scratch::new(&device, q.dtype(), q.len())?;
     let [mut d_keys, mut d_values] =
         all([(); 2].map(|()| Scratch::new(&device, DType::F32, k.len())))?;
     kernels::zero(d_keys.view_mut())?;
     kernels::zero(d_values.view_mut())?;
-    let [mut scores, mut d_weights, mut weights, mut d_scores] =
+    let [mut scores, mut d_probabilities, mut probabilities, mut d_scores] =
         all([DType::F32, DType::F32, q.dtype(), q.dtype()].map(|dtype| plan.scores(dtype)))?;
-    let tokens = k.len() / (attention.key_heads * attention.head_width);
+    let tokens = plan.tokens;
     for &block in &plan.blocks {
         let at = plan.products(block);
-        at.pair(scores.view_mut(), queries.view(), k)?;
-        at.pair(d_weights.view_mut(), dy.view(), v)?;
+        at.score(scores.view_mut(), queries.view(), k)?;
+        at.score(d_probabilities.view_mut(), dy.view(), v)?;
         let (outputs, inputs) = (
-            [weights.view_mut(), d_scores.view_mut()],
-            [scores.view(), d_weights.view(), log_sums],
+            [probabilities.view_mut(), d_scores.view_mut()],
+            [scores.view(), d_probabilities.view(), log_sums],
         );
         cuda::softmax_backward(
             stream,
@@ -81,9 +84,9 @@ pub(super) fn backward(
             plan.visible.view(),
             attention.scale(),
         )?;
-        at.mix_keys(d_queries.view_mut(), d_scores.view(), k)?;
+        at.weighted_sum(d_queries.view_mut(), d_scores.view(), k)?;
         at.add_queries(d_keys.view_mut(), tokens, d_scores.view(), queries.view())?;
-        at.add_queries(d_values.view_mut(), tokens, weights.view(), dy.view())?;
+        at.add_queries(d_values.view_mut(), tokens, probabilities.view(), dy.view())?;
     }
     cuda::swap_axes(stream, dq, d_queries.view(), [attention.key_heads, visible.len()])?;
     for (gradient, sums) in [(dk, d_keys), (dv, d_values)] {
@@ -97,6 +100,7 @@ pub(super) fn backward(
 struct Plan<'a> {
     stream: Stream<'a>,
     attention: Attention,
+    tokens: usize,
     blocks: Vec<ScoreBlock>,
     visible: Scratch,
 }
@@ -106,8 +110,9 @@ impl<'a> Plan<'a> {
         stream: Stream<'a>,
         attention: Attention,
         visible: &[Visible],
-        q: View<'_>,
+        k: View<'_>,
     ) -> Result<Self> {
+        let tokens = k.len() / (attention.key_heads * attention.head_width);
         let longest =
             visible.iter().map(|keys| (keys.end - keys.start) as usize).max().unwrap_or(1);
         let size = (MOST_SCORES / attention.heads / longest).clamp(1, MOST_QUERIES);
@@ -115,7 +120,9 @@ impl<'a> Plan<'a> {
         // Where queries lie far apart, as two ranges of them may, a block would span keys that none of them sees.
         for run in visible.chunk_by(|earlier, later| later.start <= earlier.end) {
             for queries in run.chunks(size) {
-                let keys = span(queries);
+                let Range { start, end } = span(queries);
+                let keys =
+                    start / ALIGNMENT * ALIGNMENT..end.next_multiple_of(ALIGNMENT).min(tokens);
                 blocks.push(ScoreBlock {
                     key_heads: attention.key_heads,
                     group: attention.group(),
@@ -129,9 +136,9 @@ impl<'a> Plan<'a> {
                 first_query += queries.len();
             }
         }
-        let mut uploaded = Scratch::new(&q.device(), DType::I32, 2 * visible.len())?;
+        let mut uploaded = Scratch::new(&k.device(), DType::I32, 2 * visible.len())?;
         uploaded.copy_from(bytemuck::cast_slice::<_, i32>(visible))?;
-        Ok(Self { stream, attention, blocks, visible: uploaded })
+        Ok(Self { stream, attention, tokens, blocks, visible: uploaded })
     }
 
     /// Memory for the scores of the largest block.
@@ -186,13 +193,13 @@ struct Products<'a> {
 
 impl Products<'_> {
     /// `scores = queries keysᵀ`
-    fn pair(&self, scores: ViewMut<'_>, queries: View<'_>, keys: View<'_>) -> Result<()> {
+    fn score(&self, scores: ViewMut<'_>, queries: View<'_>, keys: View<'_>) -> Result<()> {
         let factors = [plain(queries, self.queries), transposed(keys, self.keys)];
         self.multiply((scores, self.scores, 0.0), factors, [self.rows, self.width, self.block.keys])
     }
 
-    /// `mixed = scores keys`
-    fn mix_keys(&self, mixed: ViewMut<'_>, scores: View<'_>, keys: View<'_>) -> Result<()> {
+    /// `mixed = scores keys`, where `keys` may also be the values
+    fn weighted_sum(&self, mixed: ViewMut<'_>, scores: View<'_>, keys: View<'_>) -> Result<()> {
         let factors = [plain(scores, self.scores), plain(keys, self.keys)];
         self.multiply((mixed, self.queries, 0.0), factors, [self.rows, self.block.keys, self.width])
     }

@@ -21,7 +21,8 @@ use crate::model::Write;
 /// `softmax(q kᵀ / sqrt(head_width)) v` for each head, as PyTorch's `scaled_dot_product_attention`.
 ///
 /// A row of the queries holds all heads of a token, side by side, and so does a row of the keys or the values. With
-/// fewer key heads than heads, consecutive heads share one. A token sees only its own sequence.
+/// fewer key heads than heads, consecutive heads share one. A token sees only its own sequence. A value that is not
+/// finite can still reach a neighbouring sequence, since its probability of 0 times that value is NaN.
 ///
 /// ```
 /// use devicemesh::Device;

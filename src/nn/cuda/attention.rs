@@ -64,34 +64,39 @@ pub(in crate::nn) fn swap_axes(
 pub(in crate::nn) fn softmax(
     stream: Stream<'_>,
     block: ScoreBlock,
-    [weights, log_sums]: [ViewMut<'_>; 2],
+    [probabilities, log_sums]: [ViewMut<'_>; 2],
     scores: View<'_>,
     visible: View<'_>,
     scale: f32,
 ) -> Result<()> {
-    block.assert_fits(&[weights.view(), scores], log_sums.view(), visible);
-    let (([weights], dtype), visible) =
-        (addresses(stream, [weights.view()])?, stream.address::<i32>(visible)?);
+    block.assert_fits(&[probabilities.view(), scores], log_sums.view(), visible);
+    let (([probabilities], dtype), visible) =
+        (addresses(stream, [probabilities.view()])?, stream.address::<i32>(visible)?);
     let (log_sums, scores) =
         (stream.address::<f32>(log_sums.view())?, stream.address::<f32>(scores)?);
     let (kernel, grid) = (typed!("softmax", dtype), Warps(block.rows()));
     // SAFETY: The operands are large enough, as asserted. The visible keys are compared, and index nothing.
     unsafe {
-        stream.launch(kernel, grid, &[&weights, &log_sums, &scores, &visible, &block, &scale])
+        stream.launch(kernel, grid, &[&probabilities, &log_sums, &scores, &visible, &block, &scale])
     }
 }
 
 pub(in crate::nn) fn softmax_backward(
     stream: Stream<'_>,
     block: ScoreBlock,
-    [weights, d_scores]: [ViewMut<'_>; 2],
-    inputs @ [scores, d_weights, log_sums]: [View<'_>; 3],
+    [probabilities, d_scores]: [ViewMut<'_>; 2],
+    inputs @ [scores, d_probabilities, log_sums]: [View<'_>; 3],
     visible: View<'_>,
     scale: f32,
 ) -> Result<()> {
-    block.assert_fits(&[weights.view(), d_scores.view(), scores, d_weights], log_sums, visible);
-    let ([weights, d_scores], dtype) = addresses(stream, [weights.view(), d_scores.view()])?;
-    let [scores, d_weights, log_sums] =
+    block.assert_fits(
+        &[probabilities.view(), d_scores.view(), scores, d_probabilities],
+        log_sums,
+        visible,
+    );
+    let ([probabilities, d_scores], dtype) =
+        addresses(stream, [probabilities.view(), d_scores.view()])?;
+    let [scores, d_probabilities, log_sums] =
         super::all(inputs.map(|input| stream.address::<f32>(input)))?;
     let (kernel, visible) = (typed!("softmax_backward", dtype), stream.address::<i32>(visible)?);
     let grid = Warps(block.rows());
@@ -100,7 +105,16 @@ pub(in crate::nn) fn softmax_backward(
         stream.launch(
             kernel,
             grid,
-            &[&weights, &d_scores, &scores, &d_weights, &log_sums, &visible, &block, &scale],
+            &[
+                &probabilities,
+                &d_scores,
+                &scores,
+                &d_probabilities,
+                &log_sums,
+                &visible,
+                &block,
+                &scale,
+            ],
         )
     }
 }

@@ -4,7 +4,8 @@
 //! the L2 cache while the rows of the left factor pass by, six at a time. Those rows are read where they lie if
 //! they are `f32` and row-major, and are otherwise packed too.
 //!
-//! The order of a sum depends on the shapes alone, so neither the threads nor the width of a vector change a bit of it.
+//! The order of a sum depends on the shapes alone, so all numbers of threads give the same bits, and so do all
+//! processors that have a fused multiply-add.
 
 mod pack;
 mod tile;

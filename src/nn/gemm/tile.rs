@@ -121,10 +121,10 @@ impl Block<'_, '_, '_> {
                 // SAFETY: The tile's rows and columns are among those of the two views, of which `product` is
                 // borrowed exclusively. Its whole panel is within `values`, as asserted.
                 unsafe {
-                    match tile.shape[0] {
-                        ..=2 => tile.compute::<S, 2, VECTORS>(simd),
-                        3..=4 => tile.compute::<S, 4, VECTORS>(simd),
-                        _ => tile.compute::<S, ROWS, VECTORS>(simd),
+                    match tile.shape[1].div_ceil(S::F32_LANES) {
+                        1 => tile.compute_rows::<S, 1>(simd),
+                        2 => tile.compute_rows::<S, 2>(simd),
+                        _ => tile.compute_rows::<S, VECTORS>(simd),
                     }
                 }
             }
@@ -148,6 +148,21 @@ struct Tile {
 
 #[expect(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
 impl Tile {
+    /// # Safety
+    ///
+    /// As for [`compute`](Self::compute).
+    #[inline(always)]
+    unsafe fn compute_rows<S: Simd, const VECTORS: usize>(&self, simd: S) {
+        // SAFETY: The caller vouches for the operands.
+        unsafe {
+            match self.shape[0] {
+                ..=2 => self.compute::<S, 2, VECTORS>(simd),
+                3..=4 => self.compute::<S, 4, VECTORS>(simd),
+                _ => self.compute::<S, ROWS, VECTORS>(simd),
+            }
+        }
+    }
+
     /// # Safety
     ///
     /// `product` must be valid for writing a matrix of `shape`, and `left` for reading its rows of `inner`
@@ -208,7 +223,7 @@ impl Tile {
     }
 }
 
-/// The processor that runs the tests has only one of them.
+/// A processor uses only one width of tile, so this emulates the vectors of the others.
 #[test]
 fn tiles_of_every_width_give_the_product() {
     use ndarray::Array2;
@@ -217,7 +232,7 @@ fn tiles_of_every_width_give_the_product() {
 
     fn check<S: Simd, const VECTORS: usize>(simd: S) {
         let (width, inner) = (VECTORS * S::F32_LANES, 5);
-        for (rows, columns) in [(1, 1), (6, 64), (9, 65), (17, 131)] {
+        for (rows, columns) in [(1, 1), (3, 20), (6, 64), (9, 65), (17, 131)] {
             let left = Array2::from_shape_fn((rows, inner), |(row, at)| (3 * row + at) as f32);
             let right =
                 Array2::from_shape_fn((inner, columns), |(at, column)| column as f32 - at as f32);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use devicemesh::ErrorKind::{Invalid, Mismatch};
 use devicemesh::checkpoint::{Checkpoints, Preemption, State};
 use devicemesh::model::ParamId;
-use devicemesh::{DataParallel, Device, DeviceMesh, Hsdp, HsdpConfig, Result};
+use devicemesh::{DataParallel, DeviceMesh, Hsdp, HsdpConfig, Result};
 use signal_hook::consts::SIGTERM;
 
 use super::{contents, in_folder, names, run, share_folder};
@@ -146,7 +146,12 @@ fn each_rank_copies_its_share_into_memory_that_is_used_again() -> Result<()> {
                 (hsdp(mesh, layers([LEN; 16]).0)?, Checkpoints::new(&shared.path).keep(1));
             let used = || -> Outcome<f64> {
                 shared.everyone.barrier()?;
-                let bytes = Device::CPU.memory_used()?;
+                // The share of the program's own pages changes as other tests come and go, so those are left out.
+                let sizes = std::fs::read_to_string("/proc/self/smaps_rollup")?;
+                let kib = |label| {
+                    sizes.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok()
+                };
+                let bytes = (kib("Pss_Anon:").unwrap() + kib("Pss_Shmem:").unwrap()) << 10;
                 shared.everyone.barrier()?;
                 Ok(bytes as f64 / (16 * LEN * size_of::<f32>() / 4) as f64)
             };

@@ -43,7 +43,7 @@ impl Args {
         let ones = bench.ones(columns)?;
         bench.arithmetic(&ones)?;
         bench.step(&ones)?;
-        bench.casts()?;
+        bench.casts(&ones)?;
         bench.activation(&ones)?;
         let elementwise = 1..bench.rates.len();
         bench.sums_of_rows(&ones)?;
@@ -138,23 +138,10 @@ impl Bench {
         self.time("adamw", 28, || backward().and_then(|()| adamw.step(&model)))
     }
 
-    fn casts(&mut self) -> Result<()> {
-        let mut units = Units::new();
-        let [large, small] = ["large", "small"].map(|name| units.add_unit(name));
-        let shape = [ROWS, self.columns];
-        let table = Embedding::new(&mut units, large, "table", shape, Init::Constant(1.0));
-        units.add_param(small, "one", [1], Init::Constant(1.0));
-        let config = HsdpConfig::default().param_dtype(DType::BF16).prefetch(0);
-        let model = Hsdp::new(&self.mesh, units, config)?;
-        // A unit is cast when it is entered, and dropped when another is.
-        self.time("f32 to bf16", 6, || {
-            [small, large].iter().try_for_each(|unit| model.evaluate(unit, |_| Ok(())))
-        })?;
-        // A layer widens all of its weight, even for one token.
-        let token = Tokens::new(self.mesh.device(), [0])?;
-        self.time("bf16 to f32", 6, || {
-            model.evaluate(large, |params| table.forward(params, &token))
-        })
+    fn casts(&mut self, ones: &Matrix) -> Result<()> {
+        let narrow = ones.to_dtype(DType::BF16)?;
+        self.time("f32 to bf16", 6, || ones.to_dtype(DType::BF16))?;
+        self.time("bf16 to f32", 6, || narrow.to_dtype(DType::F32))
     }
 
     fn activation(&mut self, ones: &Matrix) -> Result<()> {

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod collective;
 mod coordinator;
+mod decoder;
 mod kernels;
 mod mlp;
 mod optimizer;
@@ -27,6 +28,8 @@ pub enum Benchmark {
     AllGather(collective::Args),
     /// Forward, backward and AdamW of a multi-layer perceptron
     Step(step::Args),
+    /// A training step of the decoder on one device, against the rate of its matrix products
+    Decoder(decoder::Args),
     /// The memory of a real model's training state, and the time of its optimizer
     Optimizer(optimizer::Args),
     /// Saving and loading a checkpoint, against a plain durable copy of as many bytes
@@ -54,6 +57,7 @@ impl Benchmark {
             Self::ReduceScatter(args) => args.run(Collective::ReduceScatter),
             Self::AllGather(args) => args.run(Collective::AllGather),
             Self::Step(args) => args.run(),
+            Self::Decoder(args) => args.run(),
             Self::Optimizer(args) => args.run(),
             Self::Checkpoint(args) => args.run(),
             Self::Kernels(args) => args.run(),

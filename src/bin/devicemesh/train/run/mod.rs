@@ -52,7 +52,9 @@ impl Run<'_> {
     ) -> Exit {
         // Before there are ranks, so that none waits for a download.
         let announce = |name: &str| _ = writeln!(io::stderr(), "fetching {name}");
-        let folder = match ModelFolder::open_announcing(&self.flags.model, announce) {
+        let opened = ModelFolder::open(&self.flags.model);
+        let folder = match opened.and_then(|folder| folder.fetch_weights(announce).map(|()| folder))
+        {
             Ok(folder) => folder,
             Err(cause) => return cause.into(),
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use devicemesh::{Buffer, DType, DeviceMesh, Group, Result, launch};
 
-const BAR_WIDTH: u64 = 24;
+const BAR_WIDTH: usize = 24;
 
 pub struct Report {
     everyone: Group,
@@ -46,14 +46,14 @@ impl Report {
         let (last, seconds) = (self.last_step, time.as_secs_f64());
         let (rate, left) = (tokens as f64 / seconds, (last - number) as f64 * seconds);
         let peak = peaks.into_iter().fold(0.0, f64::max);
-        let progress = format!(
-            "{number}/{last} in {seconds:.2} s, {rate:.0} tokens/s, peak {peak:.0} MiB, {left:.0} s left"
-        );
+        let speed = format!("{number}/{last} in {seconds:.2} s, {rate:.0} tokens/s");
+        let outlook = format!("{left:.0} s left, peak {peak:.0} MiB");
         if launch::stderr_is_terminal() {
             let bar = "#".repeat((number as f64 / last as f64 * BAR_WIDTH as f64) as usize);
-            self.to_stderr(format_args!("[{bar:-<0$}] {progress}\r", BAR_WIDTH as usize));
-        } else {
-            self.to_stderr(format_args!("  {progress}\n"));
+            self.to_stderr(format_args!("[{bar:-<BAR_WIDTH$}] {speed}, {outlook}\r"));
+        } else if self.everyone.rank() == 0 {
+            let now = mib(self.everyone.device().memory_used()?);
+            self.to_stderr(format_args!("  {speed}, {now:.0} MiB on rank 0, {outlook}\n"));
         }
         Ok(())
     }
@@ -72,8 +72,7 @@ impl Report {
 
     pub fn memory(&mut self) -> Result<()> {
         let device = self.everyone.device().clone();
-        let [peaks, now] = self.gather([mib(device.memory_peak()?), mib(device.memory_used()?)])?;
-        self.note(format_args!("peak of each rank, in MiB: {peaks:.1?}"));
+        let [now, _] = self.gather([mib(device.memory_used()?), 0.0])?;
         self.note(format_args!("memory per rank on {}, in MiB: {now:.1?}", device.kind()));
         Ok(())
     }

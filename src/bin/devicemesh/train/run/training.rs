@@ -37,7 +37,7 @@ impl<'a> Training<'a> {
         let report = Report::new(mesh, flags.steps)?;
         // Only rank 0's files are saved. A run that saves none still fetches them, for a later one offline.
         if mesh.rank() == 0
-            && let Err(lack) = folder.fetch_companions()
+            && let Err(lack) = folder.fetch_auxiliary_files()
             && (flags.out.is_some() || flags.checkpoint.is_some())
         {
             report.warn(format_args!("{lack}"));
@@ -58,9 +58,7 @@ impl<'a> Training<'a> {
             {
                 Err("--checkpoint lies in --out, which must stay empty until the end")?;
             }
-            let (files, bare) =
-                (folder.companions(flags.dtype())?, Export::new(out, flags.dtype()));
-            export = Some(files.into_iter().fold(bare, |all, (name, bytes)| all.file(name, bytes)));
+            export = Some(folder.export(out, flags.dtype())?);
         }
         let windows = Windows::new(mesh, text, folder, flags.seq_len)?;
         Ok(Self { flags, folder, windows, report, export })
@@ -80,7 +78,7 @@ impl<'a> Training<'a> {
         let mut optimizer = AdamW::new(model, flags.lr.unwrap_or(RATE), AdamWConfig::default())?;
 
         let checkpoints = flags.checkpoint.as_ref().map(|path| Checkpoints::new(path).keep(KEPT));
-        let companions = self.folder.companions(DType::F32)?;
+        let auxiliary_files = self.folder.auxiliary_files(DType::F32)?;
         let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
         let resumed = checkpoints
             .as_ref()
@@ -115,7 +113,7 @@ impl<'a> Training<'a> {
                 let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
                 let state = imported.iter().fold(state, |all, it| all.value(imported::NAME, it));
                 let state =
-                    companions.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
+                    auxiliary_files.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
                 if is_last {
                     self.report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
                 } else {
