@@ -148,7 +148,7 @@ def long_sequences(_sample: bool) -> None:
 
 
 def steps_at(length: int) -> int:
-    return 5 if length < 512 else 3
+    return 7 if length < 512 else 4
 
 
 def our_cost(length: int, with_candle: bool = False) -> Cost:

@@ -286,11 +286,17 @@ vectorised! {
     /// the earlier blocks have left in its sum and in its row of `mixed`.
     fn exponentiate(softmax: &mut Softmax, scores: &mut [Lanes], mask: &Mask, first_key: usize, mixed: &mut [f32], width: usize) {
         let (mut highest, mut sums) = (softmax.highest, [0.0; QUERIES]);
-        for (key, scores) in (first_key as i32..).zip(&mut *scores) {
-            for lane in 0..QUERIES {
-                scores[lane] = mask.apply(scores[lane], lane, key);
-                highest[lane] = math::max(highest[lane], scores[lane]);
+        // A few lanes at a time, so that their bounds and their maxima stay in registers.
+        for first in (0..QUERIES).step_by(16) {
+            let mut most = [0.0; 16];
+            most.copy_from_slice(&highest[first..first + 16]);
+            for (key, scores) in (first_key as i32..).zip(&mut *scores) {
+                for (lane, most) in (first..).zip(&mut most) {
+                    scores[lane] = mask.apply(scores[lane], lane, key);
+                    *most = math::max(*most, scores[lane]);
+                }
             }
+            highest[first..first + 16].copy_from_slice(&most);
         }
         for scores in scores {
             for lane in 0..QUERIES {
