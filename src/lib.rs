@@ -76,6 +76,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/ddp.md")]
 #[doc = include_str!("../docs/long-runs.md")]
 #[doc = include_str!("../docs/optimizers.md")]
+#[doc = include_str!("../docs/transformers.md")]
 #[doc = include_str!("../docs/launching.md")]
 #[doc = include_str!("../docs/cluster.md")]
 #[doc = include_str!("../docs/hsdp-tp.md")]

@@ -6,26 +6,16 @@ decoder.py step DEVICE TOKENS LAYERS    under torchrun, an eager step of Llama 3
 
 import json
 import sys
-import time
-from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from pytorch import seconds
 from torch import nn
 from torch.nn import functional
 
 VOCABULARY, WIDTH, MLP_WIDTH, HEADS, KEY_HEADS, HEAD_WIDTH = 128256, 2048, 8192, 32, 8, 64
 SMALL_MATRICES = [(576, 576), (576, 192), (576, 192), (576, 576), (576, 1536), (576, 1536), (1536, 576)]
-
-
-def seconds(call: Callable[[], object], count: int) -> float:
-    times = [time.perf_counter()]
-    for _ in range(count):
-        call()
-        times.append(time.perf_counter())
-    return median(end - start for start, end in zip(times, times[1:], strict=False))
 
 
 def product_gflops(library: str, tokens: int) -> float:

@@ -65,12 +65,12 @@ impl fmt::Debug for Saving {
 #[derive(Default)]
 pub(super) struct Background {
     thread: Option<(JoinHandle<Snapshot>, Process)>,
-    /// That of the last save in the background, until the next save of any kind.
+    /// The outcome of the last save in the background, until the next save of any kind.
     outcome: Option<Arc<Outcome>>,
-    /// The last one, whose memory the next one takes.
+    /// The last snapshot, whose memory the next snapshot takes.
     pub snapshot: Option<Snapshot>,
     /// Each of the model's groups that a save gathers over, with a CPU group of the same ranks.
-    twins: Option<Vec<(Group, Group)>>,
+    cpu_groups: Option<Vec<(Group, Group)>>,
 }
 
 /// The latest saves of all of a rank's models.
@@ -103,26 +103,29 @@ impl Background {
         let open = |group: &Group| {
             let name = format!("{} (saves)", group.name());
             let (ranks, purpose) = (group.ranks().into(), format!("make the group {name:?}"));
-            let twin =
+            let cpu_group =
                 Group::open(&peers.world, &Device::CPU, name, ranks, &purpose, Origin::Members);
-            twin.map(|twin| (group.clone(), twin))
+            cpu_group.map(|cpu_group| (group.clone(), cpu_group))
         };
-        let twins = match &mut self.twins {
-            Some(twins) => twins,
+        let cpu_groups = match &mut self.cpu_groups {
+            Some(cpu_groups) => cpu_groups,
             none => {
                 let groups =
                     [&sharding.groups.shard, &sharding.groups.optimizer, &sharding.tensor_group];
                 none.insert(groups.into_iter().flatten().map(open).collect::<Result<_>>()?)
             }
         };
-        let twin_of = |group: &Option<Group>| {
-            twins.iter().find(|(own, _)| Some(own) == group.as_ref()).map(|(_, twin)| twin.clone())
+        let cpu_group_of = |group: &Option<Group>| {
+            cpu_groups
+                .iter()
+                .find(|(own, _)| Some(own) == group.as_ref())
+                .map(|(_, cpu_group)| cpu_group.clone())
         };
         for section in files.iter_mut().flat_map(|file| &mut file.sections) {
-            section.slice.group = twin_of(&section.slice.group);
+            section.slice.group = cpu_group_of(&section.slice.group);
         }
         let world = peers.world.in_background(engine.number());
-        Ok(Peers { world, tensor_group: twin_of(&peers.tensor_group), ..peers })
+        Ok(Peers { world, tensor_group: cpu_group_of(&peers.tensor_group), ..peers })
     }
 
     /// Has a new thread call `write`.

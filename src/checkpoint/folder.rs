@@ -35,7 +35,7 @@ impl Folder<'_> {
                 .for_each(|path| warn_of(staging::remove(&path)));
         }
         let mut name = Name { step, repeat: 0 };
-        if let Some(&latest) = self.list("")?.last() {
+        if let Some(latest) = self.latest()? {
             ensure!(
                 latest.step <= step,
                 "cannot save step {step}, because {:?} is later; resume from that, move it away, or use another folder",

@@ -63,6 +63,16 @@ struct Parts {
     parts: Vec<String>,
 }
 
+impl Parts {
+    fn new(
+        whole: impl Into<String>,
+        axis: usize,
+        parts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        Self { whole: whole.into(), axis, parts: parts.into_iter().map(Into::into).collect() }
+    }
+}
+
 type Rename<'a> = dyn Fn(&str) -> Option<String> + 'a;
 
 /// What [`Pretrained::load`] was allowed to pass over, under the model's names.
@@ -109,11 +119,7 @@ impl<'a> Pretrained<'a> {
         axis: usize,
         parts: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        self.splits.push(Parts {
-            whole: whole.into(),
-            axis,
-            parts: parts.into_iter().map(Into::into).collect(),
-        });
+        self.splits.push(Parts::new(whole, axis, parts));
         self
     }
 
@@ -125,11 +131,7 @@ impl<'a> Pretrained<'a> {
         axis: usize,
         whole: impl Into<String>,
     ) -> Self {
-        self.joins.push(Parts {
-            whole: whole.into(),
-            axis,
-            parts: parts.into_iter().map(Into::into).collect(),
-        });
+        self.joins.push(Parts::new(whole, axis, parts));
         self
     }
 

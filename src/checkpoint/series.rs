@@ -53,9 +53,9 @@ struct Agreed {
     step: u64,
     run: u128,
     series: Checkpoints,
-    /// That of the series, which stays the same if the program changes its directory.
+    /// The series' folder, as a path that stays the same if the program changes its directory.
     absolute_path: PathBuf,
-    /// The first rank has it.
+    /// Only the first rank has a permit.
     permit: Option<Permit>,
 }
 

@@ -13,7 +13,7 @@ use crate::model::{Grads, Params, Write};
 
 /// A linear layer that gives a score for each token of the vocabulary, and the loss `-log softmax(scores)[target]`.
 ///
-/// The scores are in `f32` whatever the input's type, and exist for at most 384 rows at a time, or 2,048 on a GPU.
+/// The scores are in `f32` whatever the input's type, and exist for at most 512 rows at a time, or 2,048 on a GPU.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadLoss {
     head: Linear,
@@ -147,7 +147,7 @@ impl Head<'_> {
 /// The rows of a chunk. Each chunk reads the weight twice and updates its gradient, so it must have enough rows for
 /// the products to take far longer than that.
 fn most_rows(device: DeviceKind) -> usize {
-    if device == DeviceKind::Cpu { 384 } else { 2048 }
+    if device == DeviceKind::Cpu { 512 } else { 2048 }
 }
 
 /// What a kernel needs beside the scores. Each target is below the number of scores in a row.
@@ -185,7 +185,7 @@ vectorised! {
         let (own, mut others) = (libm::exp(-gap), 0.0);
         for piece in scores.chunks_mut(256) {
             for score in &mut *piece {
-                *score = math::exp(*score - highest);
+                *score = math::exp_of_small(*score - highest);
             }
             others += f64::from(math::sum([piece], |[term]| term));
         }

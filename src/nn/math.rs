@@ -11,15 +11,20 @@ const LANES: usize = 16;
 /// subnormal, which many processors handle slowly.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
+    exp_of_small(if x > 89.0 { 89.0 } else { x })
+}
+
+/// [`exp`] of a number that is at most 89, such as a score less the highest.
+#[inline(always)]
+pub(super) fn exp_of_small(x: f32) -> f32 {
     /// Adding this rounds to a whole number, which is left in the low bits.
     const ROUND: f32 = (3 << 22) as f32;
     /// `ln 2` in two parts. The first has so few bits that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
-    let bounded = if x > 89.0 { 89.0 } else { x };
-    let rounded = bounded.mul_add(LOG2_E, ROUND);
+    let rounded = x.mul_add(LOG2_E, ROUND);
     let doublings = rounded - ROUND;
-    let rest = doublings.mul_add(-LN_2[1], doublings.mul_add(-LN_2[0], bounded));
+    let rest = doublings.mul_add(-LN_2[1], doublings.mul_add(-LN_2[0], x));
     // The Taylor series, since the rest is below 0.35. Its even and its odd terms do not wait for each other.
     let square = rest * rest;
     let even = square.mul_add(1.0 / 720.0, 1.0 / 24.0).mul_add(square, 0.5);

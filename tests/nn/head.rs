@@ -13,7 +13,7 @@ use crate::training::support::{hsdp, on_mesh};
 fn the_losses_of_weighted_and_ignored_tokens_match_their_formula() {
     trials(5, |mut trial, seed| {
         // More rows than two chunks have, which on the stand-ins would take minutes.
-        let many = if trial.mesh.device().kind() == DeviceKind::Cpu { 1200 } else { 50 };
+        let many = if trial.mesh.device().kind() == DeviceKind::Cpu { 1600 } else { 50 };
         let [rows, width, vocabulary] =
             if seed == 4 { [many, 3, 7] } else { [12, 9, 600].map(|most| trial.size(most)) };
         let (bias, z_loss) =

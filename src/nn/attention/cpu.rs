@@ -3,6 +3,7 @@
 //! A block has a row for each key and a column for each query. So each query's softmax runs down a column, in its own
 //! lane of a vector, and a block is a right factor as it lies. Only the queries are ever transposed.
 
+use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -12,15 +13,23 @@ use super::{Attention, Visible, span};
 use crate::device::{DType, Device, Scratch, threads, vectorised};
 use crate::error::Result;
 use crate::model::Write;
-use crate::nn::gemm::{CacheLines, MOST_COLUMNS, Panels, multiply_block};
+use crate::nn::gemm::{CacheLines, MOST_COLUMNS, Panels, multiply_block, pack};
 use crate::nn::math;
 
 /// The queries and the keys of a block.
 const QUERIES: usize = MOST_COLUMNS;
-const KEYS: usize = 192;
+const KEYS: usize = 96;
 
 /// A value for each query of a block.
 type Lanes<T = f32> = [T; QUERIES];
+
+/// The lanes that a kernel takes through a block together, so that their state stays in registers.
+const GROUP: usize = 16;
+
+#[inline(always)]
+fn group(lanes: &mut Lanes, first: usize) -> &mut [f32; GROUP] {
+    &mut lanes.as_chunks_mut().0[first / GROUP]
+}
 
 thread_local!(static BLOCKS: RefCell<[CacheLines; 6]> = RefCell::default());
 
@@ -240,11 +249,11 @@ impl Head<'_> {
     fn query_blocks(&self) -> impl Iterator<Item = (Range<usize>, Mask)> {
         self.visible.chunks(QUERIES).zip((0..).step_by(QUERIES)).map(|(visible, first)| {
             let lane = |index: usize| visible.get(index).copied().unwrap_or_default();
-            let starts = std::array::from_fn(|index| lane(index).start);
-            (
-                first..first + visible.len(),
-                Mask { starts, ends: std::array::from_fn(|index| lane(index).end) },
-            )
+            let [starts, ends] =
+                [from_fn(|index| lane(index).start), from_fn(|index| lane(index).end)];
+            let seen_by_all =
+                starts.into_iter().fold(0, i32::max)..ends.into_iter().fold(i32::MAX, i32::min);
+            (first..first + visible.len(), Mask { starts, ends, seen_by_all })
         })
     }
 
@@ -258,12 +267,20 @@ impl Head<'_> {
 struct Mask {
     starts: Lanes<i32>,
     ends: Lanes<i32>,
+    seen_by_all: Range<i32>,
 }
 
 impl Mask {
+    /// Sets the scores that their queries do not see to minus infinity.
     #[inline(always)]
-    fn apply(&self, score: f32, lane: usize, key: i32) -> f32 {
-        if (self.starts[lane] <= key) & (key < self.ends[lane]) { score } else { f32::NEG_INFINITY }
+    fn apply(&self, scores: &mut [Lanes], first_key: usize) {
+        for (key, scores) in (first_key as i32..).zip(scores) {
+            if !self.seen_by_all.contains(&key) {
+                for ((score, &start), &end) in scores.iter_mut().zip(&self.starts).zip(&self.ends) {
+                    *score = if (start <= key) & (key < end) { *score } else { f32::NEG_INFINITY };
+                }
+            }
+        }
     }
 }
 
@@ -285,41 +302,38 @@ vectorised! {
     /// Replaces a block's scores with their exponentials. Where a query's highest score has risen, it rescales what
     /// the earlier blocks have left in its sum and in its row of `mixed`.
     fn exponentiate(softmax: &mut Softmax, scores: &mut [Lanes], mask: &Mask, first_key: usize, mixed: &mut [f32], width: usize) {
-        let (mut highest, mut sums) = (softmax.highest, [0.0; QUERIES]);
-        // A few lanes at a time, so that their bounds and their maxima stay in registers.
-        for first in (0..QUERIES).step_by(16) {
-            let mut most = [0.0; 16];
-            most.copy_from_slice(&highest[first..first + 16]);
-            for (key, scores) in (first_key as i32..).zip(&mut *scores) {
-                for (lane, most) in (first..).zip(&mut most) {
-                    scores[lane] = mask.apply(scores[lane], lane, key);
-                    *most = math::max(*most, scores[lane]);
+        mask.apply(scores, first_key);
+        let mut factors = [0.0; QUERIES];
+        for first in (0..QUERIES).step_by(GROUP) {
+            let earlier = *group(&mut softmax.highest, first);
+            let (mut highest, mut sums) = (earlier, [0.0; GROUP]);
+            for scores in &mut *scores {
+                highest.iter_mut().zip(group(scores, first)).for_each(|(highest, score)| *highest = math::max(*highest, *score));
+            }
+            for scores in &mut *scores {
+                let scores = group(scores, first);
+                for lane in 0..GROUP {
+                    scores[lane] = math::exp_of_small(scores[lane] - highest[lane]);
+                    sums[lane] += scores[lane];
                 }
             }
-            highest[first..first + 16].copy_from_slice(&most);
-        }
-        for scores in scores {
-            for lane in 0..QUERIES {
-                scores[lane] = math::exp(scores[lane] - highest[lane]);
-                sums[lane] += scores[lane];
+            for lane in 0..GROUP {
+                factors[first + lane] = math::exp_of_small(earlier[lane] - highest[lane]);
+                softmax.sums[first + lane] = softmax.sums[first + lane] * factors[first + lane] + sums[lane];
             }
-        }
-        let mut factors = [0.0; QUERIES];
-        for lane in 0..QUERIES {
-            factors[lane] = math::exp(softmax.highest[lane] - highest[lane]);
-            sums[lane] += softmax.sums[lane] * factors[lane];
+            *group(&mut softmax.highest, first) = highest;
         }
         for (row, factor) in mixed.chunks_exact_mut(width).zip(factors) {
             row.iter_mut().for_each(|value| *value *= factor);
         }
-        *softmax = Softmax { highest, sums };
     }
 
     /// Replaces a block's scores with the probabilities, and the gradients of those with the gradients of `q kᵀ`.
     fn differentiate(stats: &RowStats, scores: &mut [Lanes], gradients: &mut [Lanes], mask: &Mask, first_key: usize) {
-        for ((key, scores), gradients) in (first_key as i32..).zip(scores).zip(gradients) {
+        mask.apply(scores, first_key);
+        for (scores, gradients) in scores.iter_mut().zip(gradients) {
             for lane in 0..QUERIES {
-                scores[lane] = math::exp(mask.apply(scores[lane], lane, key) - stats.log_sums[lane]);
+                scores[lane] = math::exp_of_small(scores[lane] - stats.log_sums[lane]);
                 gradients[lane] = scores[lane] * (gradients[lane] - stats.means[lane]) * stats.scale;
             }
         }
@@ -327,6 +341,10 @@ vectorised! {
 
     fn dot(a: &[f32], b: &[f32]) -> f32 {
         math::sum([a, b], |[a, b]| a * b)
+    }
+
+    fn scale(values: &mut [f32], factor: f32) {
+        values.iter_mut().for_each(|value| *value *= factor);
     }
 
     fn store(to: &mut [f32], from: &[f32], factor: f32) {
@@ -365,12 +383,9 @@ fn transposed<'a>(
     factor: f32,
 ) -> Panels<'a> {
     let values = memory.take(rows.ncols() * QUERIES);
-    if rows.nrows() < QUERIES {
-        values.fill(0.0);
-    }
-    for lane in 0..rows.nrows() {
-        let pairs = values.as_chunks_mut::<QUERIES>().0.iter_mut().zip(row(rows, lane));
-        pairs.for_each(|(lanes, value)| lanes[lane] = value * factor);
+    pack(values, rows.t(), QUERIES);
+    if factor != 1.0 {
+        scale(values, factor);
     }
     Panels::of_rows(values, QUERIES)
 }

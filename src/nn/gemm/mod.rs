@@ -16,7 +16,7 @@ use std::ops::Range;
 use half::bf16;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, s};
 
-use self::pack::pack;
+pub(super) use self::pack::pack;
 pub(super) use self::tile::{MOST_COLUMNS, Panels, multiply_block};
 use crate::device::threads;
 use crate::model::Write;

@@ -10,7 +10,7 @@ const SPAN: usize = 192;
 
 /// Cuts `source` into panels of `width` columns, and lays each out row by row. The last is padded with zeros.
 /// The elements of either the rows or the columns of `source` must be adjacent.
-pub(super) fn pack<T: Float>(packed: &mut [f32], source: ArrayView2<'_, T>, width: usize) {
+pub(in crate::nn) fn pack<T: Float>(packed: &mut [f32], source: ArrayView2<'_, T>, width: usize) {
     match width {
         2 => pack_in::<T, 2>(packed, source),
         6 => pack_in::<T, 6>(packed, source),

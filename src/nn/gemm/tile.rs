@@ -105,35 +105,31 @@ impl Block<'_, '_, '_> {
             [self.product.strides(), self.left.strides()].map(|steps| [steps[0], steps[1]]);
         let (product, left) = (self.product.as_mut_ptr(), self.left.as_ptr());
         for row in (0..rows).step_by(ROWS) {
-            for column in (0..columns).step_by(width) {
-                let at = row as isize * product_steps[0] + column as isize * product_steps[1];
-                let tile = Tile {
-                    product: product.wrapping_offset(at),
-                    product_steps,
-                    shape: [ROWS.min(rows - row), width.min(columns - column)],
-                    write: self.write,
-                    left: left.wrapping_offset(row as isize * left_steps[0]),
-                    left_steps,
-                    right: values.as_ptr().wrapping_add(column / width * panel_step),
-                    right_step: row_step,
-                    inner,
-                };
-                // SAFETY: The tile's rows and columns are among those of the two views, of which `product` is
-                // borrowed exclusively. Its whole panel is within `values`, as asserted.
-                unsafe {
-                    match tile.shape[1].div_ceil(S::F32_LANES) {
-                        1 => tile.compute_rows::<S, 1>(simd),
-                        2 => tile.compute_rows::<S, 2>(simd),
-                        _ => tile.compute_rows::<S, VECTORS>(simd),
-                    }
+            let strip = Strip {
+                product: product.wrapping_offset(row as isize * product_steps[0]),
+                product_steps,
+                shape: [ROWS.min(rows - row), columns],
+                write: self.write,
+                left: left.wrapping_offset(row as isize * left_steps[0]),
+                left_steps,
+                right: self.right,
+                inner,
+            };
+            // SAFETY: The strip's rows are among those of the two views, of which `product` is borrowed exclusively.
+            // The panels are long enough, as asserted.
+            unsafe {
+                match strip.shape[0] {
+                    ..=2 => strip.compute::<S, 2, VECTORS>(simd),
+                    3..=4 => strip.compute::<S, 4, VECTORS>(simd),
+                    _ => strip.compute::<S, ROWS, VECTORS>(simd),
                 }
             }
         }
     }
 }
 
-/// The first elements of a tile's three operands, and their strides by row and by column.
-struct Tile {
+/// A row of tiles: the first elements of its operands, and their strides by row and by column.
+struct Strip<'a> {
     product: *mut f32,
     product_steps: [isize; 2],
     /// The rows and columns that are stored, at least one of each.
@@ -141,46 +137,79 @@ struct Tile {
     write: Write,
     left: *const f32,
     left_steps: [isize; 2],
-    right: *const f32,
-    right_step: usize,
+    right: Panels<'a>,
     inner: usize,
 }
 
 #[expect(clippy::needless_range_loop, reason = "loops over constants unroll into registers")]
-impl Tile {
+impl Strip<'_> {
     /// # Safety
     ///
-    /// As for [`compute`](Self::compute).
-    #[inline(always)]
-    unsafe fn compute_rows<S: Simd, const VECTORS: usize>(&self, simd: S) {
-        // SAFETY: The caller vouches for the operands.
-        unsafe {
-            match self.shape[0] {
-                ..=2 => self.compute::<S, 2, VECTORS>(simd),
-                3..=4 => self.compute::<S, 4, VECTORS>(simd),
-                _ => self.compute::<S, ROWS, VECTORS>(simd),
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// `product` must be valid for writing a matrix of `shape`, and `left` for reading its rows of `inner`
-    /// columns. `right` must be valid for reading `inner` rows of `VECTORS` vectors.
+    /// `product` must be valid for writing a matrix of `shape`, and `left` for reading its rows of `inner` columns.
+    /// `right` must have whole panels of `inner` rows and `VECTORS` vectors for all those columns.
     #[inline(always)]
     unsafe fn compute<S: Simd, const HEIGHT: usize, const VECTORS: usize>(&self, simd: S) {
-        let [rows, columns] = self.shape;
+        let ([rows, columns], [row_step, column_step]) = (self.shape, self.product_steps);
         // Rows past the end repeat the last one, and are not stored.
         let mut left = [self.left; HEIGHT];
         for row in 0..HEIGHT {
             left[row] = self.left.wrapping_offset(row.min(rows - 1) as isize * self.left_steps[0]);
         }
-        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
+        let (width, mut column, mut panel) =
+            (VECTORS * S::F32_LANES, 0, self.right.values.as_ptr());
+        // These tiles are whole, and the elements of their rows are adjacent.
+        let in_vectors =
+            if rows == HEIGHT && column_step == 1 { columns / width * width } else { 0 };
+        while column < in_vectors {
+            // SAFETY: The caller vouches for the panel, and for the tile, which is within `shape`.
+            unsafe {
+                let sums = self.sums::<S, HEIGHT, VECTORS>(simd, left, panel);
+                let mut start = self.product.add(column);
+                for row in 0..HEIGHT {
+                    let place = start.cast::<[S::f32s; VECTORS]>();
+                    let mut values = sums[row];
+                    if self.write == Write::Add {
+                        let earlier = place.read_unaligned();
+                        for vector in 0..VECTORS {
+                            values[vector] = simd.add_f32s(earlier[vector], values[vector]);
+                        }
+                    }
+                    place.write_unaligned(values);
+                    start = start.wrapping_offset(row_step);
+                }
+            }
+            (column, panel) = (column + width, panel.wrapping_add(self.right.panel_step));
+        }
+        while column < columns {
+            // SAFETY: The caller vouches for the panel, and `store` keeps within `shape`.
+            unsafe {
+                match (columns - column).div_ceil(S::F32_LANES) {
+                    1 => self.store(column, &self.sums::<S, HEIGHT, 1>(simd, left, panel)),
+                    2 => self.store(column, &self.sums::<S, HEIGHT, 2>(simd, left, panel)),
+                    _ => self.store(column, &self.sums::<S, HEIGHT, VECTORS>(simd, left, panel)),
+                }
+            }
+            (column, panel) = (column + width, panel.wrapping_add(self.right.panel_step));
+        }
+    }
+
+    /// One tile.
+    ///
+    /// # Safety
+    ///
+    /// Each of the `left` rows must have `inner` columns, and `panel` as many rows of at least `VECTORS` vectors.
+    #[inline(always)]
+    unsafe fn sums<S: Simd, const HEIGHT: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        left: [*const f32; HEIGHT],
+        mut panel: *const f32,
+    ) -> [[S::f32s; VECTORS]; HEIGHT] {
+        let (mut sums, mut offset) = ([[simd.splat_f32s(0.0); VECTORS]; HEIGHT], 0);
         // Unrolling this loop makes it slower, as the compiler then keeps more offsets than there are registers.
-        let (mut offset, mut right) = (0, self.right);
         for _ in 0..self.inner {
             // SAFETY: The panel has a row for each turn of the loop.
-            let factors = unsafe { right.cast::<[S::f32s; VECTORS]>().read_unaligned() };
+            let factors = unsafe { panel.cast::<[S::f32s; VECTORS]>().read_unaligned() };
             for row in 0..HEIGHT {
                 // SAFETY: Each row of `left` has a column for each turn of the loop.
                 let factor = simd.splat_f32s(unsafe { *left[row].wrapping_offset(offset) });
@@ -190,31 +219,30 @@ impl Tile {
                 }
             }
             offset = offset.wrapping_add(self.left_steps[1]);
-            right = right.wrapping_add(self.right_step);
+            panel = panel.wrapping_add(self.right.row_step);
         }
+        sums
+    }
 
-        let [row_step, column_step] = self.product_steps;
-        if rows == HEIGHT && columns == VECTORS * S::F32_LANES && column_step == 1 {
-            for row in 0..HEIGHT {
-                let start = self.product.wrapping_offset(row as isize * row_step).cast::<S::f32s>();
-                for vector in 0..VECTORS {
-                    let (place, sum) = (start.wrapping_add(vector), sums[row][vector]);
-                    // SAFETY: The tile is whole, and the elements of a row are adjacent.
-                    unsafe {
-                        place.write_unaligned(match self.write {
-                            Write::Fill => sum,
-                            Write::Add => simd.add_f32s(place.read_unaligned(), sum),
-                        });
-                    }
-                }
-            }
-            return;
-        }
-        let spilled = sums;
-        let values: &[f32] = bytemuck::cast_slice(spilled.as_flattened());
-        for (row, values) in values.chunks_exact(VECTORS * S::F32_LANES).take(rows).enumerate() {
-            let mut place = self.product.wrapping_offset(row as isize * row_step);
-            for &sum in &values[..columns] {
+    /// Stores the part of a tile from `column` on that lies within `shape`, one element at a time.
+    ///
+    /// # Safety
+    ///
+    /// `product` must be valid for writing a matrix of `shape`.
+    #[inline(always)]
+    unsafe fn store<Vector: bytemuck::Pod, const VECTORS: usize>(
+        &self,
+        column: usize,
+        sums: &[[Vector; VECTORS]],
+    ) {
+        let ([rows, columns], [row_step, column_step]) = (self.shape, self.product_steps);
+        for (row, sums) in sums.iter().take(rows).enumerate() {
+            let mut place = self
+                .product
+                .wrapping_offset(row as isize * row_step + column as isize * column_step);
+            for &sum in
+                bytemuck::cast_slice::<_, f32>(sums.as_slice()).iter().take(columns - column)
+            {
                 // SAFETY: The element is within `shape`.
                 unsafe { *place = if self.write == Write::Add { *place + sum } else { sum } };
                 place = place.wrapping_offset(column_step);
