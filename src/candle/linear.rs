@@ -59,7 +59,14 @@ impl Module for Linear {
                 candle_nn::Linear::new(weight.clone(), None).forward(&x.contiguous()?)
             }
         }?;
-        self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
+        match &self.bias {
+            None => Ok(y),
+            // candle's sum with an empty tensor leaves the other out of the graph, and the bias needs its zero gradient.
+            Some(bias) if y.elem_count() == 0 => {
+                Tensor::cat(&[&y.flatten_all()?, bias], 0)?.narrow(0, 0, 0)?.reshape(y.shape())
+            }
+            Some(bias) => y.broadcast_add(bias),
+        }
     }
 }
 
