@@ -3,24 +3,27 @@
 
 mod llama;
 #[path = "../../src/bin/devicemesh/train/run/mod.rs"]
+#[expect(dead_code, reason = "`devicemesh train` uses more of it")]
 mod run;
 
 use std::path::PathBuf;
 
 use clap::Parser;
-use devicemesh::DataParallel;
 use devicemesh::candle::candle_core::Tensor;
 use devicemesh::candle::{Activations, Trainer};
-use devicemesh::launch::Exit;
+use devicemesh::launch::{self, Exit};
 use devicemesh::mesh::Shape;
+use devicemesh::train::{Dataset, ModelFolder, Sample};
+use devicemesh::{DataParallel, World};
 
 use self::llama::Llama;
-use self::run::{Flags, Network, Outcome, Run};
+use self::run::{Flags, Network, Outcome, Program, Report, Training, Tuning};
 
 /// Fine-tune a Llama-family model on a text
 #[derive(Parser)]
 #[command(allow_negative_numbers = true)]
 #[command(mut_arg("bf16", |flag| flag.help("Compute in bf16, and write --out in it. It needs a GPU")))]
+#[command(mut_arg("seq_len", |flag| flag.help("Tokens in a window [default: 128]")))]
 struct Args {
     /// A UTF-8 text file
     #[arg(long, value_name = "FILE")]
@@ -33,37 +36,75 @@ struct Args {
 }
 
 fn main() -> Exit {
-    let Args { text, mesh, flags } = &Args::parse();
-    Run { flags, text, mesh: Some(mesh) }.launch(mesh.size(), |_, config| {
-        let (llama, units) = Llama::describe(config.architecture())?;
-        Ok((Tuning { llama, flags }, units))
-    })
+    let args = Args::parse();
+    match ModelFolder::open(&args.flags.model).and_then(|it| run::fetch_weights(&it).map(|()| it)) {
+        Ok(folder) => launch::run(args.mesh.size(), |world| train(world, &args, &folder)),
+        Err(cause) => cause.into(),
+    }
 }
 
-struct Tuning<'a> {
+fn train(world: &World, Args { text, mesh, flags }: &Args, folder: &ModelFolder) -> Outcome {
+    flags.expect_outside_out("--checkpoint", flags.checkpoint.as_deref())?;
+    let (mesh, tuning) = (run::make_mesh(world, flags, Some(mesh))?, &Tuning::default());
+    let report = Report::new(&mesh)?;
+    run::fetch_auxiliary_files(folder, flags, &report);
+    let data = Dataset::open(&mesh, [text], folder, &flags.data_config().all_text())?;
+    let (llama, units) = Llama::describe(folder.config().architecture())?;
+    let training = Training { flags, tuning, settings: None, folder, data };
+    run::with_strategy(&mesh, units, flags, tuning.seed, Finetune { llama, training, report })
+}
+
+struct Finetune<'a> {
     llama: Llama,
-    flags: &'a Flags,
+    training: Training<'a>,
+    report: Report,
 }
 
-impl Network for Tuning<'_> {
-    fn learner<Model: DataParallel + Clone + 'static>(
-        &self,
-        model: &Model,
-    ) -> Outcome<impl Fn(&[&[u32]]) -> Outcome<f64>> {
-        let activations =
-            if self.flags.recompute { Activations::Recompute } else { Activations::Auto };
+impl Program for Finetune<'_> {
+    fn run<Model: DataParallel + Clone + 'static>(self, model: &Model) -> Outcome {
+        let Self { llama, training, mut report } = self;
+        let Training { flags, folder, .. } = training;
+        let export = flags.out.as_ref().map(|out| folder.export(out, flags.dtype())).transpose()?;
+        export.iter().try_for_each(|export| export.check(model))?;
+
+        let activations = if flags.recompute { Activations::Recompute } else { Activations::Auto };
         let trainer = Trainer::new(model)?.with_activations(activations);
-        let len = self.flags.seq_len - 1;
-        let (angles, filler) = (self.llama.angles(&trainer, len)?, vec![0; len + 1]);
-        Ok(move |windows: &[&[u32]]| {
+        let len = training.data.seq_len() - 1;
+        let angles = llama.angles(&trainer, len)?;
+        let learn = |windows: &[Sample]| {
+            let sequences = windows.iter().flat_map(|window| &window.sequences);
+            let mut tokens = Vec::from_iter(sequences.flat_map(|it| &it.tokens).copied());
             // A rank with no window must still enter every block. It takes one that counts for nothing.
-            let tokens = if windows.is_empty() { filler.clone() } else { windows.concat() };
+            tokens.resize(windows.len().max(1) * (len + 1), 0);
             // A tensor, because candle skips the backward of what is multiplied by the number zero.
             let weight = Tensor::new(f32::from(!windows.is_empty()), trainer.device())?;
-            let loss = (self.llama.losses(&trainer, &angles, &tokens, len)?.sum_all()? * weight)?;
+            let loss = (llama.losses(&trainer, &angles, &tokens, len)?.sum_all()? * weight)?;
             model.count_samples(windows.len() * len)?;
             trainer.backward(&loss)?;
             Ok(loss.to_scalar::<f32>()?.into())
-        })
+        };
+        training.run(model, &mut Learner { folder, model, learn }, &mut report)?;
+
+        if let Some((export, out)) = export.zip(flags.out.as_ref()) {
+            export.save(model)?;
+            report.note(format_args!("the tuned model is in {out:?}"));
+        }
+        Ok(report.memory()?)
+    }
+}
+
+struct Learner<'a, Learn> {
+    folder: &'a ModelFolder,
+    model: &'a dyn DataParallel,
+    learn: Learn,
+}
+
+impl<Learn: Fn(&[Sample]) -> Outcome<f64>> Network for Learner<'_, Learn> {
+    fn load(&self) -> Outcome {
+        Ok(self.folder.weights().load(self.model).map(drop)?)
+    }
+
+    fn learn(&self, samples: &[Sample]) -> Outcome<f64> {
+        (self.learn)(samples)
     }
 }

@@ -41,6 +41,7 @@ pub struct Export {
     dtype: DType,
     attached: BTreeMap<String, Vec<u8>>,
     rename: Arc<AssertUnwindSafe<Box<Rename>>>,
+    single_file: Option<String>,
 }
 
 type Rename = dyn Fn(&str) -> Option<String> + Send + Sync;
@@ -50,13 +51,25 @@ impl Export {
     pub fn new(folder: impl AsRef<Path>, dtype: DType) -> Self {
         let rename: Box<Rename> = Box::new(|name| Some(name.into()));
         let rename = Arc::new(AssertUnwindSafe(rename));
-        Self { folder: folder.as_ref().into(), dtype, attached: BTreeMap::new(), rename }
+        Self {
+            folder: folder.as_ref().into(),
+            dtype,
+            attached: BTreeMap::new(),
+            rename,
+            single_file: None,
+        }
     }
 
     /// Maps the name of each parameter and buffer to its name in the files, or to `None` to leave it out.
     #[must_use]
     pub fn rename(self, rename: impl Fn(&str) -> Option<String> + Send + Sync + 'static) -> Self {
         Self { rename: Arc::new(AssertUnwindSafe(Box::new(rename))), ..self }
+    }
+
+    /// Writes all tensors to one file of this name, and no index. One rank does all of the writing.
+    #[must_use]
+    pub fn single_file(self, name: impl Into<String>) -> Self {
+        Self { single_file: Some(name.into()), ..self }
     }
 
     /// Also writes a small file of the mesh's first rank, such as `config.json`.
@@ -101,7 +114,16 @@ impl Export {
         let target = fs::canonicalize(&self.folder).or_else(|_| path::absolute(&self.folder));
         // Through its components, which drops a slash at the end.
         let target = attempt("find", &self.folder, target.map(|path| PathBuf::from_iter(&path)))?;
-        Ok((Save::new(state, Form::Export(self.dtype), self.renamed(&state.memory)?)?, target))
+        let (form, files) = (Form::Export(self.dtype), self.renamed(&state.memory)?);
+        let Some(name) = self.single_file.clone() else {
+            return Ok((Save::new(state, form, files)?, target));
+        };
+        ensure!(
+            name.ends_with(".safetensors") && !name.contains(['/', '\0']) && !files.is_empty(),
+            "an export's single file needs a tensor, and a plain name that ends in .safetensors, not {name:?}"
+        );
+        let sections = files.into_iter().flat_map(|file| file.sections).collect();
+        Ok((Save::new(state, form, vec![TensorFile { name, sections }])?.without_index(), target))
     }
 
     fn renamed(&self, memory: &Memory<'_>) -> Result<Vec<TensorFile>> {

@@ -73,6 +73,9 @@ impl Parts {
     }
 }
 
+#[cfg(feature = "train")]
+type TypeAndShape = (Option<crate::DType>, Vec<usize>);
+
 type Rename<'a> = dyn Fn(&str) -> Option<String> + 'a;
 
 /// What [`Pretrained::load`] was allowed to pass over, under the model's names.
@@ -177,6 +180,16 @@ impl<'a> Pretrained<'a> {
     /// The shape of each stored tensor, under its stored name. It reads only headers, and needs no job.
     pub fn shapes(&self) -> Result<BTreeMap<String, Vec<usize>>> {
         Ok(self.stored()?.0.into_iter().map(|(name, stored)| (name, stored.shape)).collect())
+    }
+
+    /// The type and the shape of each stored tensor, after renaming and tying. A type that cannot be loaded is `None`.
+    #[cfg(feature = "train")]
+    pub(crate) fn describe(&self) -> Result<BTreeMap<String, TypeAndShape>> {
+        let described = self.stored()?.0.into_iter().filter_map(|(name, stored)| {
+            let name = (self.rename)(&name)?;
+            Some((self.ties.get(&name).cloned().unwrap_or(name), (stored.dtype.ok(), stored.shape)))
+        });
+        Ok(described.collect())
     }
 
     fn unmatched(&self, catalog: &Catalog, sections: &[Section]) -> Result<Unmatched> {

@@ -30,7 +30,7 @@ pub(super) struct Save {
     encoding: Encoding,
     /// Of all files of the folder.
     names: Vec<String>,
-    index: String,
+    index: Option<String>,
     attached: BTreeMap<String, Vec<u8>>,
     /// This rank's, as text.
     rank_values: BTreeMap<String, String>,
@@ -72,8 +72,13 @@ impl Save {
             rank_values: state.rank_values_as_text(),
             files,
             encoding,
-            index,
+            index: Some(index),
         })
+    }
+
+    pub fn without_index(mut self) -> Self {
+        self.names.retain(|name| name != index::NAME);
+        Self { index: None, ..self }
     }
 
     pub fn names(&self) -> Vec<&str> {
@@ -102,14 +107,16 @@ impl Save {
             for file in &self.files {
                 files::open(&folder.join(&file.name)).map_err(|cause| unshared(&cause))?;
             }
-            files::create(&folder.join(index::NAME), self.index.as_bytes())?;
+            if let Some(index) = &self.index {
+                files::create(&folder.join(index::NAME), index.as_bytes())?;
+            }
             for (name, contents) in &self.attached {
                 files::create_inside(&folder, name, contents)?;
             }
-            if let Some(mut manifest) = manifest {
+            if let Some((mut manifest, index)) = manifest.zip(self.index.as_ref()) {
                 fill_in_checksums(&mut manifest, written.into_iter().flatten().collect());
                 manifest.rank_values = manifest::by_name(&rank_values)?;
-                manifest.index_crc32 = manifest::text_crc(&self.index);
+                manifest.index_crc32 = manifest::text_crc(index);
                 manifest.attached = self
                     .attached
                     .iter()

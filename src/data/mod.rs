@@ -9,11 +9,12 @@ mod text;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::shuffle::sample_at;
 pub use self::text::read_text;
 use crate::error::{Result, ensure};
 use crate::mesh::DeviceMesh;
 
-const MAX_SAMPLES: usize = 1 << 48;
+pub(crate) const MAX_SAMPLES: usize = 1 << 48;
 const MAX_BATCH: usize = 1 << 24;
 
 /// This rank's share of each global batch. For training it never ends.
@@ -40,11 +41,11 @@ pub struct Sampler {
 }
 
 /// What a checkpoint keeps. It counts samples, so the size of a batch may change.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Place {
     pub samples: u64,
     /// With none, samples come in order.
-    seed: Option<u64>,
+    pub seed: Option<u64>,
     epoch: u64,
     /// How many of the epoch's samples have been dealt.
     pub dealt: u64,
@@ -162,19 +163,50 @@ impl Sampler {
 
     /// As [`Iterator::next`], which never returns `None`.
     pub fn next_batch(&mut self) -> Batch {
-        let (start, [rank, ranks]) = (self.start(), self.share);
-        let total = if self.tail == Tail::Short {
-            self.batch.min(start.samples - start.dealt)
-        } else {
-            self.batch
-        };
+        let ((start, total), [rank, ranks]) = (self.advance(), self.share);
         let mine = rank * total / ranks..(rank + 1) * total / ranks;
-        self.place = start.after(total);
         Batch {
             indices: mine.map(|at| start.after(at).sample() as usize).collect(),
             total: total as usize,
             epoch: start.epoch,
         }
+    }
+
+    /// The places of all of the next global batch.
+    #[cfg(feature = "train")]
+    pub(crate) fn next_places(&mut self) -> impl Iterator<Item = Place> + use<> {
+        let (start, total) = self.advance();
+        (0..total).map(move |at| start.after(at))
+    }
+
+    /// How many more batches it takes until this many epochs are done.
+    pub fn batches_until(&self, epochs: u64) -> u64 {
+        let Place { samples, epoch, dealt, .. } = self.start();
+        let Some(later) = epochs.checked_sub(epoch).and_then(|left| left.checked_sub(1)) else {
+            return 0;
+        };
+        let in_epoch = |samples: u64| match self.tail {
+            Tail::Drop => samples / self.batch,
+            _ => samples.div_ceil(self.batch),
+        };
+        match self.tail {
+            Tail::Fill => {
+                later.saturating_mul(samples).saturating_add(samples - dealt).div_ceil(self.batch)
+            }
+            _ => later.saturating_mul(in_epoch(samples)).saturating_add(in_epoch(samples - dealt)),
+        }
+    }
+
+    /// Passes over one global batch, and returns its start and its size.
+    fn advance(&mut self) -> (Place, u64) {
+        let start = self.start();
+        let total = if self.tail == Tail::Short {
+            self.batch.min(start.samples - start.dealt)
+        } else {
+            self.batch
+        };
+        self.place = start.after(total);
+        (start, total)
     }
 
     fn start(&self) -> Place {
@@ -212,9 +244,7 @@ impl Place {
         }
     }
 
-    fn sample(self) -> u64 {
-        self.seed.map_or(self.dealt, |seed| {
-            shuffle::sample_at(self.dealt, self.samples, seed, self.epoch)
-        })
+    pub fn sample(self) -> u64 {
+        self.seed.map_or(self.dealt, |seed| sample_at(self.dealt, self.samples, seed, self.epoch))
     }
 }

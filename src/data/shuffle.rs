@@ -5,7 +5,7 @@ use crate::hash::random;
 const ROUNDS: u64 = 8;
 
 /// The sample at one place of an epoch. Checkpoints store only the place, so this must never change.
-pub(super) fn sample_at(place: u64, samples: u64, seed: u64, epoch: u64) -> u64 {
+pub(crate) fn sample_at(place: u64, samples: u64, seed: u64, epoch: u64) -> u64 {
     // A Feistel network permutes a power of four, poorly if that is tiny. Values past the last sample
     // pass through it again, which leaves a permutation of the rest.
     let half = (u64::BITS - samples.leading_zeros()).div_ceil(2).max(4);

@@ -196,6 +196,20 @@ impl Device {
         }
     }
 
+    /// The bytes that the device has in all. On the CPU that is the host's memory, or the limit of the process's cgroup, which
+    /// the ranks of a host share.
+    pub fn memory_capacity(&self) -> usize {
+        match self.0 {
+            Backend::Cpu => {
+                let host = rustix::system::sysinfo();
+                let memory = host.totalram as u64 * u64::from(host.mem_unit);
+                crate::os::cgroup::MemoryLimits::find(memory, 0).lowest().unwrap_or(memory) as usize
+            }
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.properties.bytes,
+        }
+    }
+
     /// Gives back the memory that is kept for reuse, as PyTorch's `empty_cache` does: that of dropped
     /// [matrices](crate::nn::Matrix), and on a GPU what the driver's pool holds. It waits for a GPU.
     ///

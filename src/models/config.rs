@@ -42,6 +42,14 @@ impl DecoderConfig {
         &self.architecture
     }
 
+    /// Whether the file says that the weights are stored in bf16.
+    #[cfg(feature = "train")]
+    pub(crate) fn says_bf16(&self) -> bool {
+        ["dtype", "torch_dtype"]
+            .iter()
+            .any(|name| self.json.get(*name).is_some_and(|it| it == "bfloat16"))
+    }
+
     /// The file that goes beside weights of this type, with all the fields that this config was read from.
     pub fn to_json(&self, dtype: DType) -> String {
         let name = match dtype {

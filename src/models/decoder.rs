@@ -2,11 +2,13 @@
 
 use super::layer::{Activations, Layer, Positions};
 use super::{Architecture, DecoderConfig, PackedBatch};
+use crate::device::{DType, DeviceKind};
 use crate::error::{Result, ensure};
 use crate::mesh::DeviceMesh;
 use crate::model::{DataParallel, Init, Params, UnitId, Units};
 use crate::nn::{
-    Embedding, HeadLoss, Linear, Matrix, RmsNorm, Sequences, Targets, TokenLosses, Tokens,
+    Embedding, HeadLoss, Linear, Matrix, Randomness, RmsNorm, Sequences, Targets, TokenLosses,
+    Tokens, most_scored_rows,
 };
 
 /// The dimensions of a mesh that would split the model or its sequences, and not the batch.
@@ -27,6 +29,7 @@ pub struct Decoder {
     pub(super) norm: RmsNorm,
     pub(super) head: Linear,
     recomputed_layers: usize,
+    pub(super) has_dropout: bool,
 }
 
 /// What a layer leaves for its backward.
@@ -92,6 +95,7 @@ impl Decoder {
             norm,
             head,
             recomputed_layers: 0,
+            has_dropout: false,
         };
         Ok((decoder, units))
     }
@@ -103,21 +107,48 @@ impl Decoder {
         Self { recomputed_layers: layers, ..self }
     }
 
+    /// About the most bytes that [`learn`](Self::learn) needs for a batch of so many tokens, beside the model's own.
+    pub fn activation_bytes(&self, tokens: usize, dtype: DType, device: DeviceKind) -> usize {
+        let Architecture {
+            vocabulary,
+            width,
+            mlp_width,
+            heads,
+            key_heads,
+            head_width,
+            qk_norm,
+            ..
+        } = self.architecture;
+        let normed_heads = if qk_norm { heads + key_heads } else { 0 };
+        let kept =
+            2 * width + (2 * (heads + key_heads) + normed_heads) * head_width + 2 * mlp_width;
+        let recomputed = self.recomputed_layers.min(self.layers.len());
+        // One layer's backward takes about twice what a layer keeps.
+        let values = (self.layers.len() - recomputed + 2) * kept + recomputed * width;
+        let scores = tokens.min(most_scored_rows(device)) * vocabulary * size_of::<f32>();
+        tokens.saturating_mul(values * dtype.size()).saturating_add(scores)
+    }
+
     /// Forward and backward of one microbatch. It [counts](DataParallel::count_samples) the trained tokens, so the
     /// strategy's config needs `divide_by_count`, and a step follows the mean loss over those of all ranks.
     ///
     /// It returns the losses that this rank has computed. Their sum over the mesh is that of all ranks' batches.
     pub fn learn(&self, model: &impl DataParallel, batch: &PackedBatch) -> Result<TokenLosses> {
-        let Uploaded { tokens, targets, positions } = self.upload(model, batch)?;
+        let Uploaded { tokens, targets, mut positions } = self.upload(model, batch)?;
+        if self.has_dropout {
+            positions.randomness =
+                Some(Randomness::new(model, &positions.sequences, &batch.numbers)?);
+        }
         model.count_samples(targets.count())?;
 
+        let trains_embedding = model.units().param(self.embedding.weight())?.is_trainable();
         let mut x =
             model.forward(self.embedding_unit, |params| self.embed(model, params, &tokens))?;
         let mut kept = Vec::with_capacity(self.layers.len());
         for (index, layer) in self.layers.iter().enumerate() {
             x = model.forward(layer.unit, |params| {
                 let activations = layer.activations(params, x, &positions, None)?;
-                let y = layer.result(params, &activations);
+                let y = layer.result(params, &activations, &positions);
                 kept.push(if index < self.recomputed_layers {
                     Kept::Input(activations.x)
                 } else {
@@ -142,9 +173,11 @@ impl Decoder {
                 layer.backward(params, grads, activations, &positions, &dy)
             })?;
         }
-        model.backward(self.embedding_unit, |_, grads| {
-            self.embedding.backward(grads, &tokens, &dy)
-        })?;
+        if trains_embedding {
+            model.backward(self.embedding_unit, |_, grads| {
+                self.embedding.backward(grads, &tokens, &dy)
+            })?;
+        }
         Ok(losses)
     }
 
@@ -154,7 +187,7 @@ impl Decoder {
         let mut x = self.embed_to_evaluate(model, &tokens)?;
         for layer in &self.layers {
             x = model.evaluate(layer.unit, |params| {
-                layer.result(params, &layer.activations(params, x, &positions, None)?)
+                layer.result(params, &layer.activations(params, x, &positions, None)?, &positions)
             })?;
         }
         model.evaluate(&self.head_units, |params| {

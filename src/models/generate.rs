@@ -51,7 +51,7 @@ impl Decoder {
         for (layer, cache) in self.layers.iter().zip(cache) {
             x = model.evaluate(layer.unit, |params| {
                 let activations = layer.activations(params, x, &positions, cache.as_ref())?;
-                let y = layer.result(params, &activations);
+                let y = layer.result(params, &activations, &positions);
                 let [_, keys, values] = activations.qkv;
                 *cache = Some([keys.matrix, values.matrix]);
                 y

@@ -8,16 +8,21 @@
 //! Forward keeps the results of products and of attention. Backward computes the norms and SwiGLU again, which takes
 //! about 1% of its time, and spares a third of the memory.
 
+use super::lora::{Adaptable, Lent};
 use super::{Architecture, LayerKind};
 use crate::device::Device;
 use crate::error::Result;
 use crate::model::{Grads, Init, Params, UnitId, Units};
-use crate::nn::{Attended, Attention, Linear, Matrix, RmsNorm, Rotary, Sequences, SwiGlu};
+use crate::nn::{
+    Attended, Attention, Linear, Matrix, Randomness, RmsNorm, Rotary, Sequences, SwiGlu,
+};
 
 /// Where a batch's tokens are, which all layers need to know.
 pub(super) struct Positions {
     pub sequences: Sequences,
     rotary: Rotary,
+    /// For dropout, in training.
+    pub randomness: Option<Randomness>,
 }
 
 impl Positions {
@@ -25,7 +30,12 @@ impl Positions {
         Ok(Self {
             rotary: Rotary::new(device, &architecture.frequencies, sequences.positions())?,
             sequences,
+            randomness: None,
         })
+    }
+
+    fn with<'a>(&'a self, params: &'a Params) -> Lent<'a> {
+        Lent { params, randomness: self.randomness.as_ref() }
     }
 }
 
@@ -36,11 +46,11 @@ pub(super) struct Layer {
     /// For the queries, the keys and the values.
     projections: [Projection; 3],
     attention: Attention,
-    output: Linear,
+    output: Adaptable,
     mlp_norm: RmsNorm,
-    gate: Linear,
-    up: Linear,
-    down: Linear,
+    gate: Adaptable,
+    up: Adaptable,
+    down: Adaptable,
 }
 
 /// What a layer's backward needs from its forward.
@@ -63,7 +73,9 @@ impl Layer {
         let linear = |units: &mut Units, part: &str, shape, has_bias: bool| {
             let (weight, bias) =
                 (Init::Normal { std: model.init_std }, has_bias.then_some(Init::Constant(0.0)));
-            Linear::with_init(units, unit, &format!("{name}.{part}"), shape, weight, bias)
+            let name = format!("{name}.{part}");
+            let base = Linear::with_init(units, unit, &name, shape, weight, bias);
+            Adaptable::new(name, base)
         };
         let projection = |units: &mut Units, letter: char, heads: usize| {
             let has_position = letter != 'v';
@@ -99,6 +111,16 @@ impl Layer {
         }
     }
 
+    pub fn linears(&self) -> [&Adaptable; 7] {
+        let [query, key, value] = self.projections.each_ref().map(|it| &it.linear);
+        [query, key, value, &self.output, &self.gate, &self.up, &self.down]
+    }
+
+    pub fn linears_mut(&mut self) -> [&mut Adaptable; 7] {
+        let [query, key, value] = self.projections.each_mut().map(|it| &mut it.linear);
+        [query, key, value, &mut self.output, &mut self.gate, &mut self.up, &mut self.down]
+    }
+
     /// All of forward but its last product, which backward does not need. `earlier` has the keys and values of the
     /// tokens before those of `x`, when text is generated.
     pub fn activations(
@@ -117,11 +139,14 @@ impl Layer {
         }
         let attended =
             self.attention.forward(qkv.each_ref().map(|it| &it.matrix), &at.sequences)?;
-        let mut middle = self.output.forward(params, attended.output())?;
+        let mut middle = self.output.forward(at.with(params), attended.output())?;
         middle.add(&x)?;
 
         let normed = self.mlp_norm.forward(params, &middle)?;
-        let (gate, up) = (self.gate.forward(params, &normed)?, self.up.forward(params, &normed)?);
+        let (gate, up) = (
+            self.gate.forward(at.with(params), &normed)?,
+            self.up.forward(at.with(params), &normed)?,
+        );
         Ok(Activations { x, qkv, attended, middle, gate, up })
     }
 
@@ -130,8 +155,9 @@ impl Layer {
         &self,
         params: &Params,
         Activations { middle, gate, up, .. }: &Activations,
+        at: &Positions,
     ) -> Result<Matrix> {
-        let mut y = self.down.forward(params, &SwiGlu.forward(gate, up)?)?;
+        let mut y = self.down.forward(at.with(params), &SwiGlu.forward(gate, up)?)?;
         y.add(middle).map(|()| y)
     }
 
@@ -146,16 +172,18 @@ impl Layer {
     ) -> Result<Matrix> {
         let Activations { x, qkv, attended, middle, gate, up } = kept;
         let d_middle = {
-            let d_gated = self.down.backward(params, grads, &SwiGlu.forward(&gate, &up)?, dy)?;
+            let d_gated =
+                self.down.backward(at.with(params), grads, &SwiGlu.forward(&gate, &up)?, dy)?;
             let [d_gate, d_up] = SwiGlu.backward(&gate, &up, &d_gated)?;
             let normed = self.mlp_norm.forward(params, &middle)?;
-            let mut d_normed = self.gate.backward(params, grads, &normed, &d_gate)?;
-            self.up.backward_adding(params, grads, &normed, &d_up, &mut d_normed)?;
+            let mut d_normed = self.gate.backward(at.with(params), grads, &normed, &d_gate)?;
+            self.up.backward_adding(at.with(params), grads, [&normed, &d_up], &mut d_normed)?;
             let mut d_middle = self.mlp_norm.backward(params, grads, &middle, &d_normed)?;
             d_middle.add(dy).map(|()| d_middle)?
         };
 
-        let d_attended = self.output.backward(params, grads, attended.output(), &d_middle)?;
+        let d_attended =
+            self.output.backward(at.with(params), grads, attended.output(), &d_middle)?;
         let inputs = qkv.each_ref().map(|it| &it.matrix);
         let d_qkv = self.attention.backward(inputs, &at.sequences, &attended, &d_attended)?;
         let normed = self.attention_norm.forward(params, &x)?;
@@ -163,10 +191,9 @@ impl Layer {
         for ((projection, kept), dy) in self.projections.iter().zip(&qkv).zip(d_qkv) {
             let d_projected = projection.backward_to_linear(params, grads, kept, at, dy)?;
             projection.linear.backward_adding(
-                params,
+                at.with(params),
                 grads,
-                &normed,
-                &d_projected,
+                [&normed, &d_projected],
                 &mut d_normed,
             )?;
         }
@@ -178,7 +205,7 @@ impl Layer {
 /// The way from a layer's normalised input to its queries, its keys or its values.
 #[derive(Clone, Debug)]
 struct Projection {
-    linear: Linear,
+    linear: Adaptable,
     norm: Option<RmsNorm>,
     rotates: bool,
 }
@@ -192,7 +219,7 @@ pub(super) struct Projected {
 
 impl Projection {
     fn forward(&self, params: &Params, x: &Matrix, at: &Positions) -> Result<Projected> {
-        let projected = self.linear.forward(params, x)?;
+        let projected = self.linear.forward(at.with(params), x)?;
         let (values, before_norm) = match &self.norm {
             Some(norm) => (norm.forward(params, &projected)?, Some(projected)),
             None => (projected, None),

@@ -32,6 +32,7 @@ mod config;
 mod decoder;
 mod generate;
 mod layer;
+mod lora;
 mod rope;
 mod settings;
 
@@ -39,3 +40,6 @@ pub use self::architecture::{Architecture, LayerKind};
 pub use self::batch::PackedBatch;
 pub use self::config::DecoderConfig;
 pub use self::decoder::Decoder;
+pub use self::lora::Lora;
+#[cfg(feature = "train")]
+pub(crate) use self::settings::{Object, Settings};

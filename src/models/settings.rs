@@ -5,11 +5,11 @@ use serde_json::{Map, Value};
 
 use crate::error::{Result, ensure, error};
 
-pub(super) type Object = Map<String, Value>;
+pub(crate) type Object = Map<String, Value>;
 
 /// The fields of one JSON object. A field that is null counts as absent, unless a method says otherwise.
 #[derive(Clone, Copy)]
-pub(super) struct Settings<'a>(pub &'a Object);
+pub(crate) struct Settings<'a>(pub &'a Object);
 
 impl Settings<'_> {
     pub fn get<T: DeserializeOwned>(self, name: &str) -> Result<Option<T>> {

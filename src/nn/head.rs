@@ -146,7 +146,7 @@ impl Head<'_> {
 
 /// The rows of a chunk. Each chunk reads the weight twice and updates its gradient, so it must have enough rows for
 /// the products to take far longer than that.
-fn most_rows(device: DeviceKind) -> usize {
+pub(crate) fn most_rows(device: DeviceKind) -> usize {
     if device == DeviceKind::Cpu { 512 } else { 2048 }
 }
 

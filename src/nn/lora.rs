@@ -54,6 +54,11 @@ impl LoraLinear {
         [self.down, self.up]
     }
 
+    /// The factor on the adapter's output.
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
     /// Maps `[rows, inputs]` to `[rows, outputs]`. With no `randomness` nothing is dropped, as for evaluating.
     pub fn forward(
         &self,
@@ -76,13 +81,34 @@ impl LoraLinear {
         dy: &Matrix,
         randomness: Option<&Randomness>,
     ) -> Result<Matrix> {
+        let mut dx = Matrix::zeros(x.device(), x.shape())?.into_dtype(x.dtype())?;
+        self.backward_adding(params, grads, x, dy, &mut dx, randomness).map(|()| dx)
+    }
+
+    /// As [`backward`](Self::backward), but adds the gradient of `x` to `dx`, for an input that several layers share.
+    pub fn backward_adding(
+        &self,
+        params: &Params,
+        grads: &mut Grads<'_>,
+        x: &Matrix,
+        dy: &Matrix,
+        dx: &mut Matrix,
+        randomness: Option<&Randomness>,
+    ) -> Result<()> {
         let dropped = self.dropped(x, randomness)?;
         let input = dropped.as_ref().unwrap_or(x);
         let mut d_low = self.up.backward(params, grads, &self.low_rank(params, input)?, dy)?;
         d_low.scale(self.scale)?;
-        let d_input = self.down.backward(params, grads, input, &d_low)?;
-        let mut dx = self.dropped(&d_input, randomness)?.unwrap_or(d_input);
-        self.base.backward_adding(params, grads, x, dy, &mut dx).map(|()| dx)
+        match self.dropout.zip(randomness) {
+            Some((dropout, randomness)) => {
+                dx.add(
+                    &dropout
+                        .backward(&self.down.backward(params, grads, input, &d_low)?, randomness)?,
+                )?;
+            }
+            None => self.down.backward_adding(params, grads, x, &d_low, dx)?,
+        }
+        self.base.backward_adding(params, grads, x, dy, dx)
     }
 
     fn low_rank(&self, params: &Params, input: &Matrix) -> Result<Matrix> {

@@ -65,6 +65,7 @@ pub use self::dropout::{Dropout, Randomness};
 pub use self::embedding::Embedding;
 pub use self::factor::Factor;
 pub use self::head::HeadLoss;
+pub(crate) use self::head::most_rows as most_scored_rows;
 pub use self::linear::Linear;
 pub use self::lora::LoraLinear;
 pub use self::loss::Loss;

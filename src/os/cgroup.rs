@@ -23,6 +23,11 @@ impl MemoryLimits {
         Self { folders, swap }
     }
 
+    /// The lowest of the limits, in bytes.
+    pub fn lowest(&self) -> Option<u64> {
+        self.folders.iter().filter_map(|folder| Some(memory_limit(folder, self.swap)?.0)).min()
+    }
+
     /// Why so many more `bytes` do not fit, if they do not. The kernel would not refuse them, but kill
     /// a process. Cached files do not count, since it drops those first.
     pub fn refusal(&self, bytes: u64) -> Option<String> {

@@ -6,22 +6,29 @@ use std::{fs, io};
 
 use super::folder::{AUXILIARY_FILES, TEMPLATES, TOKENIZER, is_auxiliary};
 use super::hub::{self, Snapshot};
+use super::tokenizer;
 use crate::error::{Result, error};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// Fetches a model's config and its tokenizer.
+/// Fetches a model's config and its tokenizer if it has one.
 pub(super) fn model(model: &Path) -> Result<Snapshot> {
     let id = model.to_str().filter(|id| hub::is_model_id(id));
     let id =
         id.ok_or_else(|| error!(BadFile, "{model:?} is neither a folder nor the id of a model"))?;
     let fetched =
-        Snapshot::open(id).and_then(|snapshot| match snapshot.fetch(TOKENIZER, || ())? {
-            true => Ok(snapshot),
-            false => Err(io::Error::other(format!("it has no tokenizer: {TOKENIZER} is missing"))),
-        });
+        Snapshot::open(id).and_then(|snapshot| snapshot.fetch(TOKENIZER, || ()).map(|_| snapshot));
     fetched.map_err(|cause| error!(BadFile, "{id:?} is no folder, and cannot be fetched: {cause}"))
+}
+
+/// Fetches the other files that decide a text's tokens, of those that the model has.
+pub(super) fn tokenizer_files(snapshot: &Snapshot) -> Result<()> {
+    let fetched =
+        tokenizer::FILES.iter().try_for_each(|name| snapshot.fetch(name, || ()).map(drop));
+    fetched.map_err(|cause| {
+        error!(BadFile, "cannot fetch the files of the model's tokenizer: {cause}")
+    })
 }
 
 /// `announce` gets the name of each file before its download.
@@ -33,18 +40,17 @@ pub(super) fn weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> Result<()
     fetch().map_err(|cause| error!(BadFile, "cannot fetch the model's weights: {cause}"))
 }
 
-fn indexed_weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> io::Result<()> {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
+/// Whether all files of weights are here.
+pub(super) fn has_weights(snapshot: &Snapshot) -> bool {
+    let has_all = |names: BTreeSet<String>| names.iter().all(|name| snapshot.has(name));
+    snapshot.has(SINGLE) || indexed_names(snapshot).is_ok_and(has_all)
+}
 
+fn indexed_weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> io::Result<()> {
     if !snapshot.fetch(INDEX, || ())? {
         return Err(io::Error::other(format!("it has neither {SINGLE} nor {INDEX}")));
     }
-    let index: Index = serde_json::from_slice(&fs::read(snapshot.folder().join(INDEX))?)
-        .map_err(|cause| io::Error::other(format!("{INDEX}: {cause}")))?;
-    for name in BTreeSet::from_iter(index.weight_map.into_values()) {
+    for name in indexed_names(snapshot)? {
         if !snapshot.fetch(&name, || announce(&name))? {
             return Err(io::Error::other(format!(
                 "its index lists {name:?}, which it does not have"
@@ -52,6 +58,17 @@ fn indexed_weights(snapshot: &Snapshot, announce: &dyn Fn(&str)) -> io::Result<(
         }
     }
     Ok(())
+}
+
+fn indexed_names(snapshot: &Snapshot) -> io::Result<BTreeSet<String>> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let index: Index = serde_json::from_slice(&fs::read(snapshot.folder().join(INDEX))?)
+        .map_err(|cause| io::Error::other(format!("{INDEX}: {cause}")))?;
+    Ok(index.weight_map.into_values().collect())
 }
 
 /// Fetches what only an export needs. An error names all that is missing, or may be.

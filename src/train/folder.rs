@@ -1,14 +1,18 @@
 //! A model's folder: its settings, its tokenizer and its weights.
 
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::{fmt, fs, io};
 
+use serde_json::Value;
+
 use super::hub::Snapshot;
+use super::tokenizer::{TokenizerFiles, read_json};
 use super::{Tokenizer, download};
 use crate::DType;
 use crate::checkpoint::{Export, Pretrained};
 use crate::data::read_text;
 use crate::error::{Result, error};
+use crate::model::Units;
 use crate::models::DecoderConfig;
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
@@ -18,7 +22,7 @@ pub(super) const AUXILIARY_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "chat_template.jinja",
     "chat_template.json",
     "vocab.json",
@@ -27,14 +31,17 @@ pub(super) const AUXILIARY_FILES: [&str; 9] = [
 ];
 /// It also inherits the templates in this folder.
 pub(super) const TEMPLATES: &str = "additional_chat_templates/";
+const GENERATION_CONFIG: &str = "generation_config.json";
 /// The one auxiliary file that is not text.
 const SENTENCEPIECE: &str = "tokenizer.model";
 
 /// The largest file beside the weights.
 pub(super) const MAX_MIB: u64 = 256;
 
-/// A folder with a model's `config.json`, its `tokenizer.json` and its weights in safetensors.
+/// A folder with a model's `config.json`, and usually with its `tokenizer.json` and its weights in safetensors.
 pub struct ModelFolder {
+    /// The id, or else the absolute path.
+    name: String,
     path: PathBuf,
     /// Where the folder comes from, if from the hub.
     snapshot: Option<Snapshot>,
@@ -43,17 +50,35 @@ pub struct ModelFolder {
 
 impl ModelFolder {
     /// Opens a folder, or else fetches the config and the tokenizer of the model with this id, into the cache that Hugging
-    /// Face's own tools use.
+    /// Face's own tools use. The path of a `config.json` stands for its folder.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        let model = model.as_ref();
-        let snapshot = if model.is_dir() { None } else { Some(download::model(model)?) };
-        let path = snapshot.as_ref().map_or(model.into(), Snapshot::folder);
-        for (name, what) in [(DecoderConfig::FILE, "settings"), (TOKENIZER, "tokenizer")] {
-            if !path.join(name).exists() {
-                return Err(error!(BadFile, "{path:?} has no {what}: {name} is missing"));
-            }
+        let mut model = model.as_ref().to_owned();
+        if model.is_file() && model.ends_with(DecoderConfig::FILE) {
+            model.set_file_name(".");
         }
-        Ok(Self { config: DecoderConfig::open(&path)?, path, snapshot })
+        let snapshot = if model.is_dir() { None } else { Some(download::model(&model)?) };
+        let (name, path) = match &snapshot {
+            Some(snapshot) => (model, snapshot.folder()),
+            None => (path::absolute(&model).unwrap_or_else(|_| model.clone()), model),
+        };
+        if !path.join(DecoderConfig::FILE).exists() {
+            return Err(error!(
+                BadFile,
+                "{path:?} has no settings: {} is missing",
+                DecoderConfig::FILE
+            ));
+        }
+        Ok(Self {
+            name: name.to_string_lossy().into(),
+            config: DecoderConfig::open(&path)?,
+            path,
+            snapshot,
+        })
+    }
+
+    /// How other programs find this model: its id, or else its absolute path.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// The model's settings.
@@ -61,9 +86,33 @@ impl ModelFolder {
         &self.config
     }
 
-    /// Reads the tokenizer.
+    /// Fetches the files beside `tokenizer.json` that have special tokens and the chat template. They are among the
+    /// [auxiliary files](Self::fetch_auxiliary_files).
+    pub fn fetch_tokenizer_files(&self) -> Result<()> {
+        self.snapshot.as_ref().map_or(Ok(()), download::tokenizer_files)
+    }
+
+    /// Reads the tokenizer, with those of [its files](Self::fetch_tokenizer_files) that are here.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::open(&self.path.join(TOKENIZER))
+        self.tokenizer_files()?.build()
+    }
+
+    pub(super) fn tokenizer_files(&self) -> Result<TokenizerFiles<'_>> {
+        TokenizerFiles::read(&self.path)
+    }
+
+    /// The `eos_token_id` of `generation_config.json` and of `config.json`: the tokens with which the model's answers end.
+    pub fn stop_tokens(&self) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        for name in [GENERATION_CONFIG, DecoderConfig::FILE] {
+            let ids = read_json::<Value>(&self.path.join(name))?
+                .get("eos_token_id")
+                .cloned()
+                .unwrap_or_default();
+            let list = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
+            tokens.extend(list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+        Ok(tokens)
     }
 
     /// Fetches the files of weights that are not here yet, and calls `announce` with the name of each before its download.
@@ -75,6 +124,54 @@ impl ModelFolder {
     /// The weights, to [load](Pretrained::load) once they are [fetched](Self::fetch_weights).
     pub fn weights(&self) -> Pretrained<'static> {
         self.config.pretrained(&self.path)
+    }
+
+    /// Has each frozen parameter that is stored in bf16 kept in that type. Before the weights are fetched, the config's `dtype`
+    /// stands in for their files.
+    pub fn freeze_as_stored(&self, units: &mut Units) -> Result<()> {
+        let stored = self.has_weights().then(|| self.weights().describe()).transpose()?;
+        let is_bf16 = |name: &str| match &stored {
+            Some(stored) => stored.get(name).is_some_and(|(dtype, _)| *dtype == Some(DType::BF16)),
+            None => self.config.says_bf16(),
+        };
+        let narrow =
+            units.params().iter().filter(|param| !param.is_trainable() && is_bf16(param.name()));
+        for param in Vec::from_iter(narrow.map(|param| param.id())) {
+            units.freeze_as(param, DType::BF16);
+        }
+        Ok(())
+    }
+
+    /// Compares the headers of the weights' files with all parameters but adapters, unless those files are yet to be fetched.
+    pub fn check_weights(&self, units: &Units) -> Result<()> {
+        let Some(mut stored) = self.has_weights().then(|| self.weights().describe()).transpose()?
+        else {
+            return Ok(());
+        };
+        let misfit = |name: &str, fault: &str| {
+            error!(
+                BadFile,
+                "the weights in {:?} do not fit its config: {name:?} {fault}", self.path
+            )
+        };
+        for param in units.params().iter().filter(|param| !param.name().contains(".lora_")) {
+            match stored.remove(param.name()) {
+                Some((Some(_), shape)) if shape == param.global_shape() => {}
+                Some((Some(_), shape)) => {
+                    return Err(misfit(
+                        param.name(),
+                        &format!("has the shape {shape:?}, and not {:?}", param.global_shape()),
+                    ));
+                }
+                Some((None, _)) => return Err(misfit(param.name(), "is not in f32, bf16 or f16")),
+                None => return Err(misfit(param.name(), "is missing")),
+            }
+        }
+        stored.keys().next().map_or(Ok(()), |name| Err(misfit(name, "is extra")))
+    }
+
+    fn has_weights(&self) -> bool {
+        self.snapshot.as_ref().is_none_or(download::has_weights)
     }
 
     /// Fetches the [auxiliary files](Self::auxiliary_files) that are not here yet. An error says what a saved model will lack.

@@ -1,21 +1,36 @@
-//! What `devicemesh train` reads: a model's folder, from the Hugging Face Hub or from disk, and a text.
+//! The parts of `devicemesh train` that any training loop can take alone: a model's folder, data, adapters and metrics.
+//!
+//! A [`Dataset`] is some files as [samples](Sample) of tokens. A [`Loader`] deals those out to the ranks, and reads ahead.
 //!
 //! ```no_run
-//! use devicemesh::train::{ModelFolder, Windows};
+//! use devicemesh::data::SamplerConfig;
+//! use devicemesh::train::{DataConfig, Dataset, Loader, Metrics, ModelFolder, Sample};
 //!
 //! let folder = ModelFolder::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
-//! folder.fetch_weights(|name| eprintln!("fetching {name}"))?;
 //! let mesh = devicemesh::DeviceMesh::new("cpu", [1], ["shard"])?;
-//! let windows = Windows::new(&mesh, "book.txt", &folder, 1024)?;
+//! let chats = Dataset::open(&mesh, ["chats.jsonl"], &folder, &DataConfig::default())?;
+//! let mut loader = Loader::new(&mesh, &chats, 16, SamplerConfig::default())?;
+//! let mut metrics = Metrics::open("metrics", 0)?;
+//! for step in 1..=100 {
+//!     let batch = Sample::pack(&loader.next_share()?.microbatches[0]);
+//!     metrics.record(step, &[("trained_tokens", batch.trained_tokens() as f64)])?;
+//! }
 //! # Ok::<(), devicemesh::Error>(())
 //! ```
 
+mod adapter;
+mod data;
 mod download;
 mod folder;
 mod hub;
+mod metrics;
+mod records;
+mod sample;
 mod tokenizer;
-mod windows;
 
+pub use self::adapter::Adapter;
+pub use self::data::{DataConfig, DataSummary, Dataset, Loader, Progress, Share, write_token_file};
 pub use self::folder::ModelFolder;
+pub use self::metrics::Metrics;
+pub use self::sample::{Sample, Sequence};
 pub use self::tokenizer::Tokenizer;
-pub use self::windows::Windows;

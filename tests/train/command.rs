@@ -63,7 +63,7 @@ fn a_terminal_gets_a_bar_and_idle_ranks_get_a_warning() {
     let shown = stderr_on_a_terminal(train(recorded("tied"), "--steps 2 --batch 1"));
     assert!(shown.contains("[############------------] 1/2 in "), "{shown:?}");
     assert!(
-        shown.contains("warning: --batch 1 leaves some of the 2 ranks with no window"),
+        shown.contains("warning: --batch 1 leaves some of the 2 ranks with no sample"),
         "{shown:?}"
     );
 }

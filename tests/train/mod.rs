@@ -1,8 +1,13 @@
-//! `devicemesh train`, on the small models that `scripts/peers/llama.py` has recorded.
+//! `devicemesh train`, on the small models that `scripts/peers` have recorded.
 
+mod chat;
 mod command;
+mod data;
 mod hub;
 mod mock_hub;
+mod runs;
+mod tokens;
+mod tuning;
 
 use std::path::Path;
 use std::process::Command;

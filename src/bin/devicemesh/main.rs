@@ -6,13 +6,15 @@ mod doctor;
 mod import;
 mod plan;
 mod run;
+#[cfg(feature = "train")]
+mod tokenize;
 mod trace;
 #[cfg(feature = "train")]
 mod train;
 
 use std::io::{self, Write};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use devicemesh::launch::Exit;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -28,12 +30,15 @@ struct Cli {
 enum Command {
     /// Start a program as the ranks of one job, with torchrun's flags
     Run(run::Args),
-    /// Train a language model from Hugging Face on a text
+    /// Train a language model from Hugging Face on chats, texts or tokens, in full or with LoRA
     #[cfg(feature = "train")]
-    Train(train::Args),
-    /// Train a language model from Hugging Face on a text. This build lacks it
+    Train(Box<train::Args>),
+    /// Make a token file for pretraining
+    #[cfg(feature = "train")]
+    Tokenize(tokenize::Args),
+    /// Train a language model from Hugging Face. This build lacks it
     #[cfg(not(feature = "train"))]
-    #[command(disable_help_flag = true)]
+    #[command(disable_help_flag = true, alias = "tokenize")]
     Train {
         #[arg(allow_hyphen_values = true, hide = true)]
         _flags: Vec<std::ffi::OsString>,
@@ -54,11 +59,17 @@ enum Command {
 }
 
 fn main() -> Exit {
-    let done = match Cli::parse().command {
+    let matches = match parse() {
+        Ok(matches) => matches,
+        Err(cause) => return cause.into(),
+    };
+    let done = match Cli::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit()).command {
         Command::Run(args) => return args.run(),
         Command::Bench(benchmark) => return benchmark.run(),
         #[cfg(feature = "train")]
-        Command::Train(args) => return args.run(),
+        Command::Train(args) => return args.run(&train::settings(&Cli::command(), &matches)),
+        #[cfg(feature = "train")]
+        Command::Tokenize(args) => args.run().and_then(print),
         #[cfg(not(feature = "train"))]
         Command::Train { .. } => {
             Err("this build has no `train`; install devicemesh again with the feature: \
@@ -76,6 +87,14 @@ fn main() -> Exit {
         }
     };
     done.map_or_else(Exit::from, |()| Exit::SUCCESS)
+}
+
+/// The arguments, with what a config file of `train` adds to them.
+fn parse() -> Result<ArgMatches> {
+    let (cli, arguments) = (Cli::command(), Vec::from_iter(std::env::args_os()));
+    #[cfg(feature = "train")]
+    let arguments = train::with_config(&cli, arguments)?;
+    Ok(cli.get_matches_from(arguments))
 }
 
 /// A reader that has gone away is no failure.

@@ -9,9 +9,15 @@ const STATE: f64 = 16.0;
 /// A shard's elements are a multiple of this.
 const ALIGNMENT: u64 = 8;
 
+#[derive(Clone, Copy, Default)]
+pub struct Unit {
+    /// The elements that train.
+    pub trained: u64,
+    pub frozen_bytes: u64,
+}
+
 pub struct Job {
-    /// The elements of each unit.
-    pub units: Vec<u64>,
+    pub units: Vec<Unit>,
     pub devices_per_host: usize,
     /// Of one device, in bytes.
     pub capacity: f64,
@@ -38,7 +44,11 @@ impl Job {
     /// A unit is padded to equal, aligned shards. The few elements between parameters are left out.
     fn padded(&self, shards: usize) -> impl Iterator<Item = f64> + Clone {
         let multiple = if shards > 1 { shards as u64 * ALIGNMENT } else { 1 };
-        self.units.iter().map(move |len| len.next_multiple_of(multiple) as f64)
+        self.units.iter().map(move |unit| unit.trained.next_multiple_of(multiple) as f64)
+    }
+
+    fn frozen_bytes(&self) -> impl Iterator<Item = f64> {
+        self.units.iter().map(|unit| unit.frozen_bytes as f64)
     }
 
     /// Of one rank.
@@ -50,20 +60,37 @@ impl Job {
             // DDP keeps a narrow copy of the weights.
             (1, true) => 2.0 * all,
             // Two whole units, and two whole gradients.
-            _ => 4.0 * largest * 2.0 * self.units.len().min(2) as f64,
+            _ => {
+                let frozen = self.frozen_bytes().fold(0.0, f64::max);
+                (4.0 * largest * 2.0 + frozen) * self.units.len().min(2) as f64
+            }
         };
-        STATE * all / shards as f64 + whole + self.activations
+        (STATE * all + self.frozen_bytes().sum::<f64>()) / shards as f64 + whole + self.activations
     }
 
     pub fn fits(&self, shards: usize) -> bool {
         self.memory(shards) <= self.capacity
     }
 
-    pub fn estimate(&self, replicas: usize, shards: usize) -> Result<Estimate> {
+    /// Each mesh of so many ranks. Of those that fit, the one with the least time is recommended.
+    pub fn meshes(&self, ranks: usize) -> Result<Vec<Estimate>> {
+        let shards = (1..=ranks).filter(|&shards| ranks.is_multiple_of(shards));
+        let mut meshes = shards
+            .map(|shards| self.estimate(ranks / shards, shards))
+            .collect::<Result<Vec<_>>>()?;
+        let fitting = meshes.iter_mut().filter(|mesh| mesh.fits);
+        if let Some(best) = fitting.min_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
+            best.recommended = true;
+        }
+        Ok(meshes)
+    }
+
+    fn estimate(&self, replicas: usize, shards: usize) -> Result<Estimate> {
         let (layout, width) = (Layout::new([replicas, shards])?, if self.bf16 { 2.0 } else { 4.0 });
         let model = width * self.padded(shards).sum::<f64>();
         // The last unit of forward stays whole for backward. Which that is, the sizes do not tell.
-        let gathered = 2.0 * model - width * self.padded(shards).fold(f64::MAX, f64::min);
+        let gathered = 2.0 * model - width * self.padded(shards).fold(f64::MAX, f64::min)
+            + 2.0 * self.frozen_bytes().sum::<f64>();
         let slice = model / shards as f64;
 
         let mut hosts = vec![[0.0; 2]; layout.size() / self.devices_per_host];

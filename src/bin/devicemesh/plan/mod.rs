@@ -8,9 +8,18 @@ use std::path::PathBuf;
 use clap::{ArgGroup, value_parser};
 use devicemesh::mesh::Layout;
 
-use self::estimate::{Estimate, Job};
+use self::estimate::Estimate;
+pub use self::estimate::{Job, Unit};
 use crate::Result;
 use crate::amounts::{count, grouped, show, size, speed};
+
+/// The defaults: inside a host, and between hosts.
+const SPEEDS: [&str; 2] = ["200GB/s", "200Gbit/s"];
+
+#[cfg(feature = "train")]
+pub fn usual_speeds() -> Result<[f64; 2]> {
+    Ok([speed(SPEEDS[0])?, speed(SPEEDS[1])?])
+}
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("size").required(true))]
@@ -37,10 +46,10 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "8GiB", value_parser = size)]
     activations: u64,
     /// How fast a device sends inside its host
-    #[arg(long, value_name = "SPEED", default_value = "200GB/s", value_parser = speed)]
+    #[arg(long, value_name = "SPEED", default_value = SPEEDS[0], value_parser = speed)]
     speed_inside: f64,
     /// How fast a host sends to others
-    #[arg(long, value_name = "SPEED", default_value = "200Gbit/s", value_parser = speed)]
+    #[arg(long, value_name = "SPEED", default_value = SPEEDS[1], value_parser = speed)]
     speed_between: f64,
     /// Weights and gradients travel in bf16
     #[arg(long)]
@@ -61,21 +70,14 @@ impl Args {
         let (activations, speeds) =
             (self.activations as f64, [self.speed_inside, self.speed_between]);
         let job = Job {
-            units,
+            units: units.into_iter().map(|trained| Unit { trained, frozen_bytes: 0 }).collect(),
             devices_per_host,
             capacity: self.memory as f64,
             activations,
             bf16: self.bf16,
             speeds,
         };
-        let meshes = (1..=ranks)
-            .filter(|shards| ranks % shards == 0)
-            .map(|shards| job.estimate(ranks / shards, shards));
-        let mut meshes = meshes.collect::<devicemesh::Result<Vec<_>>>()?;
-        let fitting = meshes.iter_mut().filter(|mesh| mesh.fits);
-        if let Some(best) = fitting.min_by(|a, b| a.seconds.total_cmp(&b.seconds)) {
-            best.recommended = true;
-        }
+        let meshes = job.meshes(ranks)?;
         if self.json {
             return meshes.iter().map(|mesh| Ok(serde_json::to_string(mesh)? + "\n")).collect();
         }
@@ -110,7 +112,7 @@ impl Args {
             "Estimates for {} parameters in {} units, with AdamW and {} of activations a rank.\n\
              Bytes are what a host sends in a step, and the time is theirs alone, at {inside} GB/s for a device\n\
              inside its host and {between} GB/s between hosts. Compute hides some of it.\n\n{}{}\n",
-            grouped(job.units.iter().sum()),
+            grouped(job.units.iter().map(|unit| unit.trained).sum()),
             job.units.len(),
             show(job.activations),
             row(["mesh", "memory a rank", "inside a host", "between hosts", "time", ""]),

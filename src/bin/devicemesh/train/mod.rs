@@ -1,57 +1,208 @@
 //! `devicemesh train`: the library's decoder in the training run of `run`.
 
+mod config;
+mod dry_run;
+mod flags;
+mod memory;
+mod picture;
+mod progress;
+mod prompt;
 mod run;
+mod watch;
 
-use std::path::PathBuf;
-
+use devicemesh::checkpoint::Export;
 use devicemesh::device::gpu_count;
-use devicemesh::launch::Exit;
-use devicemesh::mesh::Shape;
-use devicemesh::models::{Decoder, PackedBatch};
-use devicemesh::{DataParallel, DeviceKind, DeviceMesh};
+use devicemesh::launch::{self, Exit};
+use devicemesh::model::Units;
+use devicemesh::models::Decoder;
+use devicemesh::train::{Adapter, Dataset, ModelFolder, Sample};
+use devicemesh::{DataParallel, DeviceKind, DeviceMesh, World};
 
-use self::run::{Flags, Network, Outcome, Run};
+pub use self::config::{settings, with_config};
+pub use self::flags::Args;
+use self::flags::MeshChoice;
+pub use self::progress::Tokenising;
+use self::prompt::Prompt;
+pub use self::run::DEFAULT_MODEL;
+use self::run::{Network, Outcome, Program, Report, Settings, Step, Training};
+use self::watch::Watch;
 
 /// The ranks with no `--mesh`, no launcher and no GPU.
 const CPU_RANKS: usize = 2;
 
-#[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
-pub struct Args {
-    /// A UTF-8 text file
-    #[arg(long, alias = "text", value_name = "FILE")]
-    data: PathBuf,
-    /// Replicas x shards. DDP makes replicas of all ranks [default: the launcher's ranks, else all GPUs, else 1x2]
-    #[arg(long, value_name = "RxS")]
-    mesh: Option<Shape>,
-    #[command(flatten)]
-    flags: Flags,
-    /// As --recompute, for only the first N layers
-    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "recompute")]
-    recompute_layers: usize,
-}
-
 impl Args {
-    pub fn run(self) -> Exit {
-        let ranks = match (&self.mesh, self.flags.device) {
+    pub fn run(&self, settings: &Settings) -> Exit {
+        match self.prepare() {
+            Ok(job) if self.dry_run => launch::run(1, |world| job.dry_run(world)),
+            Ok(job) => launch::run(self.ranks(), |world| job.train(world, settings)),
+            Err(cause) => cause.into(),
+        }
+    }
+
+    /// The ranks that it starts, if no launcher has.
+    fn ranks(&self) -> usize {
+        match (self.shape(), self.flags.device) {
             (Some(shape), _) => shape.size(),
             (None, Some(DeviceKind::Cpu)) => CPU_RANKS,
             (None, _) => gpu_count().unwrap_or(CPU_RANKS),
-        };
-        let recomputed = if self.flags.recompute { usize::MAX } else { self.recompute_layers };
-        let run = Run { flags: &self.flags, text: &self.data, mesh: self.mesh.as_ref() };
-        run.launch(ranks, |mesh: &DeviceMesh, config| {
-            let (decoder, units) = Decoder::new(mesh, config)?;
-            Ok((decoder.recompute(recomputed), units))
-        })
+        }
+    }
+
+    /// Does what may take long, before there are ranks that would wait for it. The largest download comes last.
+    fn prepare(&self) -> Outcome<Job<'_>> {
+        self.flags.expect_outside_out("--checkpoint", self.flags.checkpoint.as_deref())?;
+        self.flags.expect_outside_out("--metrics", self.metrics.as_deref())?;
+        let (adapter, folder) = (self.adapter()?, ModelFolder::open(&self.flags.model)?);
+        let mut shown = Tokenising::new();
+        let files = self.data.iter().chain(&self.validate);
+        Dataset::scan(files, &folder, &self.data_config(), |progress| shown.show(progress))?;
+        drop(shown);
+        if !self.dry_run && !self.from_scratch {
+            run::fetch_weights(&folder)?;
+        }
+        Ok(Job { args: self, folder, adapter })
     }
 }
 
-impl Network for Decoder {
-    fn learner<Model: DataParallel + Clone + 'static>(
-        &self,
-        model: &Model,
-    ) -> Outcome<impl Fn(&[&[u32]]) -> Outcome<f64>> {
-        Ok(|windows: &[&[u32]]| Ok(self.learn(model, &PackedBatch::from_iter(windows))?.sum()?))
+struct Job<'a> {
+    args: &'a Args,
+    folder: ModelFolder,
+    adapter: Option<Adapter>,
+}
+
+/// All that a run reads before its weights.
+struct Inputs {
+    data: Dataset,
+    validation: Option<Dataset>,
+    prompt: Option<Prompt>,
+    decoder: Decoder,
+    units: Units,
+}
+
+impl Job<'_> {
+    fn train(&self, world: &World, settings: &Settings) -> Outcome {
+        let (args, flags) = (self.args, &self.args.flags);
+        let mut mesh = run::make_mesh(world, flags, args.shape())?;
+        let mut report = Report::new(&mesh)?;
+        run::fetch_auxiliary_files(&self.folder, flags, &report);
+        let Inputs { data, validation, prompt, decoder, units } =
+            self.read_inputs(&mesh, &report)?;
+        if let Some(MeshChoice::Auto) = args.mesh {
+            mesh = memory::plan(&mesh, args, (&decoder, &units), &data, &report)?;
+            report = Report::new(&mesh)?;
+        }
+        let training = Training {
+            flags,
+            tuning: &args.tuning,
+            settings: Some(settings),
+            folder: &self.folder,
+            data,
+        };
+        let watch = Watch::new(&mesh, args, validation)?;
+        let program = Started { job: self, training, report, decoder, watch, prompt };
+        run::with_strategy(&mesh, units, flags, args.tuning.seed, program)
+    }
+
+    fn read_inputs(&self, mesh: &DeviceMesh, report: &Report) -> Outcome<Inputs> {
+        let (args, folder) = (self.args, &self.folder);
+        let data = Dataset::open(mesh, &args.data, folder, &args.data_config())?;
+        report.describe("--data", &data)?;
+        let mut validation = None;
+        if !args.validate.is_empty() {
+            let config = args.flags.data_config().seq_len(data.seq_len());
+            report.describe(
+                "--validate",
+                validation.insert(Dataset::open(mesh, &args.validate, folder, &config)?),
+            )?;
+        }
+        let prompt = args
+            .prompt
+            .as_ref()
+            .map(|text| Prompt::new(text, folder, data.has_chats()))
+            .transpose()?;
+
+        let (decoder, mut units) = Decoder::new(mesh, folder.config())?;
+        let mut decoder = decoder.recompute(args.recomputed_layers());
+        if let Some(adapter) = &self.adapter {
+            decoder = decoder.with_lora(&mut units, adapter.lora())?;
+            folder.freeze_as_stored(&mut units)?;
+        }
+        Ok(Inputs { data, validation, prompt, decoder, units })
+    }
+
+    fn export(&self) -> Outcome<Option<Export>> {
+        let (flags, folder) = (&self.args.flags, &self.folder);
+        let Some(out) = &flags.out else { return Ok(None) };
+        Ok(Some(match &self.adapter {
+            Some(adapter) if !self.args.merge => adapter.export(out, folder, flags.dtype())?,
+            _ => folder.export(out, flags.dtype())?,
+        }))
+    }
+}
+
+/// A run that lacks only its model.
+struct Started<'a> {
+    job: &'a Job<'a>,
+    training: Training<'a>,
+    report: Report,
+    decoder: Decoder,
+    watch: Watch<'a>,
+    prompt: Option<Prompt>,
+}
+
+impl Program for Started<'_> {
+    fn run<Model: DataParallel + Clone + 'static>(self, model: &Model) -> Outcome {
+        let Self { job, training, mut report, decoder, watch, prompt } = self;
+        let (args, export) = (job.args, job.export()?);
+        export.iter().try_for_each(|export| export.check(model))?;
+        let mut network = Trainee { job, decoder: &decoder, model, watch };
+        training.run(model, &mut network, &mut report)?;
+
+        if let Some((export, out)) = export.zip(args.flags.out.as_ref()) {
+            if args.merge {
+                export.save(&decoder.merge(model, args.flags.dtype())?)?;
+            } else {
+                export.save(model)?;
+            }
+            let kind = if job.adapter.is_some() && !args.merge { "adapter" } else { "tuned model" };
+            report.note(format_args!("the {kind} is in {out:?}"));
+        }
+        network.watch.draw(&report)?;
+        if let Some(prompt) = prompt {
+            prompt.answer(&decoder, model, &job.folder, args.answer_tokens.into(), &report)?;
+        }
+        Ok(report.memory()?)
+    }
+}
+
+struct Trainee<'a, Model> {
+    job: &'a Job<'a>,
+    decoder: &'a Decoder,
+    model: &'a Model,
+    watch: Watch<'a>,
+}
+
+impl<Model: DataParallel> Network for Trainee<'_, Model> {
+    fn load(&self) -> Outcome {
+        match &self.job.adapter {
+            Some(adapter) => adapter.load(self.model, &self.job.folder)?,
+            None if self.job.args.from_scratch => {}
+            None => _ = self.job.folder.weights().load(self.model)?,
+        }
+        Ok(())
+    }
+
+    fn learn(&self, samples: &[Sample]) -> Outcome<f64> {
+        Ok(self.decoder.learn(self.model, &Sample::pack(samples))?.sum()?)
+    }
+
+    fn before_steps(&mut self, done: u64) -> Outcome {
+        self.watch.start(done)
+    }
+
+    fn after_step(&mut self, step: &Step, report: &mut Report) -> Outcome {
+        let evaluate =
+            |samples: &[Sample]| self.decoder.evaluate(self.model, &Sample::pack(samples))?.sum();
+        self.watch.step(step, evaluate, report)
     }
 }

@@ -1,10 +1,13 @@
 //! The flags that `devicemesh train` and the `finetune` example share.
 
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use devicemesh::train::DataConfig;
 use devicemesh::{DType, DeviceKind};
+
+use super::{DEFAULT_MODEL, Outcome};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -12,25 +15,25 @@ pub struct Flags {
     #[arg(
         long,
         value_name = "ID_OR_FOLDER",
-        default_value = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        default_value = DEFAULT_MODEL
     )]
     pub model: PathBuf,
     /// Shard the model, or give each rank all of it
     #[arg(long, default_value = "hsdp")]
     pub strategy: Strategy,
-    /// Tokens in a window
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = from(2))]
-    pub seq_len: usize,
-    /// Windows in a step, over all ranks and microbatches together
+    /// Tokens in a window, and the most in a record [default: 128; for records 2048, or the model's limit]
+    #[arg(long, value_name = "N", value_parser = from(2))]
+    seq_len: Option<usize>,
+    /// Samples in a step, over all ranks and microbatches together
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = from(1))]
     pub batch: usize,
-    /// Optimizer steps, counting those of a checkpoint that is resumed
-    #[arg(long, value_name = "N", default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..))]
-    pub steps: u64,
-    /// AdamW's learning rate, which is constant [default: 0.0001, or that of an imported run]
+    /// Optimizer steps, counting those of a checkpoint that is resumed [default: 20]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+    /// The learning rate [default: 0.0001, or that of an imported run]
     #[arg(long, value_name = "X")]
     pub lr: Option<f64>,
-    /// Take the windows in order
+    /// Take the samples in order
     #[arg(long)]
     pub no_shuffle: bool,
     /// Take each step's batch in so many parts, which saves memory and gives the same result
@@ -48,6 +51,9 @@ pub struct Flags {
     /// Also save after every N steps
     #[arg(long, value_name = "N", requires = "checkpoint", value_parser = clap::value_parser!(u64).range(1..))]
     pub save_every: Option<u64>,
+    /// If the data has changed since the checkpoint, go on with the new data from its start
+    #[arg(long, requires = "checkpoint")]
+    pub new_data: bool,
     /// A new folder for the tuned model, with its config and tokenizer
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -69,5 +75,20 @@ fn from(least: u64) -> RangedU64ValueParser<usize> {
 impl Flags {
     pub fn dtype(&self) -> DType {
         if self.bf16 { DType::BF16 } else { DType::F32 }
+    }
+
+    pub fn data_config(&self) -> DataConfig {
+        self.seq_len.into_iter().fold(DataConfig::default(), DataConfig::seq_len)
+    }
+
+    /// Refuses the `folder` of a `flag` if it would fill that of `--out`.
+    pub fn expect_outside_out(&self, flag: &str, folder: Option<&Path>) -> Outcome {
+        let absolute = |folder: &Path| path::absolute(folder).unwrap_or_default();
+        match folder.zip(self.out.as_ref()) {
+            Some((folder, out)) if absolute(folder).starts_with(absolute(out)) => {
+                Err(format!("{flag} lies in --out, which must stay empty until the end"))?
+            }
+            _ => Ok(()),
+        }
     }
 }

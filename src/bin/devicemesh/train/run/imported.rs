@@ -1,13 +1,9 @@
 //! What `devicemesh import` records of a run of PyTorch. Later checkpoints keep it, so the settings last.
 
-use std::collections::HashMap;
-use std::fs;
-use std::path::Path;
-
 use devicemesh::DataParallel;
-use devicemesh::optim::{AdamW, AdamWConfig};
+use devicemesh::model::Param;
+use devicemesh::optim::AdamWConfig;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::Outcome;
 
@@ -31,14 +27,6 @@ struct Group {
 }
 
 impl Imported {
-    /// The record of a checkpoint that the import itself has written. Loading finds any damage.
-    pub fn if_fresh(checkpoint: &Path) -> Option<Self> {
-        let manifest = fs::read_to_string(checkpoint.join("manifest.json")).ok()?;
-        let manifest: Value = serde_json::from_str(manifest.trim_start_matches('\u{feff}')).ok()?;
-        let saved = &manifest["checkpoint"];
-        Self::deserialize(&saved["values"][NAME]).ok().filter(|_| saved["sampler"].is_null())
-    }
-
     pub fn has_optimizer(&self) -> bool {
         !self.groups.is_empty()
     }
@@ -57,31 +45,27 @@ impl Imported {
         }
     }
 
-    /// Gives each parameter the settings of its group, and its share of the highest rate. A parameter that the imported
-    /// optimizer has never stepped was frozen or another's, so it gets the rate 0. Returns the names of those.
-    pub fn configure(
-        &self,
-        model: &impl DataParallel,
-        optimizer: &mut AdamW,
-    ) -> Outcome<Vec<String>> {
-        let mut configs = HashMap::new();
-        for Group { params, lr, betas, eps, weight_decay } in &self.groups {
-            let highest = self.lr().filter(|&highest| highest > 0.0);
-            let config =
-                AdamWConfig::default().lr_scale(highest.map_or(1.0, |highest| lr / highest));
-            let config = betas.map_or(config, |[first, second]| config.betas(first, second));
-            let config = eps.map_or(config, |eps| config.eps(eps));
-            let config = weight_decay.map_or(config, |decay| config.weight_decay(decay));
-            configs.extend(params.iter().map(|name| (&**name, config)));
-        }
-        let mut held_still = Vec::new();
-        for param in model.units().params().iter().filter(|_| self.has_optimizer()) {
-            let config = configs.get(param.name()).copied().unwrap_or_else(|| {
-                held_still.push(param.name().into());
-                AdamWConfig::default().lr_scale(0.0)
-            });
-            optimizer.set_config(param.id(), config)?;
-        }
-        Ok(held_still)
+    /// The settings of a parameter's group, with its share of the highest rate. A parameter that the imported optimizer has
+    /// never stepped was frozen or another's, so it gets the rate 0.
+    pub fn config_of(&self, param: &Param) -> AdamWConfig {
+        let config = AdamWConfig::default();
+        let Some(Group { lr, betas, eps, weight_decay, .. }) = self.group_of(param) else {
+            return if self.has_optimizer() { config.lr_scale(0.0) } else { config };
+        };
+        let highest = self.lr().filter(|&highest| highest > 0.0);
+        let config = config.lr_scale(highest.map_or(1.0, |highest| lr / highest));
+        let config = betas.map_or(config, |[first, second]| config.betas(first, second));
+        let config = eps.map_or(config, |eps| config.eps(eps));
+        weight_decay.map_or(config, |decay| config.weight_decay(decay))
+    }
+
+    /// The names of the parameters that get the rate 0.
+    pub fn held_still<'a>(&self, model: &'a impl DataParallel) -> Vec<&'a str> {
+        let is_unknown = |param: &&Param| self.has_optimizer() && self.group_of(param).is_none();
+        model.units().params().iter().filter(is_unknown).map(Param::name).collect()
+    }
+
+    fn group_of(&self, param: &Param) -> Option<&Group> {
+        self.groups.iter().find(|group| group.params.iter().any(|name| name == param.name()))
     }
 }

@@ -1,90 +1,123 @@
-//! A run that trains a language model on a text: its flags, its loop, its checkpoints and its output.
+//! A run that trains a language model: its flags, its loop, its checkpoints and its output.
 //!
 //! The `finetune` example has this module too, with a model that is written in candle. So it uses nothing else of the
 //! binary.
 
 mod flags;
 mod imported;
+mod optimizers;
 mod report;
+mod resume;
 mod training;
+mod tuning;
 
 use std::error::Error;
 use std::io::{self, Write};
-use std::path::Path;
 
-use devicemesh::launch::{self, Exit};
 use devicemesh::mesh::Shape;
 use devicemesh::model::Units;
-use devicemesh::models::DecoderConfig;
-use devicemesh::train::ModelFolder;
+use devicemesh::train::{ModelFolder, Sample};
 use devicemesh::{DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, World};
 
-pub use self::flags::Flags;
-use self::flags::Strategy;
-use self::training::Training;
+pub use self::flags::{Flags, Strategy};
+pub use self::report::{Report, Step};
+pub use self::resume::Settings;
+pub use self::training::Training;
+pub use self::tuning::Tuning;
 
 pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
-/// The computing half of a model. A strategy has the other half, its weights.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const DIMENSIONS: [&str; 2] = ["replicate", "shard"];
+
+/// What a rank does with its model, under either strategy.
+pub trait Program {
+    fn run<Model: DataParallel + Clone + 'static>(self, model: &Model) -> Outcome;
+}
+
+/// What the loop needs from the program that runs it.
 pub trait Network {
-    /// A function that takes a rank's windows, of which there may be none, through forward and backward. That function
-    /// counts the predicted tokens, and returns the sum of their losses.
-    fn learner<Model: DataParallel + Clone + 'static>(
-        &self,
-        model: &Model,
-    ) -> Outcome<impl Fn(&[&[u32]]) -> Outcome<f64>>;
-}
+    /// Loads the weights that a new run starts from.
+    fn load(&self) -> Outcome;
 
-#[derive(Clone, Copy)]
-pub struct Run<'a> {
-    pub flags: &'a Flags,
-    pub text: &'a Path,
-    /// With none, each host is a replica that is sharded over its ranks.
-    pub mesh: Option<&'a Shape>,
-}
+    /// Takes a rank's samples, of which there may be none, through forward and backward. It counts the trained tokens, and
+    /// returns the sum of their losses.
+    fn learn(&self, samples: &[Sample]) -> Outcome<f64>;
 
-impl Run<'_> {
-    /// Trains what `describe` makes of the model's config, on as many `ranks` unless a launcher has started them.
-    pub fn launch<N: Network>(
-        self,
-        ranks: usize,
-        describe: impl FnOnce(&DeviceMesh, &DecoderConfig) -> Outcome<(N, Units)>,
-    ) -> Exit {
-        // Before there are ranks, so that none waits for a download.
-        let announce = |name: &str| _ = writeln!(io::stderr(), "fetching {name}");
-        let opened = ModelFolder::open(&self.flags.model);
-        let folder = match opened.and_then(|folder| folder.fetch_weights(announce).map(|()| folder))
-        {
-            Ok(folder) => folder,
-            Err(cause) => return cause.into(),
-        };
-        launch::run(ranks, |world| {
-            let (mesh, dtype) = (self.make_mesh(world)?, self.flags.dtype());
-            let training = Training::prepare(&mesh, self, &folder)?;
-            let (network, units) = describe(&mesh, folder.config())?;
-            match self.flags.strategy {
-                Strategy::Hsdp => {
-                    let config = HsdpConfig::default().param_dtype(dtype).divide_by_count();
-                    training.run(&network, &Hsdp::new(&mesh, units, config)?)
-                }
-                Strategy::Ddp => {
-                    let config = DdpConfig::default().param_dtype(dtype).divide_by_count();
-                    training.run(&network, &Ddp::new(&mesh, units, config)?)
-                }
-            }
-        })
+    /// `done` steps came before this start.
+    fn before_steps(&mut self, _done: u64) -> Outcome {
+        Ok(())
     }
 
-    fn make_mesh(self, world: &World) -> Outcome<DeviceMesh> {
-        const NAMES: [&str; 2] = ["replicate", "shard"];
-        let device = self.flags.device.map_or_else(|| world.best_device(), Ok)?;
-        if self.flags.device.is_none() && world.rank() == 0 {
-            let _ = writeln!(io::stderr(), "using device {device}; choose with --device");
+    /// It comes before the step's checkpoint.
+    fn after_step(&mut self, _: &Step, _: &mut Report) -> Outcome {
+        Ok(())
+    }
+}
+
+/// Call it before there are ranks, so that none waits for a download.
+pub fn fetch_weights(folder: &ModelFolder) -> devicemesh::Result<()> {
+    folder.fetch_weights(|name| _ = writeln!(io::stderr(), "fetching {name}"))
+}
+
+/// Only rank 0's files are saved. A run that saves none still fetches them, for a later one offline.
+pub fn fetch_auxiliary_files(folder: &ModelFolder, flags: &Flags, report: &Report) {
+    if report.prints()
+        && let Err(lack) = folder.fetch_auxiliary_files()
+        && (flags.out.is_some() || flags.checkpoint.is_some())
+    {
+        report.warn(format_args!("{lack}"));
+    }
+}
+
+/// With no `shape`, each host is a replica that is sharded over its ranks.
+pub fn make_mesh(world: &World, flags: &Flags, shape: Option<&Shape>) -> Outcome<DeviceMesh> {
+    let device = flags.device.map_or_else(|| world.best_device(), Ok)?;
+    if flags.device.is_none() && world.rank() == 0 {
+        let _ = writeln!(io::stderr(), "using device {device}; choose with --device");
+    }
+    Ok(match shape {
+        Some(shape) => DeviceMesh::new(device, shape, dimensions_of(shape)?)?,
+        None => DeviceMesh::over_hosts(device, DIMENSIONS)?,
+    })
+}
+
+pub fn dimensions_of(shape: &Shape) -> Outcome<&'static [&'static str]> {
+    match shape.as_ref().len() {
+        count @ (1 | 2) => Ok(&DIMENSIONS[2 - count..]),
+        _ => Err(format!("--mesh takes replicas x shards, such as 2x4, not {shape}"))?,
+    }
+}
+
+/// Runs the `program` on a model of these `units`.
+pub fn with_strategy(
+    mesh: &DeviceMesh,
+    units: Units,
+    flags: &Flags,
+    seed: u64,
+    program: impl Program,
+) -> Outcome {
+    match flags.strategy {
+        Strategy::Hsdp => {
+            let config =
+                HsdpConfig::default().param_dtype(flags.dtype()).seed(seed).divide_by_count();
+            program.run(&Hsdp::new(mesh, units, config)?)
         }
-        let Some(shape) = self.mesh else { return Ok(DeviceMesh::over_hosts(device, NAMES)?) };
-        match shape.as_ref().len() {
-            dimensions @ (1 | 2) => Ok(DeviceMesh::new(device, shape, &NAMES[2 - dimensions..])?),
-            _ => Err(format!("--mesh takes replicas x shards, such as 2x4, not {shape}"))?,
+        Strategy::Ddp => {
+            let config =
+                DdpConfig::default().param_dtype(flags.dtype()).seed(seed).divide_by_count();
+            program.run(&Ddp::new(mesh, units, config)?)
         }
     }
+}
+
+pub fn trained_tokens(samples: &[Sample]) -> usize {
+    let marks =
+        samples.iter().flat_map(|sample| &sample.sequences).flat_map(|sequence| &sequence.trained);
+    marks.filter(|&&trained| trained).count()
+}
+
+pub fn seven_digits(value: f64) -> String {
+    let decimals = (6.0 - value.log10().floor()).clamp(0.0, 24.0) as usize;
+    format!("{value:.decimals$}")
 }

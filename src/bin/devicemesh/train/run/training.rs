@@ -1,205 +1,182 @@
 //! The training loop, which is the same under both strategies.
 
-use std::path;
 use std::time::Instant;
 
-use devicemesh::checkpoint::{Checkpoints, Export, Preemption, Saving, State};
-use devicemesh::data::{Batch, Sampler, SamplerConfig};
+use devicemesh::checkpoint::{Checkpoints, Preemption, Saving, State};
+use devicemesh::data::{SamplerConfig, Tail};
 use devicemesh::model::GradientSync;
-use devicemesh::models::DecoderConfig;
-use devicemesh::optim::{AdamW, AdamWConfig};
-use devicemesh::train::{ModelFolder, Windows};
-use devicemesh::{DType, DataParallel, DeviceMesh, Optimizer};
+use devicemesh::train::{Dataset, Loader, ModelFolder};
+use devicemesh::{DType, DataParallel, DeviceMesh};
 
 use super::imported::{self, Imported};
-use super::report::{Report, Step};
-use super::{Flags, Network, Outcome, Run};
+use super::optimizers::Optimizers;
+use super::report::OwnStep;
+use super::resume::Resumed;
+use super::{Flags, Network, Outcome, Report, Settings, Tuning, trained_tokens};
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
 const RATE: f64 = 1e-4;
+const STEPS: u64 = 20;
 
 pub struct Training<'a> {
-    flags: &'a Flags,
-    folder: &'a ModelFolder,
-    windows: Windows,
-    report: Report,
-    export: Option<Export>,
+    pub flags: &'a Flags,
+    pub tuning: &'a Tuning,
+    /// What checkpoints record of the flags.
+    pub settings: Option<&'a Settings>,
+    pub folder: &'a ModelFolder,
+    pub data: Dataset,
 }
 
-impl<'a> Training<'a> {
-    /// Does what needs no model, so that a mistake shows at once.
-    pub fn prepare(
-        mesh: &DeviceMesh,
-        Run { flags, text, .. }: Run<'a>,
-        folder: &'a ModelFolder,
-    ) -> Outcome<Self> {
-        let report = Report::new(mesh, flags.steps)?;
-        // Only rank 0's files are saved. A run that saves none still fetches them, for a later one offline.
-        if mesh.rank() == 0
-            && let Err(lack) = folder.fetch_auxiliary_files()
-            && (flags.out.is_some() || flags.checkpoint.is_some())
-        {
-            report.warn(format_args!("{lack}"));
-        }
-        if flags.batch < mesh.size() {
-            let (batch, ranks) = (flags.batch, mesh.size());
-            report.warn(format_args!(
-                "--batch {batch} leaves some of the {ranks} ranks with no window"
-            ));
-        }
-        let mut export = None;
-        if let Some(out) = &flags.out {
-            let absolute = |folder| path::absolute(folder).unwrap_or_default();
-            if flags
-                .checkpoint
-                .as_ref()
-                .is_some_and(|series| absolute(series).starts_with(absolute(out)))
-            {
-                Err("--checkpoint lies in --out, which must stay empty until the end")?;
-            }
-            export = Some(folder.export(out, flags.dtype())?);
-        }
-        let windows = Windows::new(mesh, text, folder, flags.seq_len)?;
-        Ok(Self { flags, folder, windows, report, export })
+impl Training<'_> {
+    /// Checks the settings of a new run, and returns its number of steps.
+    pub fn rehearse(&self, mesh: &DeviceMesh) -> Outcome<u64> {
+        let steps = self.last_step(0, &self.loader(mesh)?);
+        self.tuning.schedule(self.lr(None), steps).map(|_| steps)
     }
 
     pub fn run(
-        mut self,
-        network: &impl Network,
-        model: &(impl DataParallel + Clone + 'static),
+        &self,
+        model: &impl DataParallel,
+        network: &mut impl Network,
+        report: &mut Report,
     ) -> Outcome {
         let (flags, mesh) = (self.flags, model.mesh());
-        self.export.iter().try_for_each(|export| export.check(model))?;
-        let learner = network.learner(model)?;
-        let order = SamplerConfig::default();
-        let order = if flags.no_shuffle { order.in_order() } else { order };
-        let mut sampler = Sampler::new(mesh, self.windows.count(), flags.batch, order)?;
-        let mut optimizer = AdamW::new(model, flags.lr.unwrap_or(RATE), AdamWConfig::default())?;
-
-        let checkpoints = flags.checkpoint.as_ref().map(|path| Checkpoints::new(path).keep(KEPT));
+        if flags.batch < mesh.size() {
+            let (batch, ranks) = (flags.batch, mesh.size());
+            report.warn(format_args!(
+                "--batch {batch} leaves some of the {ranks} ranks with no sample"
+            ));
+        }
+        let (mut loader, mut optimizers) =
+            (self.loader(mesh)?, Optimizers::new(model, self.tuning)?);
+        let has_frozen = model.units().params().iter().any(|param| !param.is_trainable());
+        let checkpoints = flags.checkpoint.as_ref().map(|path| {
+            let series = Checkpoints::new(path).keep(KEPT);
+            if has_frozen { series.trainable_only(flags.model.to_string_lossy()) } else { series }
+        });
         let auxiliary_files = self.folder.auxiliary_files(DType::F32)?;
         let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
+
+        // Checkpoints leave the frozen weights out.
+        if has_frozen {
+            network.load()?;
+        }
         let resumed = checkpoints
             .as_ref()
-            .map(|series| self.resume(series, model, &mut optimizer, &mut sampler));
-        let (done, imported) = match resumed.transpose()?.flatten() {
-            Some(resumed) => resumed,
-            None => self.folder.weights().load(model).map(|_| (0, None))?,
-        };
-        if let Some(checkpoints) = checkpoints.as_ref().filter(|_| done < flags.steps) {
+            .map(|it| self.resume(it, model, (&mut optimizers, &mut loader), report));
+        let resumed = resumed.transpose()?.flatten();
+        if resumed.is_none() && !has_frozen {
+            network.load()?;
+        }
+        let Resumed { step: done, imported } =
+            resumed.unwrap_or(Resumed { step: 0, imported: None });
+        optimizers.configure(model, |param| {
+            imported.as_ref().map(|it| it.config_of(param)).unwrap_or_default()
+        })?;
+        let last = self.last_step(done, &loader);
+        let schedule = self.tuning.schedule(self.lr(imported.as_ref()), last)?;
+        if let Some(checkpoints) = checkpoints.as_ref().filter(|_| done < last) {
             checkpoints.claim(model)?;
         }
+        network.before_steps(done)?;
 
         let mut saving: Option<Saving> = None;
-        for step in (done..flags.steps).map(|before| before + 1) {
-            let (start, batch) = (Instant::now(), sampler.next_batch());
-            let loss = self.learn(model, &learner, &batch)?;
-            let grad_norm = model.clip_grad_norm(1.0)?;
-            if !grad_norm.is_finite() {
-                Err(format!("the gradient norm of step {step} is {grad_norm}; try a lower --lr"))?;
-            }
-            optimizer.step(model)?;
-            let (tokens, time) = (batch.total * flags.seq_len, start.elapsed());
-            self.report.step(Step { number: step, loss, grad_norm, tokens, time })?;
+        for step in (done..last).map(|before| before + 1) {
+            let own = self.step(
+                model,
+                network,
+                (&mut optimizers, &mut loader),
+                step,
+                schedule.lr(step - 1),
+            )?;
+            let figures = report.step(own, last)?;
+            network.after_step(&figures, report)?;
 
             let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
-            let is_last = preempted || step == flags.steps;
+            let is_last = preempted || step == last;
             let due = is_last || flags.save_every.is_some_and(|every| step % every == 0);
             if let Some(earlier) = saving.take_if(|saving| due || saving.is_finished()) {
-                self.report.note(format_args!("saved {:?}", earlier.wait()?));
+                report.note(format_args!("saved {:?}", earlier.wait()?));
             }
             if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
-                let state = State::of(model).optimizer(&mut optimizer).sampler(&mut sampler);
+                let state =
+                    self.record(optimizers.add_to(State::of(model)).sampler(loader.sampler()));
                 let state = imported.iter().fold(state, |all, it| all.value(imported::NAME, it));
                 let state =
                     auxiliary_files.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
                 if is_last {
-                    self.report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
+                    report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
                 } else {
                     saving = Some(checkpoints.start_save(step, state)?);
                 }
             }
-            if preempted && (step < flags.steps || flags.out.is_some()) {
+            if preempted && (step < last || flags.out.is_some()) {
                 return Err(Preemption::unfinished(step).into());
             }
         }
-        if let Some((export, out)) = self.export.as_ref().zip(flags.out.as_ref()) {
-            export.save(model)?;
-            self.report.note(format_args!("the tuned model is in {out:?}"));
-        }
-        Ok(self.report.memory()?)
+        Ok(())
     }
 
-    /// Loads the latest checkpoint, if there is one. Returns its step, and what the run has from PyTorch.
-    fn resume(
+    /// Forward and backward of this rank's share, in microbatches, and the update.
+    fn step(
         &self,
-        checkpoints: &Checkpoints,
         model: &impl DataParallel,
-        optimizer: &mut AdamW,
-        sampler: &mut Sampler,
-    ) -> Outcome<Option<(u64, Option<Imported>)>> {
-        let (flags, report) = (self.flags, &self.report);
-        // An import has no sampler and no config, and may have no optimizer.
-        let fresh = checkpoints.latest()?.and_then(|folder| Imported::if_fresh(&folder));
-        let state = match &fresh {
-            None => State::of(model).optimizer(optimizer).sampler(sampler),
-            Some(import) if import.has_optimizer() => State::of(model).optimizer(optimizer),
-            Some(_) => State::of(model),
-        };
-        let Some(loaded) = checkpoints.resume(state)? else { return Ok(None) };
-        let (folder, step) = (loaded.folder(), loaded.step());
-        let architecture = self.folder.config().architecture();
-        if fresh.is_none() && DecoderConfig::open(folder)?.architecture() != architecture {
-            Err(format!("{folder:?} has other settings than {:?}", flags.model))?;
-        }
-        let imported = loaded.value::<Imported>(imported::NAME)?;
-        if let Some(imported) = &imported {
-            imported.expect_heads(architecture.heads)?;
-            let held_still = imported.configure(model, optimizer)?;
-            if !held_still.is_empty() {
-                report.note(format_args!(
-                    "the imported optimizer lacks {held_still:?}, so those do not train"
-                ));
+        network: &impl Network,
+        (optimizers, loader): (&mut Optimizers<'_>, &mut Loader),
+        number: u64,
+        lr: f64,
+    ) -> Outcome<OwnStep> {
+        let (start, waited_before) = (Instant::now(), model.waited());
+        let share = loader.next_share()?;
+        let mut own = OwnStep { number, lr, waited: start.elapsed(), ..OwnStep::default() };
+        if share.has_trained_tokens {
+            for (left, samples) in (0..share.microbatches.len()).rev().zip(&share.microbatches) {
+                model.set_gradient_sync(if left == 0 {
+                    GradientSync::Full
+                } else {
+                    GradientSync::WithinShard
+                });
+                own.loss += network.learn(samples)?;
+                own.trained_tokens += trained_tokens(samples);
+                own.tokens += samples
+                    .iter()
+                    .flat_map(|it| &it.sequences)
+                    .map(|it| it.tokens.len())
+                    .sum::<usize>();
             }
-        }
-        let lr = flags.lr.or(imported.as_ref().and_then(Imported::lr)).unwrap_or(RATE);
-        optimizer.set_lr(lr)?;
-        report.note(format_args!("resumed from {folder:?}"));
-        if let Some(import) = fresh {
-            if let Some(last) = step.checked_sub(1) {
-                sampler.nth(last as usize);
+            own.grad_norm = model.clip_grad_norm(self.tuning.max_norm())?;
+            if !own.grad_norm.is_finite() {
+                Err(format!(
+                    "the gradient norm of step {number} is {}; try a lower --lr",
+                    own.grad_norm
+                ))?;
             }
-            let state = if import.has_optimizer() { "goes on" } else { "starts anew" };
-            report.note(format_args!(
-                "it is an import: AdamW {state} at the rate {lr}, and the data at batch {} of this run's own order",
-                step.saturating_add(1)
-            ));
-            if step >= flags.steps {
-                report.note(format_args!(
-                    "there is nothing to train, since --steps counts its {step} steps"
-                ));
-            }
+            optimizers.step(model, lr)?;
         }
-        Ok(Some((step, imported)))
+        Ok(OwnStep {
+            waited: own.waited + (model.waited() - waited_before),
+            time: start.elapsed(),
+            ..own
+        })
     }
 
-    /// Forward and backward of this rank's share, in microbatches. Returns this rank's part of the batch's mean loss.
-    fn learn(
-        &self,
-        model: &impl DataParallel,
-        learn: impl Fn(&[&[u32]]) -> Outcome<f64>,
-        batch: &Batch,
-    ) -> Outcome<f64> {
-        let mine =
-            Vec::from_iter(batch.indices.iter().filter_map(|&index| self.windows.get(index)));
-        let parts = self.flags.accumulate.min(batch.total.div_ceil(model.mesh().size()));
-        let mut sum = 0.0;
-        for part in 1..=parts {
-            let sync = if part == parts { GradientSync::Full } else { GradientSync::WithinShard };
-            model.set_gradient_sync(sync);
-            sum += learn(&mine[(part - 1) * mine.len() / parts..part * mine.len() / parts])?;
-        }
-        Ok(sum / (batch.total * (self.flags.seq_len - 1)) as f64)
+    fn loader(&self, mesh: &DeviceMesh) -> Outcome<Loader> {
+        let order = SamplerConfig::default().seed(self.tuning.seed);
+        let order = if self.flags.no_shuffle { order.in_order() } else { order };
+        let order = if self.tuning.epochs.is_some() { order.tail(Tail::Short) } else { order };
+        Ok(Loader::new(mesh, &self.data, self.flags.batch, order)?
+            .microbatches(self.flags.accumulate))
+    }
+
+    /// The `loader` is at the batch that follows the steps that are `done`.
+    pub(super) fn last_step(&self, done: u64, loader: &Loader) -> u64 {
+        let by_epochs =
+            self.tuning.epochs.map(|epochs| done.saturating_add(loader.batches_until(epochs)));
+        self.flags.steps.or(by_epochs).unwrap_or(STEPS)
+    }
+
+    pub(super) fn lr(&self, imported: Option<&Imported>) -> f64 {
+        self.flags.lr.or(imported.and_then(Imported::lr)).unwrap_or(RATE)
     }
 }

@@ -1,0 +1,102 @@
+//! `--dry-run`: all the checks that need no weights, a sample, and an estimate of the memory.
+
+use std::fs;
+
+use devicemesh::device::gpu_count;
+use devicemesh::model::Param;
+use devicemesh::train::{Dataset, Sequence, Tokenizer};
+use devicemesh::{DeviceKind, DeviceMesh, World};
+
+use super::flags::MeshChoice;
+use super::prompt::printable;
+use super::run::{self, DIMENSIONS, Outcome, Report, Strategy, Training};
+use super::{Inputs, Job, memory};
+use crate::amounts::{grouped, show};
+
+impl Job<'_> {
+    pub fn dry_run(&self, world: &World) -> Outcome {
+        let (args, flags) = (self.args, &self.args.flags);
+        args.shape().map(run::dimensions_of).transpose()?;
+        let mesh = DeviceMesh::over_hosts("cpu", DIMENSIONS)?;
+        let report = Report::new(&mesh)?;
+        run::fetch_auxiliary_files(&self.folder, flags, &report);
+        let Inputs { data, decoder, units, .. } = self.read_inputs(&mesh, &report)?;
+        if !args.from_scratch {
+            self.folder.check_weights(&units)?;
+        }
+        if let Some(out) = self.export()?.and(flags.out.as_ref())
+            && out.exists()
+            && !fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_none())
+        {
+            Err(format!("cannot export to {out:?}, which is not an empty folder"))?;
+        }
+        let training =
+            Training { flags, tuning: &args.tuning, settings: None, folder: &self.folder, data };
+        let steps = training.rehearse(&mesh)?;
+        if !report.prints() {
+            return Ok(());
+        }
+
+        report.note(format_args!("{}", self.first_sample(&training.data)?));
+        let count = |params: &mut dyn Iterator<Item = &Param>| {
+            grouped(params.map(|it| it.len() as u64).sum())
+        };
+        let [trained, all] = [
+            count(&mut units.params().iter().filter(|it| it.is_trainable())),
+            count(&mut units.params().iter()),
+        ];
+        report.note(format_args!(
+            "{steps} steps of {} samples train {trained} of {all} parameters",
+            flags.batch
+        ));
+
+        let ranks = if world.size() > 1 { world.size() } else { args.ranks() };
+        let has_gpus = gpu_count().is_ok_and(|gpus| gpus >= ranks.min(world.local_size()));
+        let device =
+            flags.device.unwrap_or(if has_gpus { DeviceKind::Cuda } else { DeviceKind::Cpu });
+        let job = memory::describe(args, (&decoder, &units), &training.data, (device, ranks))?;
+        let shards = match (flags.strategy, &args.mesh) {
+            (Strategy::Ddp, _) => vec![1],
+            (_, Some(MeshChoice::Shape(shape))) => Vec::from_iter(shape.as_ref().last().copied()),
+            (_, Some(MeshChoice::Auto)) => {
+                job.meshes(ranks)?.iter().map(|mesh| mesh.shards).collect()
+            }
+            (_, None) => vec![if world.size() > 1 { world.local_size() } else { ranks }],
+        };
+        for shards in shards {
+            let (replicas, [memory, activations]) =
+                (ranks / shards, [job.memory(shards), job.activations].map(show));
+            report.note(format_args!("on {replicas}x{shards} a rank needs about {memory}, of which {activations} are activations"));
+        }
+        Ok(())
+    }
+
+    /// The first that has a trained token.
+    fn first_sample(&self, data: &Dataset) -> Outcome<String> {
+        let samples = (0..data.samples()).map(|index| data.sample(index));
+        let mut trained =
+            samples.filter(|sample| !sample.as_ref().is_ok_and(|it| it.sequences.is_empty()));
+        let sample = trained.next().ok_or("no sample has a trained token")??;
+        // Token files need no tokenizer.
+        let tokenizer = self.folder.tokenizer().ok();
+        let mut text = format!("sample {}, with its trained tokens in ⟦ ⟧:", sample.index + 1);
+        for sequence in &sample.sequences {
+            text += &printable(&format!("\n{}", marked(sequence, tokenizer.as_ref())?));
+        }
+        Ok(text)
+    }
+}
+
+fn marked(
+    Sequence { tokens, trained, .. }: &Sequence,
+    tokenizer: Option<&Tokenizer>,
+) -> Outcome<String> {
+    let (mut text, mut start) = (String::new(), 0);
+    for run in trained.chunk_by(|a, b| a == b) {
+        let tokens = &tokens[start..start + run.len()];
+        let words = tokenizer.map_or_else(|| Ok(format!("{tokens:?}")), |it| it.decode(tokens))?;
+        text += &if run[0] { format!("⟦{words}⟧") } else { words };
+        start += run.len();
+    }
+    Ok(text)
+}

@@ -1,0 +1,148 @@
+//! The flags of `devicemesh train` that the `finetune` example does not have.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use clap::{Arg, ArgAction, ArgGroup, value_parser};
+use devicemesh::mesh::Shape;
+use devicemesh::models::Lora;
+use devicemesh::train::{Adapter, DataConfig};
+
+use super::run::{Flags, Outcome, Tuning};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true, mut_args = switchable)]
+#[command(group = ArgGroup::new("adapters").multiple(true))]
+pub struct Args {
+    /// Records in JSON Lines, JSON or Parquet; texts; or token files (.bin)
+    #[arg(long, alias = "text", value_name = "FILE", required = true, num_args = 1..)]
+    pub data: Vec<PathBuf>,
+    /// A TOML file with any of these settings, such as `lr = 2e-4`. Flags win over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Check everything but the weights' values, show a sample, estimate the memory, and train nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Replicas x shards, or auto to ask the planner. DDP makes replicas of all ranks [default: the launcher's ranks, else
+    /// all GPUs, else 1x2]
+    #[arg(long, value_name = "RxS")]
+    pub mesh: Option<MeshChoice>,
+    #[command(flatten)]
+    pub flags: Flags,
+    /// As --recompute, for only the first N layers
+    #[arg(long, value_name = "N", default_value_t = 0, conflicts_with = "recompute")]
+    recompute_layers: usize,
+    /// Start from random weights. --model then needs only its config.json, and a tokenizer for data that is not tokens
+    #[arg(long, conflicts_with_all = ["lora", "adapter"])]
+    pub from_scratch: bool,
+    /// Draw from the files of --data in these proportions, such as 3,1 [default: by their sizes]
+    #[arg(long, value_name = "W,W", num_args = 1.., value_delimiter = ',', conflicts_with = "epochs")]
+    weights: Vec<f64>,
+
+    #[command(flatten, next_help_heading = "Optimizing")]
+    pub tuning: Tuning,
+
+    /// Train adapters of this rank, over frozen weights. --out is then an adapter for PEFT
+    #[arg(long, value_name = "RANK", group = "adapters", help_heading = "LoRA")]
+    lora: Option<usize>,
+    /// Adapters are scaled by alpha / rank [default: 8]
+    #[arg(long, value_name = "X", requires = "adapters", help_heading = "LoRA")]
+    lora_alpha: Option<f64>,
+    /// Dropout on the adapters' inputs [default: 0]
+    #[arg(long, value_name = "P", requires = "adapters", help_heading = "LoRA")]
+    lora_dropout: Option<f64>,
+    /// The layers that get adapters, or all-linear [default: q_proj,v_proj]
+    #[arg(long, value_name = "NAME", num_args = 1.., value_delimiter = ',', requires = "adapters", help_heading = "LoRA")]
+    lora_targets: Vec<String>,
+    /// Go on from an adapter of PEFT's, with its rank, alpha, dropout and targets
+    #[arg(long, value_name = "DIR", group = "adapters", help_heading = "LoRA")]
+    adapter: Option<PathBuf>,
+    /// Make --out a whole model, with the adapters added to its weights
+    #[arg(long, requires_all = ["adapters", "out"], help_heading = "LoRA")]
+    pub merge: bool,
+
+    /// Data, in the same formats, whose loss is measured after the last step
+    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = "Watching")]
+    pub validate: Vec<PathBuf>,
+    /// Also validate after every N steps
+    #[arg(long, value_name = "N", requires = "validate", value_parser = value_parser!(u64).range(1..), help_heading = "Watching")]
+    pub validate_every: Option<u64>,
+    /// A folder for metrics.jsonl, TensorBoard's events and loss.svg
+    #[arg(long, value_name = "DIR", help_heading = "Watching")]
+    pub metrics: Option<PathBuf>,
+    /// What the trained model is to answer, or with data that has no chats, to continue
+    #[arg(long, value_name = "TEXT", help_heading = "Watching")]
+    pub prompt: Option<String>,
+    /// The most tokens in that answer
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u16).range(1..), help_heading = "Watching")]
+    pub answer_tokens: u16,
+}
+
+/// Lets `--flag=false` win over a config file's `flag = true`.
+fn switchable(flag: Arg) -> Arg {
+    if !matches!(flag.get_action(), ArgAction::SetTrue) {
+        return flag;
+    }
+    flag.num_args(0..=1).require_equals(true).value_name("BOOL").hide_possible_values(true)
+}
+
+#[derive(Clone)]
+pub enum MeshChoice {
+    Auto,
+    Shape(Shape),
+}
+
+impl FromStr for MeshChoice {
+    type Err = devicemesh::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Shape) }
+    }
+}
+
+impl Args {
+    pub fn shape(&self) -> Option<&Shape> {
+        match &self.mesh {
+            Some(MeshChoice::Shape(shape)) => Some(shape),
+            _ => None,
+        }
+    }
+
+    pub fn recomputed_layers(&self) -> usize {
+        if self.flags.recompute { usize::MAX } else { self.recompute_layers }
+    }
+
+    pub fn data_config(&self) -> DataConfig {
+        let config = self.flags.data_config();
+        if self.weights.is_empty() { config } else { config.weights(&*self.weights) }
+    }
+
+    pub fn adapter(&self) -> Outcome<Option<Adapter>> {
+        let with_flags = |mut lora: Lora| {
+            lora.rank = self.lora.unwrap_or(lora.rank);
+            lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+            if !self.lora_targets.is_empty() {
+                lora.targets = self.lora_targets.clone();
+            }
+            lora.targets.sort();
+            lora
+        };
+        let adapter = match (&self.adapter, self.lora) {
+            (Some(folder), _) => {
+                let adapter = Adapter::open(folder)?;
+                let mut own = adapter.lora().clone();
+                own.targets.sort();
+                if with_flags(own.clone()) != own {
+                    let Lora { rank, alpha, targets, .. } = own;
+                    Err(format!(
+                        "{folder:?} has the rank {rank}, the alpha {alpha} and the targets {targets:?}; leave out the flags that say otherwise"
+                    ))?;
+                }
+                adapter
+            }
+            (None, Some(rank)) => Adapter::new(with_flags(Lora::new(rank))),
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(self.lora_dropout.into_iter().fold(adapter, Adapter::with_dropout)))
+    }
+}

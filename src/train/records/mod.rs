@@ -1,0 +1,182 @@
+//! Records as people have them, in JSON or Parquet, and the three kinds that they come down to.
+
+mod json;
+mod parquet;
+mod turns;
+
+use minijinja::Value;
+use minijinja::value::ValueKind;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::json::JsonRecords;
+pub(super) use self::parquet::ParquetRecords;
+pub(super) use self::turns::has_role;
+use crate::error::{Result, ensure, error};
+
+/// A record, or what is wrong with it, and its place in its file, such as "line 3".
+pub(super) struct Located {
+    pub place: Place,
+    pub record: Result<Record>,
+    /// The share of the file that has been read.
+    pub progress: f64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Line(u64),
+    Row(u64),
+}
+
+/// Checkpoints keep a hash of its JSON, so that must never change.
+#[derive(Serialize)]
+pub(super) enum Record {
+    Text(String),
+    Completion { prompt: String, completion: String },
+    Chat(Chat),
+}
+
+#[derive(Serialize)]
+pub(super) struct Chat {
+    /// Maps with a `role`, a `content`, and whatever else a template may look for.
+    pub messages: Vec<Value>,
+    /// A list, or none.
+    pub tools: Value,
+    /// How many of the messages only set the scene.
+    untrained: usize,
+}
+
+/// The fields that have a meaning. One that is null counts as absent, since a table has all its columns in each row.
+#[derive(Deserialize)]
+struct Fields {
+    messages: Option<Value>,
+    conversations: Option<Value>,
+    tools: Option<Value>,
+    prompt: Option<Value>,
+    completion: Option<Value>,
+    instruction: Option<Value>,
+    input: Option<Value>,
+    output: Option<Value>,
+    text: Option<Value>,
+}
+
+const FIELDS: [&str; 9] = [
+    "messages",
+    "conversations",
+    "tools",
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "text",
+];
+const FORMS: &str = r#""messages", "conversations", "prompt" and "completion", "instruction" and "output", or "text""#;
+
+impl Record {
+    pub fn from_json(json: &str) -> Result<Self> {
+        ensure!(json.trim_start().starts_with('{'), "a record is a JSON object");
+        Self::new(serde_json::from_str(json).map_err(|cause| error!(Invalid, "{cause}"))?)
+    }
+
+    /// A record often has its contents in several forms. The one with the most structure counts.
+    fn new(fields: Fields) -> Result<Self> {
+        let tools = fields.tools.clone().filter(|tools| tools.kind() == ValueKind::Seq);
+        let chat =
+            |messages, untrained| Chat::new(messages, tools.into(), untrained).map(Self::Chat);
+        match fields {
+            Fields { messages: Some(list), .. } => chat(turns::read("messages", &list)?, 0),
+            Fields { conversations: Some(list), .. } => {
+                chat(turns::read("conversations", &list)?, 0)
+            }
+            Fields { prompt: Some(prompt), completion: Some(completion), .. } => {
+                if prompt.kind() != ValueKind::Seq {
+                    let (prompt, completion) =
+                        (text("prompt", &prompt)?, text("completion", &completion)?);
+                    return Ok(Self::Completion { prompt, completion });
+                }
+                let mut messages = turns::read("prompt", &prompt)?;
+                let untrained = messages.len();
+                match completion.as_str() {
+                    Some(answer) => messages.push(turns::new("assistant", answer)),
+                    None => messages.extend(turns::read("completion", &completion)?),
+                }
+                chat(messages, untrained)
+            }
+            Fields { instruction: Some(instruction), input, output: Some(output), .. } => {
+                let mut question = text("instruction", &instruction)?;
+                let input = input.map(|input| text("input", &input)).transpose()?;
+                if let Some(input) = input.filter(|input| !input.is_empty()) {
+                    question = format!("{question}\n\n{input}");
+                }
+                let answer = text("output", &output)?;
+                chat(vec![turns::new("user", &question), turns::new("assistant", &answer)], 0)
+            }
+            Fields { text: Some(value), .. } => text("text", &value).map(Self::Text),
+            Fields { prompt: Some(_), .. } => {
+                Err(error!(Invalid, r#"it has a "prompt" and no "completion""#))
+            }
+            Fields { instruction: Some(_), .. } => {
+                Err(error!(Invalid, r#"it has an "instruction" and no "output""#))
+            }
+            _ => Err(error!(Invalid, "a record needs {FORMS}")),
+        }
+    }
+
+    /// About the bytes of its text.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Completion { prompt, completion } => prompt.len() + completion.len(),
+            Self::Chat(chat) => chat.messages.iter().map(turns::size).sum(),
+        }
+    }
+}
+
+impl Chat {
+    fn new(messages: Vec<Value>, tools: Value, untrained: usize) -> Result<Self> {
+        let chat = Self { messages, tools, untrained };
+        ensure!(
+            chat.trained_turns().next().is_some(),
+            "it has no assistant turn that answers another turn, so there is nothing to train"
+        );
+        Ok(chat)
+    }
+
+    pub fn question(text: &str) -> Self {
+        Self { messages: vec![turns::new("user", text)], tools: ().into(), untrained: 1 }
+    }
+
+    /// The indices of the assistant's turns. A greeting that opens the chat has no prompt, and is left out.
+    pub fn trained_turns(&self) -> impl Iterator<Item = usize> {
+        let turns = self.untrained.max(1)..self.messages.len();
+        turns.filter(|&turn| has_role(&self.messages[turn], "assistant"))
+    }
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Line(line) => write!(f, "line {line}"),
+            Self::Row(row) => write!(f, "row {row}"),
+        }
+    }
+}
+
+fn text(field: &str, value: &Value) -> Result<String> {
+    let text = value.as_str().filter(|_| value.kind() == ValueKind::String).map(String::from);
+    text.ok_or_else(|| error!(Invalid, "{field:?} is {}, and not a text", describe(value)))
+}
+
+/// A value's type, in JSON's words.
+fn describe(value: &Value) -> &'static str {
+    match value.kind() {
+        ValueKind::Undefined => "missing",
+        ValueKind::None => "null",
+        ValueKind::Bool => "true or false",
+        ValueKind::Number => "a number",
+        ValueKind::String => "a text",
+        ValueKind::Seq => "a list",
+        ValueKind::Map => "an object",
+        _ => "binary",
+    }
+}

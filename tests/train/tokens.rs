@@ -1,0 +1,128 @@
+//! Records as tokens and masks.
+
+use std::fs;
+
+use devicemesh::train::{ModelFolder, Sequence, Tokenizer};
+use serde_json::json;
+
+use super::chat::{Workplace, expected, recorded};
+use crate::common::Outcome;
+
+fn tokenizer(place: &Workplace, folder: &str) -> devicemesh::Result<Tokenizer> {
+    ModelFolder::open(place.path(folder))?.tokenizer()
+}
+
+/// The text of each sequence, with its trained tokens in brackets.
+fn shown(tokenizer: &Tokenizer, record: serde_json::Value) -> Outcome<Vec<String>> {
+    let show = |sequence: &Sequence| {
+        let marked = Vec::from_iter(sequence.tokens.iter().zip(&sequence.trained));
+        let runs = marked.chunk_by(|a, b| a.1 == b.1).map(|run| {
+            let text =
+                tokenizer.decode(&Vec::from_iter(run.iter().map(|(token, _)| **token))).unwrap();
+            if *run[0].1 { format!("[{text}]") } else { text }
+        });
+        runs.collect()
+    };
+    Ok(tokenizer.encode_record(&record.to_string())?.iter().map(show).collect())
+}
+
+/// Between them, the cases have tokens that only `tokenizer_config.json` adds, and both values of `legacy`.
+#[test]
+fn chats_have_the_tokens_and_masks_of_transformers() -> Outcome {
+    type Labelled = (Vec<u32>, Vec<i64>);
+
+    for (folder, template, file, chats) in
+        expected::<Vec<(String, String, String, Vec<Vec<Labelled>>)>>("tokens")
+    {
+        let place = Workplace::new()?;
+        place.copy_folder(&folder)?;
+        fs::copy(recorded(&template), place.path(&folder).join("chat_template.jinja"))?;
+        let tokenizer = tokenizer(&place, &folder)?;
+        for (record, expected) in fs::read_to_string(recorded(&file))?.lines().zip(chats) {
+            let found = tokenizer.encode_record(record)?.into_iter().map(
+                |Sequence { tokens, trained, .. }| {
+                    let label =
+                        |(&token, is_trained)| if is_trained { i64::from(token) } else { -100 };
+                    (tokens.clone(), tokens.iter().zip(trained).map(label).collect())
+                },
+            );
+            assert_eq!(
+                Vec::<Labelled>::from_iter(found),
+                expected,
+                "{folder}, {template}: {record}"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_form_of_a_chat_gives_the_same_sequence() -> Outcome {
+    let tokenizer = tokenizer(&Workplace::new()?, "model")?;
+    let [user, assistant] = [
+        json!({"role": "user", "content": "a\n\nmesh"}),
+        json!({"role": "assistant", "content": "of ranks"}),
+    ];
+    let parts = json!([{"type": "text", "text": "a\n\n"}, {"type": "text", "text": "mesh"}]);
+    let forms = [
+        json!({"messages": [user, assistant], "prompt": "ignored", "text": "ignored", "id": [1]}),
+        json!({"messages": [{"role": "user", "content": parts, "name": null}, assistant, user]}),
+        json!({"conversations": [{"from": "human", "value": "a\n\nmesh"}, {"from": "gpt", "value": "of ranks"}]}),
+        json!({"messages": null, "conversations": [user, assistant]}),
+        json!({"prompt": [user], "completion": [assistant]}),
+        json!({"instruction": "a", "input": "mesh", "output": "of ranks", "text": "ignored"}),
+        json!({"instruction": "a\n\nmesh", "input": "", "output": "of ranks"}),
+    ];
+    for form in forms {
+        let expected = "<start>\n<turn>user\na\n\nmesh<end>\n<turn>assistant\n[of ranks<end>\n]";
+        assert_eq!(shown(&tokenizer, form.clone())?, [expected], "{form}");
+    }
+    let only_the_last =
+        shown(&tokenizer, json!({"prompt": [user, assistant, user], "completion": "so"}))?;
+    assert_eq!(only_the_last[0].split_once('[').unwrap().1, "so<end>\n]");
+    Ok(())
+}
+
+#[test]
+fn a_document_gets_its_special_tokens_once_and_a_token_across_the_prompts_end_is_trained() -> Outcome
+{
+    let place = Workplace::new()?;
+    place.copy_folder("llama2")?;
+    let [bytes, pieces] = [tokenizer(&place, "model")?, tokenizer(&place, "llama2")?];
+    assert_eq!(
+        shown(&bytes, json!({"prompt": "a rank ", "completion": "mesh"}))?,
+        ["a rank[ mesh<end>]"]
+    );
+    assert_eq!(shown(&bytes, json!({"text": "a mesh<end>"}))?, ["a[ mesh<end>]"]);
+    assert_eq!(shown(&pieces, json!({"text": "a mesh"}))?, ["<s>[ a mesh</s>]"]);
+    assert_eq!(shown(&pieces, json!({"text": "<s> a mesh"}))?, ["<s>[ a mesh</s>]"]);
+    Ok(())
+}
+
+#[test]
+fn a_template_or_a_setting_that_cannot_be_followed_is_named() -> Outcome {
+    let place = Workplace::new()?;
+    let chat = json!({"instruction": "a", "output": "b"}).to_string();
+    let templates = [
+        ("{{ raise_exception('no owls') }}", "no owls"),
+        ("{% for %}", "chat template is unusable"),
+        ("{{ messages[-1].content }}", "turn 2 does not continue its own prompt"),
+    ];
+    for (template, words) in templates {
+        place.write("model/chat_template.jinja", template);
+        let refusal = tokenizer(&place, "model")?.encode_record(&chat).unwrap_err().to_string();
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    fs::remove_file(place.path("model/chat_template.jinja"))?;
+    let refusal = tokenizer(&place, "model")?.encode_record(&chat).unwrap_err().to_string();
+    assert!(refusal.contains("has no chat template"), "{refusal}");
+
+    let added = |id: usize| json!({"added_tokens_decoder": {id.to_string(): {"content": "<new>", "special": true}}});
+    let first_free = tokenizer(&place, "model")?.encode("<start>")?[0];
+    place.edit("model/tokenizer_config.json", added(first_free as usize));
+    assert_eq!(tokenizer(&place, "model")?.encode("<new>")?, [first_free]);
+    place.edit("model/tokenizer_config.json", added(1000));
+    let refusal = tokenizer(&place, "model").unwrap_err().to_string();
+    assert!(refusal.contains(r#"added_tokens_decoder gives "<new>" the id 1000"#), "{refusal}");
+    Ok(())
+}
