@@ -30,7 +30,7 @@ def cached_in(folder: Path, flags: str) -> list[str]:
     return ["env", f"XDG_CACHE_HOME={folder.resolve()}", *train(flags)]
 
 
-def peer(*arguments: object, ranks: int = 0) -> Any:
+def peer(*arguments: object, ranks: int = 0) -> Any:  # noqa: ANN401
     """What `chat.py` prints, under torchrun if there are ranks."""
     programs = python_with("torch", "transformers", "peft", "tensorboard")
     start = ["torchrun", "--standalone", f"--nproc-per-node={ranks}"] if ranks else ["python"]

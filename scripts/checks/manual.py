@@ -123,7 +123,14 @@ def with_a_checkpoint_of_pytorch(folder: Path) -> Iterator[Run]:
     yield lambda command: command.run(folder)
 
 
+@contextmanager
+def with_its_config(folder: Path) -> Iterator[Run]:
+    (folder / "pretrain.toml").write_text(code_blocks(Path("docs/pretrain.md"), "toml")[0])
+    yield lambda command: command.run(folder)
+
+
 SETTINGS = {
+    "pretrain": with_its_config,
     "import": with_a_checkpoint_of_pytorch,
     "launching": with_a_program,
     "gpu": on_stand_ins,
@@ -141,7 +148,7 @@ def manual(_sample: bool) -> None:
         # Cargo finds the crate from there, and what the commands write is removed.
         with TemporaryDirectory(dir="target") as name:
             folder = Path(name).resolve()
-            for part in "LICENSE", "docs", "target":
+            for part in "LICENSE", "docs", "scripts", "target":
                 (folder / part).symlink_to(Path(part).resolve())
             with SETTINGS.get(page.stem, here)(folder) as run:
                 for command in commands(page):

@@ -52,7 +52,7 @@ def lean_library(_sample: bool) -> None:
     require(
         extras <= crates() and not extras & bare, f"with no features, it has {len(bare)} crates and no CLI"
     )
-    for_training = {"tokenizers", "ureq"}
+    for_training = {"minijinja", "parquet", "tokenizers", "ureq"}
     lean = not for_training & crates() and "ureq" not in crates("--features=candle")
     require(
         lean and for_training <= crates("--features=train"),

@@ -28,7 +28,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 REFERENCE = Path("tests/reference/chat")
 IGNORED = -100
@@ -36,7 +36,7 @@ IGNORED = -100
 Sequence = tuple[list[int], list[int]]
 Record = dict[str, Any]
 
-# The special tokens of each real template's models, of which the first opens a chat, and the second ends a turn.
+# The special tokens of each real template's models. The first opens a chat, and the second ends a turn.
 LLAMA_3 = ["<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"]
 QWEN = ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 MISTRAL = ["<s>", "</s>", "[INST]", "[/INST]"]
@@ -52,7 +52,7 @@ def read(file: str | Path) -> list[Record]:
     return [json.loads(line) for line in Path(file).read_text().split("\n") if line]
 
 
-def sequences(tokenizer: Any, record: Record) -> list[Sequence]:
+def sequences(tokenizer: PreTrainedTokenizerBase, record: Record) -> list[Sequence]:
     """The rule, on tokens: an assistant's turn trains what it adds to the tokens of its prompt."""
     messages = record["messages"]
 
@@ -104,12 +104,12 @@ def padded(batch: list[Sequence]) -> tuple[dict[str, torch.Tensor], torch.Tensor
     return inputs, pad(labels, IGNORED)
 
 
-def load(model: str | Path, adapter: str | Path | None = None) -> Any:
+def load(model: str | Path, adapter: str | Path | None = None) -> torch.nn.Module:
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     return PeftModel.from_pretrained(loaded, adapter, is_trainable=True) if adapter else loaded
 
 
-def train(model: Any, data: Iterator[list[Sequence]], lr: float, tuned: bool = False) -> list[list[float]]:
+def train(model: torch.nn.Module, data: Iterator[list[Sequence]], lr: float, tuned: bool = False) -> list[list[float]]:
     """`tuned` takes other settings than the defaults, as the test of those flags does."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
@@ -156,7 +156,7 @@ def events(folder: str) -> dict[str, list[list[float]]]:
 
 
 def timed(is_packed: bool, model: str, file: str, batch: str, count: str) -> None:
-    """Padded is what `Trainer` does. Packed has no padding, equal work for each rank, and only the trained logits."""
+    """Padded is what `Trainer` does. Packed has no padding, balanced ranks, and only the trained logits."""
     dist.init_process_group("gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
     data, idle = list(batches(file, model, int(batch), int(count))), resident_mib("VmRSS")

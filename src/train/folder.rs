@@ -1,11 +1,11 @@
 //! A model's folder: its settings, its tokenizer and its weights.
 
-use std::path::{self, Path, PathBuf};
+use std::path::Path;
 use std::{fmt, fs, io};
 
 use serde_json::Value;
 
-use super::hub::Snapshot;
+use super::location::Location;
 use super::tokenizer::{TokenizerFiles, read_json};
 use super::{Tokenizer, download};
 use crate::DType;
@@ -40,11 +40,9 @@ pub(super) const MAX_MIB: u64 = 256;
 
 /// A folder with a model's `config.json`, and usually with its `tokenizer.json` and its weights in safetensors.
 pub struct ModelFolder {
-    /// The id, or else the absolute path.
-    name: String,
-    path: PathBuf,
-    /// Where the folder comes from, if from the hub.
-    snapshot: Option<Snapshot>,
+    own: Location,
+    /// That of the tokenizer and the other auxiliary files, if it is another.
+    tokenizer: Option<Location>,
     config: DecoderConfig,
 }
 
@@ -52,33 +50,29 @@ impl ModelFolder {
     /// Opens a folder, or else fetches the config and the tokenizer of the model with this id, into the cache that Hugging
     /// Face's own tools use. The path of a `config.json` stands for its folder.
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
-        let mut model = model.as_ref().to_owned();
-        if model.is_file() && model.ends_with(DecoderConfig::FILE) {
-            model.set_file_name(".");
+        let own = Location::open(model.as_ref())?;
+        let (path, name) = (&own.path, DecoderConfig::FILE);
+        if !path.join(name).exists() {
+            return Err(error!(BadFile, "{path:?} has no settings: {name} is missing"));
         }
-        let snapshot = if model.is_dir() { None } else { Some(download::model(&model)?) };
-        let (name, path) = match &snapshot {
-            Some(snapshot) => (model, snapshot.folder()),
-            None => (path::absolute(&model).unwrap_or_else(|_| model.clone()), model),
-        };
-        if !path.join(DecoderConfig::FILE).exists() {
-            return Err(error!(
-                BadFile,
-                "{path:?} has no settings: {} is missing",
-                DecoderConfig::FILE
-            ));
-        }
-        Ok(Self {
-            name: name.to_string_lossy().into(),
-            config: DecoderConfig::open(&path)?,
-            path,
-            snapshot,
-        })
+        Ok(Self { config: DecoderConfig::open(path)?, own, tokenizer: None })
+    }
+
+    /// The same model with the tokenizer, the chat template and the other [auxiliary files](Self::auxiliary_files) of another
+    /// folder or id, whose architecture does not matter.
+    pub fn with_tokenizer(self, other: impl AsRef<Path>) -> Result<Self> {
+        let other = Location::open(other.as_ref())?;
+        TokenizerFiles::read(&other.path)?;
+        Ok(Self { tokenizer: Some(other), ..self })
+    }
+
+    fn auxiliary(&self) -> &Location {
+        self.tokenizer.as_ref().unwrap_or(&self.own)
     }
 
     /// How other programs find this model: its id, or else its absolute path.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.own.name
     }
 
     /// The model's settings.
@@ -89,7 +83,7 @@ impl ModelFolder {
     /// Fetches the files beside `tokenizer.json` that have special tokens and the chat template. They are among the
     /// [auxiliary files](Self::fetch_auxiliary_files).
     pub fn fetch_tokenizer_files(&self) -> Result<()> {
-        self.snapshot.as_ref().map_or(Ok(()), download::tokenizer_files)
+        self.auxiliary().fetch(download::tokenizer_files)
     }
 
     /// Reads the tokenizer, with those of [its files](Self::fetch_tokenizer_files) that are here.
@@ -98,17 +92,16 @@ impl ModelFolder {
     }
 
     pub(super) fn tokenizer_files(&self) -> Result<TokenizerFiles<'_>> {
-        TokenizerFiles::read(&self.path)
+        TokenizerFiles::read(&self.auxiliary().path)
     }
 
     /// The `eos_token_id` of `generation_config.json` and of `config.json`: the tokens with which the model's answers end.
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
-        for name in [GENERATION_CONFIG, DecoderConfig::FILE] {
-            let ids = read_json::<Value>(&self.path.join(name))?
-                .get("eos_token_id")
-                .cloned()
-                .unwrap_or_default();
+        for path in
+            [self.auxiliary().path.join(GENERATION_CONFIG), self.own.path.join(DecoderConfig::FILE)]
+        {
+            let ids = read_json::<Value>(&path)?.get("eos_token_id").cloned().unwrap_or_default();
             let list = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
             tokens.extend(list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
@@ -118,12 +111,12 @@ impl ModelFolder {
     /// Fetches the files of weights that are not here yet, and calls `announce` with the name of each before its download.
     /// Call it before there are ranks, so that none waits for a download.
     pub fn fetch_weights(&self, announce: impl Fn(&str)) -> Result<()> {
-        self.snapshot.as_ref().map_or(Ok(()), |snapshot| download::weights(snapshot, &announce))
+        self.own.fetch(|snapshot| download::weights(snapshot, &announce))
     }
 
     /// The weights, to [load](Pretrained::load) once they are [fetched](Self::fetch_weights).
     pub fn weights(&self) -> Pretrained<'static> {
-        self.config.pretrained(&self.path)
+        self.config.pretrained(&self.own.path)
     }
 
     /// Has each frozen parameter that is stored in bf16 kept in that type. Before the weights are fetched, the config's `dtype`
@@ -151,7 +144,7 @@ impl ModelFolder {
         let misfit = |name: &str, fault: &str| {
             error!(
                 BadFile,
-                "the weights in {:?} do not fit its config: {name:?} {fault}", self.path
+                "the weights in {:?} do not fit its config: {name:?} {fault}", self.own.path
             )
         };
         for param in units.params().iter().filter(|param| !param.name().contains(".lora_")) {
@@ -171,12 +164,12 @@ impl ModelFolder {
     }
 
     fn has_weights(&self) -> bool {
-        self.snapshot.as_ref().is_none_or(download::has_weights)
+        self.own.snapshot.as_ref().is_none_or(download::has_weights)
     }
 
     /// Fetches the [auxiliary files](Self::auxiliary_files) that are not here yet. An error says what a saved model will lack.
     pub fn fetch_auxiliary_files(&self) -> Result<()> {
-        self.snapshot.as_ref().map_or(Ok(()), download::auxiliary_files)
+        self.auxiliary().fetch(download::auxiliary_files)
     }
 
     /// The names and contents of the files that `transformers` needs beside weights of this type: the config, the
@@ -185,7 +178,7 @@ impl ModelFolder {
         let mut files = vec![(DecoderConfig::FILE.into(), self.config.to_json(dtype).into_bytes())];
         let fixed = AUXILIARY_FILES.into_iter().chain([TOKENIZER]).map(String::from);
         for name in fixed.chain(self.templates()?) {
-            let path = self.path.join(&name);
+            let path = self.auxiliary().path.join(&name);
             let unreadable = |cause| error!(BadFile, "cannot read {path:?}: {cause}");
             if fs::exists(&path).map_err(unreadable)? {
                 let contents = match &*name {
@@ -207,7 +200,7 @@ impl ModelFolder {
     }
 
     fn templates(&self) -> Result<Vec<String>> {
-        let folder = self.path.join(TEMPLATES);
+        let folder = self.auxiliary().path.join(TEMPLATES);
         let mut names = Vec::new();
         if folder.is_dir() {
             let unlisted = |cause| error!(BadFile, "cannot list {folder:?}: {cause}");
@@ -223,7 +216,7 @@ impl ModelFolder {
 
 impl fmt::Debug for ModelFolder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ModelFolder({:?})", self.path)
+        write!(f, "ModelFolder({:?})", self.own.path)
     }
 }
 

@@ -23,6 +23,7 @@ mod data;
 mod download;
 mod folder;
 mod hub;
+mod location;
 mod metrics;
 mod records;
 mod sample;

@@ -168,7 +168,9 @@ fn a_config_alone_is_pretrained_on_mixed_token_files_on_the_planners_mesh() -> O
     fs::create_dir(place.path("bare"))?;
     fs::copy(place.path("model/config.json"), place.path("bare/config.json"))?;
     let flags = "--from-scratch --model bare/config.json --data a.bin b.bin --weights 2,1 --seq-len 12 --seed 1";
-    let whole = place.train(&format!("{flags} --mesh auto --batch 4 --lr 0.05 --out out"));
+    let whole = place
+        .train(&format!("{flags} --mesh auto --batch 4 --lr 0.05 --out out --tokenizer model"));
+    assert_eq!(place.read("out/tokenizer.json"), place.read("model/tokenizer.json"));
     assert!(
         whole.stdout.contains("the planner takes ")
             && steps(&whole)[7][1] < 0.6 * steps(&whole)[0][1],

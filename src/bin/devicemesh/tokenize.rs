@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use devicemesh::train::{ModelFolder, write_token_file};
+use devicemesh::train::{Tokenizer, write_token_file};
 
 use crate::Result;
 use crate::amounts::grouped;
@@ -11,7 +11,7 @@ use crate::train::{DEFAULT_MODEL, Tokenising};
 #[derive(clap::Args)]
 pub struct Args {
     /// The model whose tokenizer is used: a folder, or an id on the Hugging Face Hub
-    #[arg(long, value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
+    #[arg(long, alias = "tokenizer", value_name = "ID_OR_FOLDER", default_value = DEFAULT_MODEL)]
     model: PathBuf,
     /// Texts of any size, or records with a "text" in JSON Lines, JSON or Parquet
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
@@ -23,9 +23,7 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<String> {
-        let folder = ModelFolder::open(&self.model)?;
-        folder.fetch_tokenizer_files()?;
-        let (tokenizer, mut shown) = (folder.tokenizer()?, Tokenising::new());
+        let (tokenizer, mut shown) = (Tokenizer::open(&self.model)?, Tokenising::new());
         let count = write_token_file(&self.out, &self.data, &tokenizer, |it| shown.show(it))?;
         Ok(format!("{:?} has {} tokens\n", self.out, grouped(count)))
     }

@@ -16,9 +16,10 @@ use tokenizers::{Encoding, NormalizerWrapper, PostProcessorWrapper};
 pub(super) use self::settings::{FILES, read_json};
 use self::settings::{LeadingSpace, Settings};
 use self::template::Template;
-use super::Sequence;
 use super::folder::{MAX_MIB, TOKENIZER};
+use super::location::Location;
 use super::records::{Chat, Record};
+use super::{Sequence, download};
 use crate::data::read_text;
 use crate::error::{Error, Result, ensure, error};
 use crate::hash::{random, stable_hash};
@@ -107,6 +108,13 @@ impl<'a> TokenizerFiles<'a> {
 }
 
 impl Tokenizer {
+    /// The tokenizer of a folder, or else of the model with this id on the Hugging Face Hub, whatever its architecture.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+        let location = Location::open(model.as_ref())?;
+        location.fetch(download::tokenizer_files)?;
+        TokenizerFiles::read(&location.path)?.build()
+    }
+
     /// The tokens of a text. No special token is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false).map_err(untokenised)?.get_ids().into())

@@ -35,6 +35,9 @@ pub struct Args {
     /// Start from random weights. --model then needs only its config.json, and a tokenizer for data that is not tokens
     #[arg(long, conflicts_with_all = ["lora", "adapter"])]
     pub from_scratch: bool,
+    /// Take the tokenizer and the chat template from another model than --model
+    #[arg(long, value_name = "ID_OR_FOLDER")]
+    pub tokenizer: Option<PathBuf>,
     /// Draw from the files of --data in these proportions, such as 3,1 [default: by their sizes]
     #[arg(long, value_name = "W,W", num_args = 1.., value_delimiter = ',', conflicts_with = "epochs")]
     weights: Vec<f64>,

@@ -53,6 +53,7 @@ impl Args {
         self.flags.expect_outside_out("--checkpoint", self.flags.checkpoint.as_deref())?;
         self.flags.expect_outside_out("--metrics", self.metrics.as_deref())?;
         let (adapter, folder) = (self.adapter()?, ModelFolder::open(&self.flags.model)?);
+        let folder = self.tokenizer.iter().try_fold(folder, ModelFolder::with_tokenizer)?;
         let mut shown = Tokenising::new();
         let files = self.data.iter().chain(&self.validate);
         Dataset::scan(files, &folder, &self.data_config(), |progress| shown.show(progress))?;
