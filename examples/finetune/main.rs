@@ -6,11 +6,12 @@ mod llama;
 #[expect(dead_code, reason = "`devicemesh train` uses more of it")]
 mod run;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Parser;
 use devicemesh::candle::candle_core::Tensor;
 use devicemesh::candle::{Activations, Trainer};
+use devicemesh::checkpoint::Export;
 use devicemesh::launch::{self, Exit};
 use devicemesh::mesh::Shape;
 use devicemesh::train::{Dataset, ModelFolder, Sample};
@@ -83,12 +84,8 @@ impl Program for Finetune<'_> {
             trainer.backward(&loss)?;
             Ok(loss.to_scalar::<f32>()?.into())
         };
-        training.run(model, &mut Learner { folder, model, learn }, &mut report)?;
-
-        if let Some((export, out)) = export.zip(flags.out.as_ref()) {
-            export.save(model)?;
-            report.note(format_args!("the tuned model is in {out:?}"));
-        }
+        let out = export.zip(flags.out.as_deref());
+        training.run(model, &mut Learner { folder, model, learn, out }, &mut report)?;
         Ok(report.memory()?)
     }
 }
@@ -97,6 +94,7 @@ struct Learner<'a, Learn> {
     folder: &'a ModelFolder,
     model: &'a dyn DataParallel,
     learn: Learn,
+    out: Option<(Export, &'a Path)>,
 }
 
 impl<Learn: Fn(&[Sample]) -> Outcome<f64>> Network for Learner<'_, Learn> {
@@ -106,5 +104,13 @@ impl<Learn: Fn(&[Sample]) -> Outcome<f64>> Network for Learner<'_, Learn> {
 
     fn learn(&self, samples: &[Sample]) -> Outcome<f64> {
         (self.learn)(samples)
+    }
+
+    fn export(&self, report: &Report) -> Outcome {
+        if let Some((export, folder)) = &self.out {
+            export.save(self.model)?;
+            report.note(format_args!("the tuned model is in {folder:?}"));
+        }
+        Ok(())
     }
 }

@@ -59,7 +59,10 @@ def real_templates(_sample: bool) -> None:
         peer("templates", MODEL, folder / "models")
         models = [MODEL, *sorted(map(str, (folder / "models").iterdir()))]
         with_tools = [model for model in models if re.search("qwen|llama3_", model)]
-        for file, chosen in (f"{SMALL}/chats.jsonl", models), (f"{SMALL}/tools.jsonl", with_tools):
+        numbers = {"role": "assistant", "content": "So:\n\n1. x =  12345\n\n    2. It's Ärger"}
+        last = json.dumps({"messages": [{"role": "user", "content": "Steps?"}, numbers]})
+        (folder / "mixed.jsonl").write_text(Path(SMALL, "chats.jsonl").read_text() + last)
+        for file, chosen in (f"{folder}/mixed.jsonl", models), (f"{SMALL}/tools.jsonl", with_tools):
             for model, chats in zip(chosen, peer("tokens", file, *chosen), strict=True):
                 cache = folder / f"{Path(model).name}-{Path(file).stem}"
                 output(*cached_in(cache, f"--model {model} --data {file} --from-scratch --dry-run"))

@@ -109,7 +109,9 @@ def load(model: str | Path, adapter: str | Path | None = None) -> torch.nn.Modul
     return PeftModel.from_pretrained(loaded, adapter, is_trainable=True) if adapter else loaded
 
 
-def train(model: torch.nn.Module, data: Iterator[list[Sequence]], lr: float, tuned: bool = False) -> list[list[float]]:
+def train(
+    model: torch.nn.Module, data: Iterator[list[Sequence]], lr: float, tuned: bool = False
+) -> list[list[float]]:
     """`tuned` takes other settings than the defaults, as the test of those flags does."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
@@ -210,7 +212,9 @@ def sentencepiece(texts: list[str], size: int) -> Tokenizer:
     return tokenizer
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, special: list[str], **settings: object) -> None:
+def write_tokenizer(
+    folder: Path, tokenizer: Tokenizer, special: list[str], kind: str = "llama", /, **settings: object
+) -> None:
     """Special tokens that the tokenizer lacks are only in tokenizer_config.json."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
@@ -218,7 +222,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, special: list[str], **se
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **names, **settings}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1) + "\n")
     size = len(AutoTokenizer.from_pretrained(folder))
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": size}) + "\n")
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, "vocab_size": size}) + "\n")
 
 
 def templates(model: str, folder: str) -> None:
@@ -229,6 +233,7 @@ def templates(model: str, folder: str) -> None:
         if special == MISTRAL:
             options = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "chat_template": template}
             write_tokenizer(Path(folder, name), prose, special, **options)
+            write_tokenizer(Path(folder, f"{name}-as-mistral"), prose, special, "mistral", **options)
         else:
             tokenizer = AutoTokenizer.from_pretrained(model).backend_tokenizer
             write_tokenizer(Path(folder, name), tokenizer, special, chat_template=template)

@@ -8,7 +8,7 @@
 //! Forward keeps the results of products and of attention. Backward computes the norms and SwiGLU again, which takes
 //! about 1% of its time, and spares a third of the memory.
 
-use super::lora::{Adaptable, Lent};
+use super::lora::{Adaptable, LinearContext};
 use super::{Architecture, LayerKind};
 use crate::device::Device;
 use crate::error::Result;
@@ -34,8 +34,8 @@ impl Positions {
         })
     }
 
-    fn with<'a>(&'a self, params: &'a Params) -> Lent<'a> {
-        Lent { params, randomness: self.randomness.as_ref() }
+    fn context<'a>(&'a self, params: &'a Params) -> LinearContext<'a> {
+        LinearContext { params, randomness: self.randomness.as_ref() }
     }
 }
 
@@ -139,13 +139,13 @@ impl Layer {
         }
         let attended =
             self.attention.forward(qkv.each_ref().map(|it| &it.matrix), &at.sequences)?;
-        let mut middle = self.output.forward(at.with(params), attended.output())?;
+        let mut middle = self.output.forward(at.context(params), attended.output())?;
         middle.add(&x)?;
 
         let normed = self.mlp_norm.forward(params, &middle)?;
         let (gate, up) = (
-            self.gate.forward(at.with(params), &normed)?,
-            self.up.forward(at.with(params), &normed)?,
+            self.gate.forward(at.context(params), &normed)?,
+            self.up.forward(at.context(params), &normed)?,
         );
         Ok(Activations { x, qkv, attended, middle, gate, up })
     }
@@ -157,7 +157,7 @@ impl Layer {
         Activations { middle, gate, up, .. }: &Activations,
         at: &Positions,
     ) -> Result<Matrix> {
-        let mut y = self.down.forward(at.with(params), &SwiGlu.forward(gate, up)?)?;
+        let mut y = self.down.forward(at.context(params), &SwiGlu.forward(gate, up)?)?;
         y.add(middle).map(|()| y)
     }
 
@@ -173,17 +173,17 @@ impl Layer {
         let Activations { x, qkv, attended, middle, gate, up } = kept;
         let d_middle = {
             let d_gated =
-                self.down.backward(at.with(params), grads, &SwiGlu.forward(&gate, &up)?, dy)?;
+                self.down.backward(at.context(params), grads, &SwiGlu.forward(&gate, &up)?, dy)?;
             let [d_gate, d_up] = SwiGlu.backward(&gate, &up, &d_gated)?;
             let normed = self.mlp_norm.forward(params, &middle)?;
-            let mut d_normed = self.gate.backward(at.with(params), grads, &normed, &d_gate)?;
-            self.up.backward_adding(at.with(params), grads, [&normed, &d_up], &mut d_normed)?;
+            let mut d_normed = self.gate.backward(at.context(params), grads, &normed, &d_gate)?;
+            self.up.backward_adding(at.context(params), grads, [&normed, &d_up], &mut d_normed)?;
             let mut d_middle = self.mlp_norm.backward(params, grads, &middle, &d_normed)?;
             d_middle.add(dy).map(|()| d_middle)?
         };
 
         let d_attended =
-            self.output.backward(at.with(params), grads, attended.output(), &d_middle)?;
+            self.output.backward(at.context(params), grads, attended.output(), &d_middle)?;
         let inputs = qkv.each_ref().map(|it| &it.matrix);
         let d_qkv = self.attention.backward(inputs, &at.sequences, &attended, &d_attended)?;
         let normed = self.attention_norm.forward(params, &x)?;
@@ -191,7 +191,7 @@ impl Layer {
         for ((projection, kept), dy) in self.projections.iter().zip(&qkv).zip(d_qkv) {
             let d_projected = projection.backward_to_linear(params, grads, kept, at, dy)?;
             projection.linear.backward_adding(
-                at.with(params),
+                at.context(params),
                 grads,
                 [&normed, &d_projected],
                 &mut d_normed,
@@ -219,7 +219,7 @@ pub(super) struct Projected {
 
 impl Projection {
     fn forward(&self, params: &Params, x: &Matrix, at: &Positions) -> Result<Projected> {
-        let projected = self.linear.forward(at.with(params), x)?;
+        let projected = self.linear.forward(at.context(params), x)?;
         let (values, before_norm) = match &self.norm {
             Some(norm) => (norm.forward(params, &projected)?, Some(projected)),
             None => (projected, None),

@@ -151,7 +151,7 @@ pub(super) struct Adaptable {
 
 /// What all the linear layers of a layer compute with.
 #[derive(Clone, Copy)]
-pub(super) struct Lent<'a> {
+pub(super) struct LinearContext<'a> {
     pub params: &'a Params,
     /// With none, nothing is dropped.
     pub randomness: Option<&'a Randomness>,
@@ -162,7 +162,11 @@ impl Adaptable {
         Self { name, base, adapted: None }
     }
 
-    pub fn forward(&self, Lent { params, randomness }: Lent<'_>, x: &Matrix) -> Result<Matrix> {
+    pub fn forward(
+        &self,
+        LinearContext { params, randomness }: LinearContext<'_>,
+        x: &Matrix,
+    ) -> Result<Matrix> {
         match &self.adapted {
             Some(adapted) => adapted.forward(params, x, randomness),
             None => self.base.forward(params, x),
@@ -171,7 +175,7 @@ impl Adaptable {
 
     pub fn backward(
         &self,
-        Lent { params, randomness }: Lent<'_>,
+        LinearContext { params, randomness }: LinearContext<'_>,
         grads: &mut Grads<'_>,
         x: &Matrix,
         dy: &Matrix,
@@ -184,7 +188,7 @@ impl Adaptable {
 
     pub fn backward_adding(
         &self,
-        Lent { params, randomness }: Lent<'_>,
+        LinearContext { params, randomness }: LinearContext<'_>,
         grads: &mut Grads<'_>,
         [x, dy]: [&Matrix; 2],
         dx: &mut Matrix,

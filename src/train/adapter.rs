@@ -22,7 +22,7 @@ const MAX_MIB: u64 = 16;
 /// The settings that narrow the targets down. The weights show their outcome.
 const NARROWING: [&str; 3] = ["exclude_modules", "layers_to_transform", "layers_pattern"];
 /// The other settings that are read, and those that do not affect an adapter that exists.
-const KNOWN: [&str; 16] = [
+const KNOWN: [&str; 17] = [
     "peft_type",
     "task_type",
     "r",
@@ -32,6 +32,7 @@ const KNOWN: [&str; 16] = [
     "target_modules",
     "bias",
     "init_lora_weights",
+    "eva_config",
     "base_model_name_or_path",
     "revision",
     "inference_mode",
@@ -54,10 +55,9 @@ pub struct Adapter {
 impl Adapter {
     /// An adapter that starts from nothing.
     pub fn new(lora: Lora) -> Self {
-        let targets = match &lora.targets[..] {
-            [only] if only == Lora::ALL_LINEAR => json!(only),
-            list => json!(list),
-        };
+        // PEFT knows this target only on its own.
+        let has_all = lora.targets.iter().any(|target| target == Lora::ALL_LINEAR);
+        let targets = if has_all { json!(Lora::ALL_LINEAR) } else { json!(lora.targets) };
         // PEFT's own files have an integer here where they can.
         let alpha =
             if lora.alpha.fract() == 0.0 { json!(lora.alpha as i64) } else { json!(lora.alpha) };

@@ -24,11 +24,13 @@ pub(super) fn model(model: &Path) -> Result<Snapshot> {
 
 /// Fetches the other files that decide a text's tokens, of those that the model has.
 pub(super) fn tokenizer_files(snapshot: &Snapshot) -> Result<()> {
-    let fetched =
-        tokenizer::FILES.iter().try_for_each(|name| snapshot.fetch(name, || ()).map(drop));
-    fetched.map_err(|cause| {
-        error!(BadFile, "cannot fetch the files of the model's tokenizer: {cause}")
-    })
+    files(snapshot, &tokenizer::FILES)
+}
+
+/// Fetches those of some small files that the model has.
+pub(super) fn files(snapshot: &Snapshot, names: &[&str]) -> Result<()> {
+    let fetched = names.iter().try_for_each(|name| snapshot.fetch(name, || ()).map(drop));
+    fetched.map_err(|cause| error!(BadFile, "cannot fetch the model's {cause}"))
 }
 
 /// `announce` gets the name of each file before its download.

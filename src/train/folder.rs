@@ -80,23 +80,25 @@ impl ModelFolder {
         &self.config
     }
 
-    /// Fetches the files beside `tokenizer.json` that have special tokens and the chat template. They are among the
-    /// [auxiliary files](Self::fetch_auxiliary_files).
-    pub fn fetch_tokenizer_files(&self) -> Result<()> {
-        self.auxiliary().fetch(download::tokenizer_files)
-    }
-
-    /// Reads the tokenizer, with those of [its files](Self::fetch_tokenizer_files) that are here.
+    /// Reads the tokenizer, after fetching the files beside `tokenizer.json` that have special tokens and the chat template.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         self.tokenizer_files()?.build()
     }
 
     pub(super) fn tokenizer_files(&self) -> Result<TokenizerFiles<'_>> {
+        self.auxiliary().fetch(download::tokenizer_files)?;
+        TokenizerFiles::read(&self.auxiliary().path)
+    }
+
+    /// For a plain text, which can do with `tokenizer.json` alone if the other files cannot be fetched.
+    pub(super) fn tokenizer_files_at_hand(&self) -> Result<TokenizerFiles<'_>> {
+        let _ = self.auxiliary().fetch(download::tokenizer_files);
         TokenizerFiles::read(&self.auxiliary().path)
     }
 
     /// The `eos_token_id` of `generation_config.json` and of `config.json`: the tokens with which the model's answers end.
     pub fn stop_tokens(&self) -> Result<Vec<u32>> {
+        self.auxiliary().fetch(|snapshot| download::files(snapshot, &[GENERATION_CONFIG]))?;
         let mut tokens = Vec::new();
         for path in
             [self.auxiliary().path.join(GENERATION_CONFIG), self.own.path.join(DecoderConfig::FILE)]

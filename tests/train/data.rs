@@ -63,6 +63,10 @@ fn records_are_the_same_however_they_are_saved() -> Outcome {
         place.write("joined.jsonl", lines.trim_end().replace('\n', "\n\u{feff}")),
         place.write("array.json", format!("{records:#}")),
         place.write("lines.json", &lines),
+        place.write(
+            "gaps.jsonl",
+            lines.replace(r#""messages""#, r#""NaN \"": NaN, "tools": NaN, "messages""#),
+        ),
         place.write("unnamed", records.to_string()),
         recorded("snappy.parquet"),
         recorded("zstd.parquet"),
@@ -143,7 +147,7 @@ fn ranks_share_one_scan_which_lasts_until_the_file_or_the_template_changes() -> 
         let scanned = on_threads(3, |_| {
             let mut last = None;
             Dataset::scan([&file], &ModelFolder::open(place.path("model"))?, &config, |it| {
-                last = Some(it.done)
+                last = it.done
             })?;
             Ok(last.inspect(|done| assert!(*done > 0.99)))
         });
@@ -333,4 +337,31 @@ fn a_sampler_knows_how_many_batches_are_left_of_its_epochs() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn with_other_weights_each_file_goes_on_with_its_next_sample() -> Outcome {
+    let place = Workplace::new()?;
+    let files = [place.write("a.bin", bare(0..100)), place.write("b.bin", bare(100..200))];
+    on_threads(1, |world| {
+        let (mesh, mut taken) = (mesh(world)?, Vec::new());
+        let mut earlier: Option<Loader> = None;
+        for weights in [[3.0, 1.0], [1.0, 3.0], [1.0, 1.0]] {
+            let data =
+                place.open_on(&mesh, &files, DataConfig::default().seq_len(2).weights(weights))?;
+            let mut loader = Loader::new(&mesh, &data, 8, SamplerConfig::default().in_order())?;
+            if let Some(mut earlier) = earlier {
+                *loader.sampler() = earlier.sampler().clone();
+                loader.resume_mix(&earlier.drawn().unwrap())?;
+            }
+            taken.extend(
+                loader.next_share()?.microbatches.concat().iter().map(|sample| sample.index),
+            );
+            earlier = Some(loader);
+        }
+        taken.sort_unstable();
+        assert_eq!(taken, Vec::from_iter((0..12).chain(50..62)));
+        Ok(())
+    });
+    Ok(())
 }

@@ -27,6 +27,9 @@ fn a_config_file_has_the_flags_settings_and_flags_win() -> Outcome {
         1..=8,
     );
     assert_eq!(steps(&train(config, "--epochs 1")).len(), 5);
+    let adapted =
+        train(&format!("{config}lora = 1"), "--from-scratch=false --merge=false --dry-run");
+    assert!(adapted.stdout.contains("8 steps of 3 samples train 80 of "), "{adapted:?}");
 
     let faults = [
         ("\nlearning_rate = 1", r#"line 2: there is no setting "learning_rate""#),
@@ -61,6 +64,7 @@ fn a_resume_takes_the_very_next_sample_names_what_has_changed_and_notices_other_
     ];
     assert_eq!(changes, expected);
 
+    place.train(&format!("{same} --lora 2 --dry-run")).assert_error("holds a whole model");
     let other = place.train(&format!("{same} --steps 11 --optimizer muon"));
     assert!(other.lines().contains(&"the optimizer starts anew"), "{other:?}");
     place.write("moved.jsonl", place.read("moved.jsonl").replacen("mesh", "rank", 1));
@@ -74,10 +78,10 @@ fn a_resume_takes_the_very_next_sample_names_what_has_changed_and_notices_other_
 fn metrics_have_each_step_once_after_a_resume_and_the_run_ends_with_its_picture_and_answer()
 -> Outcome {
     let place = Workplace::new()?;
-    let flags = "--metrics metrics --checkpoint series --save-every 4 --validate chats.jsonl --validate-every 4";
+    let flags = "--metrics metrics --checkpoint metrics --save-every 4 --validate chats.jsonl --validate-every 4";
     assert_as_recorded(&place.train(&format!("{flags} --steps 6")), "full", 1..=6);
     // As after a kill in the middle of a line.
-    fs::remove_dir_all(place.path("series/step-00000006"))?;
+    fs::remove_dir_all(place.path("metrics/step-00000006"))?;
     place.write("metrics/metrics.jsonl", place.read("metrics/metrics.jsonl") + "{\"step\":7,");
     let ended = place.train(&format!("{flags} --prompt mesh\u{1b} --answer-tokens 3"));
     assert_as_recorded(&ended, "full", 5..=8);
@@ -184,5 +188,17 @@ fn a_config_alone_is_pretrained_on_mixed_token_files_on_the_planners_mesh() -> O
     });
     assert_close(&parts.concat(), &steps(&whole));
     place.train(&flags.replace("2,1", "2")).assert_error("each file needs one weight");
+    Ok(())
+}
+
+#[test]
+fn a_validation_that_fails_at_the_end_loses_nothing() -> Outcome {
+    let place = Workplace::new()?;
+    // A token that the model lacks, beyond the stretch that is checked at the start.
+    let file = place.write("large.bin", [vec![0; 20_000], vec![255; 2]].concat());
+    fs::File::options().write(true).open(file)?.set_len(1 << 25)?;
+    let flags = "--validate large.bin --seq-len 99 --steps 1 --checkpoint series --out out";
+    place.train(flags).assert_error("its token 10000 is 65535");
+    assert!(place.path("series/step-00000001").exists() && place.path("out/config.json").exists());
     Ok(())
 }

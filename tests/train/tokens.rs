@@ -126,3 +126,43 @@ fn a_template_or_a_setting_that_cannot_be_followed_is_named() -> Outcome {
     assert!(refusal.contains(r#"added_tokens_decoder gives "<new>" the id 1000"#), "{refusal}");
     Ok(())
 }
+
+#[test]
+fn a_turn_that_the_template_would_drop_is_refused_and_tools_may_be_a_text() -> Outcome {
+    let place = Workplace::new()?;
+    let mut record: serde_json::Value = fs::read_to_string(recorded("tools.jsonl"))?.parse()?;
+    let encode =
+        |record: &serde_json::Value| tokenizer(&place, "model")?.encode_record(&record.to_string());
+    assert!(encode(&record).unwrap_err().to_string().contains("turn 2 has tool_calls"));
+    place.write(
+        "model/chat_template.jinja",
+        "{% for it in messages if it.role != 'tool' %}{{ it.tool_calls }}.{% endfor %}",
+    );
+    assert!(encode(&record).unwrap_err().to_string().contains("turn 3 has a role"));
+
+    fs::copy(recorded("thinking.jinja"), place.path("model/chat_template.jinja"))?;
+    let as_a_list = encode(&record)?;
+    record["tools"] = record["tools"].to_string().into();
+    assert_eq!(encode(&record)?, as_a_list);
+    Ok(())
+}
+
+#[test]
+fn the_tokenizers_class_counts_for_llamas_alone() -> Outcome {
+    let place = Workplace::new()?;
+    place.copy_folder("llama2")?;
+    let after_start =
+        || Ok::<_, devicemesh::Error>(tokenizer(&place, "llama2")?.encode("<s>a")?[1..].to_vec());
+    let spaced = tokenizer(&place, "llama2")?.encode("a")?;
+    assert_ne!(after_start()?, spaced);
+    place.edit("llama2/config.json", json!({"model_type": "mistral"}));
+    assert_eq!(after_start()?, spaced);
+
+    let plain = tokenizer(&place, "model")?.encode("a mesh")?;
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true});
+    place.edit("model/tokenizer.json", json!({"pre_tokenizer": bytes}));
+    assert_ne!(tokenizer(&place, "model")?.encode("a mesh")?, plain);
+    place.edit("model/tokenizer_config.json", json!({"tokenizer_class": "GPT2Tokenizer"}));
+    assert_eq!(tokenizer(&place, "model")?.encode("a mesh")?, plain);
+    Ok(())
+}

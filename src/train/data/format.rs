@@ -33,7 +33,7 @@ impl Format {
         if start.starts_with(b"version https://git-lfs") {
             return Err(unusable(path, "it is a Git LFS pointer; run `git lfs pull`"));
         }
-        let marks =
+        let visible =
             String::from_utf8_lossy(&start).replace(['\u{feff}', ' ', '\t', '\r', '\n'], "");
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         Ok(match &*extension {
@@ -49,7 +49,7 @@ impl Format {
                 return Err(unusable(path, fault));
             }
             _ if start.starts_with(b"PAR1") => Self::Records(RecordFormat::Parquet),
-            _ if marks.trim_start_matches('[').starts_with("{\"") => {
+            _ if visible.trim_start_matches('[').starts_with("{\"") => {
                 Self::Records(RecordFormat::Json)
             }
             _ => Self::Text,

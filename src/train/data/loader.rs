@@ -44,6 +44,8 @@ struct Dealer {
     rank: usize,
     ranks: usize,
     microbatches: usize,
+    /// For each file of a mix, what earlier weights have added to the samples that it has given, modulo 2^64.
+    head_starts: Vec<u64>,
 }
 
 impl Loader {
@@ -62,6 +64,7 @@ impl Loader {
             rank: mesh.place(),
             ranks: mesh.size(),
             microbatches: 1,
+            head_starts: Vec::new(),
         };
         Ok(Self { dealer, sampler, ahead: None })
     }
@@ -82,6 +85,32 @@ impl Loader {
     /// What a [checkpoint](crate::checkpoint::State::sampler) saves and restores.
     pub fn sampler(&mut self) -> &mut Sampler {
         &mut self.sampler
+    }
+
+    /// How many samples each file has given, if the files are mixed by weight. A checkpoint that keeps this can be
+    /// [resumed](Self::resume_mix) with other weights.
+    pub fn drawn(&self) -> Option<Vec<u64>> {
+        let counts = self.dealer.dataset.mix.as_ref()?.counts(self.sampler.place.dealt);
+        Some(
+            counts
+                .into_iter()
+                .enumerate()
+                .map(|(file, count)| self.dealer.drawn(file, count))
+                .collect(),
+        )
+    }
+
+    /// Has each file of a mix go on after so many samples. Call it after the sampler has been restored.
+    pub fn resume_mix(&mut self, drawn: &[u64]) -> Result<()> {
+        let counts =
+            self.dealer.dataset.mix.as_ref().map(|mix| mix.counts(self.sampler.place.dealt));
+        let counts = counts.filter(|counts| counts.len() == drawn.len());
+        let counts = counts
+            .ok_or_else(|| error!(Invalid, "this loader does not mix {} files", drawn.len()))?;
+        self.dealer.head_starts =
+            drawn.iter().zip(counts).map(|(drawn, count)| drawn.wrapping_sub(count)).collect();
+        self.ahead = None;
+        Ok(())
     }
 
     /// How many more batches it takes until this many epochs are done.
@@ -129,10 +158,15 @@ impl Dealer {
         Ok(Share { microbatches, has_trained_tokens: work.iter().any(|&work| work > 0), epoch })
     }
 
+    /// What a file has given, if today's weights account for this `count`.
+    fn drawn(&self, file: usize, count: u64) -> u64 {
+        count.wrapping_add(self.head_starts.get(file).copied().unwrap_or(0))
+    }
+
     fn index_at(&self, place: Place) -> usize {
         let Some(mix) = &self.dataset.mix else { return place.sample() as usize };
         let (source, drawn) = mix.source_at(place.dealt);
-        let samples = self.dataset.samples_of(source);
+        let (samples, drawn) = (self.dataset.samples_of(source), self.drawn(source, drawn));
         let (epoch, dealt) = (drawn / samples.len() as u64, drawn % samples.len() as u64);
         let shuffled =
             |seed| sample_at(dealt, samples.len() as u64, random(seed, source as u64), epoch);

@@ -21,24 +21,41 @@ impl Mix {
         ))
     }
 
-    /// The source of the sample at this `place`, and how many samples that source has given before. Checkpoints keep only the
-    /// place, so this must never change.
+    /// The source of the sample at this `place`, and how many samples that source has given before. Checkpoints depend on it,
+    /// so it must never change.
     pub fn source_at(&self, mut place: u64) -> (usize, u64) {
-        // The first half of the sources takes its share of the places, evenly spread, and each half does the same within.
         let (mut first, mut weights) = (0, &self.0[..]);
         while weights.len() > 1 {
             let (left, right) = weights.split_at(weights.len() / 2);
-            let [share, whole] = [left, weights].map(|part| u128::from(part.iter().sum::<u64>()));
-            let left_among =
-                |places: u64| ((u128::from(places) * share + whole / 2) / whole) as u64;
-            if left_among(place + 1) > left_among(place) {
-                (weights, place) = (left, left_among(place));
+            let before = in_first_half(weights, place);
+            if in_first_half(weights, place + 1) > before {
+                (weights, place) = (left, before);
             } else {
-                (first, weights, place) = (first + left.len(), right, place - left_among(place));
+                (first, weights, place) = (first + left.len(), right, place - before);
             }
         }
         (first, place)
     }
+
+    /// How many of the first `places` each source has.
+    pub fn counts(&self, places: u64) -> Vec<u64> {
+        fn among(weights: &[u64], places: u64) -> Vec<u64> {
+            let (left, right) = weights.split_at(weights.len() / 2);
+            if left.is_empty() {
+                return vec![places];
+            }
+            let first = in_first_half(weights, places);
+            [among(left, first), among(right, places - first)].concat()
+        }
+        among(&self.0, places)
+    }
+}
+
+/// The first half of the sources takes its share of the places, evenly spread, and each half does the same within.
+fn in_first_half(weights: &[u64], places: u64) -> u64 {
+    let [share, whole] =
+        [&weights[..weights.len() / 2], weights].map(|part| u128::from(part.iter().sum::<u64>()));
+    ((u128::from(places) * share + whole / 2) / whole) as u64
 }
 
 #[test]
@@ -47,7 +64,7 @@ fn each_source_is_drawn_in_order_and_keeps_close_to_its_share() -> Result<()> {
         let (mix, mut drawn) = (Mix::new(weights)?, vec![0; weights.len()]);
         for place in 0..20_000 {
             let (source, before) = mix.source_at(place);
-            assert_eq!(before, drawn[source]);
+            assert_eq!((before, &mix.counts(place)), (drawn[source], &drawn));
             drawn[source] += 1;
             let due = (place + 1) as f64 * weights[source] / weights.iter().sum::<f64>();
             assert!((drawn[source] as f64 - due).abs() < 1.5, "{weights:?} at {place}: {drawn:?}");

@@ -9,6 +9,7 @@ mod format;
 mod loader;
 mod mix;
 mod parallel;
+mod pieces;
 mod scan;
 mod scanned;
 mod text;
@@ -29,8 +30,8 @@ use crate::error::{Error, error};
 pub struct Progress<'a> {
     /// The file.
     pub path: &'a Path,
-    /// The share of it that is done, from 0 to 1.
-    pub done: f64,
+    /// The share of it that is done, from 0 to 1. With none, another process is tokenising it, and this one waits.
+    pub done: Option<f64>,
 }
 
 fn unusable(path: &Path, cause: impl fmt::Display) -> Error {

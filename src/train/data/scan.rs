@@ -2,15 +2,17 @@
 //!
 //! Processes that share a cache share the scan: the first takes a lock and uses all cores, and the others find its result.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, io};
+use std::time::Duration;
+use std::{env, io, thread};
 
 use once_cell::unsync::OnceCell;
 
 use super::format::{self, RecordFormat};
-use super::scanned::{Origin, Packed, ScanWriter, Scanned};
+use super::scanned::{Origin, ScanWriter, Scanned, StoredRecord};
 use super::{Progress, parallel, unknown_token, unusable};
 use crate::error::{Error, Result, error};
 use crate::hash::{random, stable_hash};
@@ -41,7 +43,6 @@ impl<'a> Scanner<'a> {
         let cache = cache.map(PathBuf::from).or_else(usual).ok_or_else(|| {
             error!(Environment, "this user has no home folder for the cache; set XDG_CACHE_HOME")
         })?;
-        folder.fetch_tokenizer_files()?;
         let (files, vocabulary) =
             (folder.tokenizer_files()?, folder.config().architecture().vocabulary);
         let hash = random(random(files.hash(), vocabulary as u64), VERSION);
@@ -60,16 +61,27 @@ impl<'a> Scanner<'a> {
         let origin = Origin { file: stamp, date: self.files.date() };
         let absolute = fs::canonicalize(path).map_err(|cause| unusable(path, cause))?;
         let name = random(self.hash, stable_hash(absolute.as_os_str().as_bytes()));
-        let [result, partial, lock] = ["scan", "partial", "lock"]
-            .map(|suffix| self.cache.join(format!("{name:016x}.{suffix}")));
+        let named = |suffix: &str| self.cache.join(format!("{name:016x}.{suffix}"));
+        let result = named("scan");
         if let Some(scanned) = Scanned::open(&result, &origin) {
             return Ok(scanned);
         }
 
         let failed = |cause| self.unwritable(cause);
-        let lock =
-            fs::create_dir_all(&self.cache).and_then(|()| File::create(lock)).map_err(failed)?;
-        lock.lock().map_err(failed)?;
+        let lock = fs::create_dir_all(&self.cache)
+            .and_then(|()| File::create(named("lock")))
+            .map_err(failed)?;
+        let partial = loop {
+            match lock.try_lock() {
+                Ok(()) => break named("partial"),
+                Err(TryLockError::WouldBlock) => progress(Progress { path, done: None }),
+                // Some network file systems have no locks. Each process then scans for itself.
+                Err(TryLockError::Error(_)) => {
+                    break named(&format!("{:x}.partial", RandomState::new().hash_one(())));
+                }
+            }
+            thread::sleep(Duration::from_millis(50));
+        };
         if let Some(scanned) = Scanned::open(&result, &origin) {
             return Ok(scanned);
         }
@@ -99,18 +111,18 @@ impl<'a> Scanner<'a> {
     ) -> Result<()> {
         let (records, vocabulary) = (records?, self.vocabulary);
         let tokenizer = self.tokenizer.get_or_try_init(|| self.files.build())?;
-        let pack = |record: &Record| {
+        let encode = |record: &Record| {
             let sequences = tokenizer.sequences(record)?;
             if let Some(fault) =
                 sequences.iter().find_map(|it| unknown_token(&it.tokens, vocabulary))
             {
                 return Err(error!(BadFile, "{fault}"));
             }
-            let hash = stable_hash(&serde_json::to_vec(record).map_err(Error::other)?);
-            Ok(Packed::new(&sequences, matches!(record, Record::Chat(_)), hash))
+            let hash = stable_hash(&record.to_json());
+            Ok(StoredRecord::new(&sequences, matches!(record, Record::Chat(_)), hash))
         };
-        tokenise_records(path, records, pack, progress, |packed| {
-            writer.add(packed).map_err(|cause| self.unwritable(cause))
+        tokenise_records(path, records, encode, progress, |stored| {
+            writer.add(stored).map_err(|cause| self.unwritable(cause))
         })?;
         if writer.footer.records == 0 {
             return Err(unusable(path, "it has no records"));
@@ -136,16 +148,14 @@ pub(super) fn tokenise_records<T: Send>(
 ) -> Result<()> {
     parallel::map_in_order(
         records,
-        |located| located.record.as_ref().map_or(0, Record::size),
+        |located| located.record.as_ref().map_or(0, |record| record.to_json().len()),
         |located| located.record.as_ref().map_err(Clone::clone).and_then(&encode),
         |located, encoded| {
-            let place = located.place;
-            store(
-                encoded.map_err(|cause| {
-                    error!(BadFile, "cannot train on {path:?}, {place}: {cause}")
-                })?,
-            )?;
-            progress(Progress { path, done: located.progress });
+            let position = located.position;
+            store(encoded.map_err(|cause| {
+                error!(BadFile, "cannot train on {path:?}, {position}: {cause}")
+            })?)?;
+            progress(Progress { path, done: Some(located.progress) });
             Ok(())
         },
     )

@@ -112,14 +112,14 @@ impl Scanned {
 }
 
 /// A record in the form in which it is stored.
-pub(super) struct Packed {
+pub(super) struct StoredRecord {
     words: Vec<u32>,
     entry: Entry,
     is_chat: bool,
     record_hash: u64,
 }
 
-impl Packed {
+impl StoredRecord {
     pub fn new(sequences: &[Sequence], is_chat: bool, record_hash: u64) -> Self {
         let mut words = Vec::new();
         let mut entry = Entry { first_trained: u32::MAX, ..Entry::zeroed() };
@@ -151,7 +151,10 @@ impl ScanWriter {
         Self { tokens: BufWriter::new(file), entries: BufWriter::new(spare), footer }
     }
 
-    pub fn add(&mut self, Packed { words, entry, is_chat, record_hash }: Packed) -> io::Result<()> {
+    pub fn add(
+        &mut self,
+        StoredRecord { words, entry, is_chat, record_hash }: StoredRecord,
+    ) -> io::Result<()> {
         let (footer, bytes) = (&mut self.footer, bytemuck::cast_slice(&words));
         self.entries.write_all(bytemuck::bytes_of(&Entry { start: footer.tokens, ..entry }))?;
         footer.records += 1;

@@ -1,15 +1,15 @@
-//! A text file, tokenised whole.
+//! A text file, whose tokens every rank keeps in memory.
 
 use std::path::Path;
 
+use super::pieces::tokenise_text;
 use super::{unknown_token, unusable};
-use crate::data::read_text;
 use crate::error::Result;
 use crate::train::tokenizer::MAX_TEXT_MIB;
 use crate::train::{ModelFolder, Tokenizer};
 use crate::{Buffer, DType, DeviceMesh};
 
-/// Reads texts for all ranks. Tokenising takes much memory, so the mesh's first rank does it alone.
+/// Reads texts for all ranks. The mesh's first rank tokenises them, and sends the tokens to the others.
 pub(super) struct TextReader<'a> {
     folder: &'a ModelFolder,
     everyone: DeviceMesh,
@@ -45,8 +45,12 @@ impl<'a> TextReader<'a> {
             );
             return Err(unusable(path, fault));
         }
-        let tokenizer = self.tokenizer.take().map_or_else(|| self.folder.tokenizer(), Ok)?;
-        let tokens = self.tokenizer.insert(tokenizer).encode(&read_text(path, MAX_TEXT_MIB)?)?;
+        let build = || self.folder.tokenizer_files_at_hand()?.build_for_windows();
+        let (tokenizer, mut tokens) = (self.tokenizer.take().map_or_else(build, Ok)?, Vec::new());
+        tokenise_text(path, self.tokenizer.insert(tokenizer), &mut |_| (), |piece| {
+            tokens.extend(piece);
+            Ok(())
+        })?;
         match unknown_token(&tokens, self.folder.config().architecture().vocabulary) {
             Some(fault) => Err(unusable(path, fault)),
             None => Ok(tokens),

@@ -102,6 +102,7 @@ impl TokenFile {
 
     /// Looks at the file's stretches, and returns their hash. Checkpoints keep that, so it must never change.
     fn check(&self) -> Result<u64> {
+        // Stretches start at even places, so that the halves of a 32-bit id keep their order.
         let starts = match self.tokens {
             ..=WHOLE_TOKENS => Vec::from_iter((0..self.tokens).step_by(STRETCH_TOKENS as usize)),
             _ => (0..STRETCHES)
@@ -116,7 +117,7 @@ impl TokenFile {
                 highest[place % 2] = token.max(highest[place % 2]);
             }
         }
-        // The upper half of a 32-bit id.
+        // Read as 16-bit ids, every second one would be an upper half, and so tiny, where the others are not.
         let most_upper = (self.vocabulary.saturating_sub(1) >> 16) as u32;
         if self.offset == 0 && self.tokens >= 64 && highest[1] <= most_upper && highest[0] > 16 {
             let fault = "its ids seem to have 32 bits, and a file with no header must have 16; give it llm.c's header";

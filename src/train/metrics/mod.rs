@@ -38,10 +38,10 @@ const EVENTS: [&str; 2] = ["events.out.tfevents.", ".devicemesh"];
 #[derive(Debug)]
 pub struct Metrics {
     folder: PathBuf,
+    /// It is locked.
     lines: File,
     events: File,
     last_step: Option<u64>,
-    _lock: File,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,15 +60,17 @@ impl Metrics {
     pub fn open(folder: impl AsRef<Path>, steps: u64) -> Result<Self> {
         let folder = folder.as_ref();
         let failed = |cause| Error::system(format_args!("write metrics to {folder:?}"), cause);
-        let lock = fs::create_dir_all(folder).and_then(|()| File::open(folder)).map_err(failed)?;
+        let open =
+            |()| File::options().read(true).append(true).create(true).open(folder.join(LINES));
+        let lines = fs::create_dir_all(folder).and_then(open).map_err(failed)?;
         // Some network file systems have no locks.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        if let Err(TryLockError::WouldBlock) = lines.try_lock() {
             return Err(error!(Invalid, "another run is writing its metrics to {folder:?}"));
         }
-        Self::start_after(folder, steps, lock).map_err(failed)
+        Self::start_after(folder, steps, lines).map_err(failed)
     }
 
-    fn start_after(folder: &Path, steps: u64, lock: File) -> io::Result<Self> {
+    fn start_after(folder: &Path, steps: u64, lines: File) -> io::Result<Self> {
         let ([prefix, suffix], time) = (EVENTS, now());
         let old_events = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
         let mut old_events = old_events.collect::<io::Result<Vec<_>>>()?;
@@ -81,8 +83,6 @@ impl Metrics {
             BufWriter::new(File::create(folder.join(format!("{prefix}{time:.6}{suffix}")))?);
         events.write_all(&events::version(time))?;
 
-        let path = folder.join(LINES);
-        let lines = File::options().read(true).append(true).create(true).open(&path)?;
         let (mut reader, mut text) = (BufReader::new(&lines), Vec::new());
         let (mut kept_bytes, mut last_step) = (0, None);
         while reader.read_until(b'\n', &mut text)? > 0 {
@@ -100,13 +100,7 @@ impl Metrics {
             (kept_bytes, last_step) = (kept_bytes + text.len() as u64, Some(line.step));
             text.clear();
         }
-        Ok(Self {
-            folder: folder.into(),
-            lines,
-            events: events.into_inner()?,
-            last_step,
-            _lock: lock,
-        })
+        Ok(Self { folder: folder.into(), lines, events: events.into_inner()?, last_step })
     }
 
     /// Writes all the figures of one step, which must come after the last.

@@ -5,7 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use serde::Deserialize;
 
-use super::{Fields, Located, Place, Record};
+use super::nan::NanAsNull;
+use super::{Fields, Located, Position, Record};
 use crate::error::{Error, Result, ensure, error};
 use crate::train::tokenizer::MAX_TEXT_MIB;
 
@@ -52,11 +53,11 @@ impl JsonRecords {
     /// Reads up to and with the `{` that opens the next record, and says whether there is one.
     fn find_record(&mut self) -> Result<bool> {
         loop {
-            let wanted = match (self.state, self.input.next_mark()?) {
+            let wanted = match (self.state, self.input.next_visible()?) {
                 (State::Outside, None) => return Ok(false),
                 (State::Outside, Some(b'{')) => return Ok(true),
                 (State::Outside, Some(b'[')) | (State::InArray, Some(b',')) => {
-                    match self.input.next_mark()? {
+                    match self.input.next_visible()? {
                         Some(b'{') => {
                             self.state = State::InArray;
                             return Ok(true);
@@ -91,7 +92,8 @@ impl JsonRecords {
     /// The rest of a record whose `{` has been read. The parser needs no byte beyond an object's end.
     fn read_record(&mut self) -> Result<Record> {
         let mut rest = (&mut self.input).take(MAX_TEXT_MIB << 20);
-        let mut parser = serde_json::Deserializer::from_reader(b"{".chain(&mut rest));
+        let mut parser =
+            serde_json::Deserializer::from_reader(b"{".chain(NanAsNull::new(&mut rest)));
         let fields = Fields::deserialize(&mut parser);
         ensure!(fields.is_ok() || rest.limit() > 0, "the record has more than {MAX_TEXT_MIB} MiB");
         Record::new(fields.map_err(|cause| self.malformed(&cause))?)
@@ -118,32 +120,32 @@ impl Iterator for JsonRecords {
             return None;
         }
         let found = self.find_record().map(|found| found.then_some(())).transpose()?;
-        let place = Place::Line(self.input.line);
+        let position = Position::Line(self.input.line);
         let record = found.and_then(|()| self.read_record());
         if record.is_err() {
             self.state = State::Failed;
         }
-        Some(Located { place, record, progress: self.input.bytes as f64 / self.size as f64 })
+        Some(Located { position, record, progress: self.input.bytes as f64 / self.size as f64 })
     }
 }
 
 impl Counted {
     /// The next byte that is no white space. Files that were joined have a byte-order mark before each part.
-    fn next_mark(&mut self) -> Result<Option<u8>> {
-        let mut mark = Vec::new();
+    fn next_visible(&mut self) -> Result<Option<u8>> {
+        let mut seen = Vec::new();
         loop {
             let mut byte = [0];
             if self.read(&mut byte).map_err(|cause| error!(System, "{cause}"))? == 0 {
-                return Ok(mark.first().copied());
+                return Ok(seen.first().copied());
             }
-            if mark.is_empty() && byte[0].is_ascii_whitespace() {
+            if seen.is_empty() && byte[0].is_ascii_whitespace() {
                 continue;
             }
-            mark.extend(byte);
-            if mark == BYTE_ORDER_MARK {
-                mark.clear();
-            } else if !BYTE_ORDER_MARK.starts_with(&mark) {
-                return Ok(Some(mark[0]));
+            seen.extend(byte);
+            if seen == BYTE_ORDER_MARK {
+                seen.clear();
+            } else if !BYTE_ORDER_MARK.starts_with(&seen) {
+                return Ok(Some(seen[0]));
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Records as people have them, in JSON or Parquet, and the three kinds that they come down to.
 
 mod json;
+mod nan;
 mod parquet;
 mod turns;
 
@@ -15,14 +16,14 @@ use crate::error::{Result, ensure, error};
 
 /// A record, or what is wrong with it, and its place in its file, such as "line 3".
 pub(super) struct Located {
-    pub place: Place,
+    pub position: Position,
     pub record: Result<Record>,
     /// The share of the file that has been read.
     pub progress: f64,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum Position {
     Line(u64),
     Row(u64),
 }
@@ -80,9 +81,10 @@ impl Record {
 
     /// A record often has its contents in several forms. The one with the most structure counts.
     fn new(fields: Fields) -> Result<Self> {
-        let tools = fields.tools.clone().filter(|tools| tools.kind() == ValueKind::Seq);
-        let chat =
-            |messages, untrained| Chat::new(messages, tools.into(), untrained).map(Self::Chat);
+        let tools = fields.tools.clone();
+        let chat = |messages, untrained| {
+            Chat::new(messages, list_of_tools(tools)?, untrained).map(Self::Chat)
+        };
         match fields {
             Fields { messages: Some(list), .. } => chat(turns::read("messages", &list)?, 0),
             Fields { conversations: Some(list), .. } => {
@@ -122,13 +124,9 @@ impl Record {
         }
     }
 
-    /// About the bytes of its text.
-    pub fn size(&self) -> usize {
-        match self {
-            Self::Text(text) => text.len(),
-            Self::Completion { prompt, completion } => prompt.len() + completion.len(),
-            Self::Chat(chat) => chat.messages.iter().map(turns::size).sum(),
-        }
+    /// Its contents in one spelling.
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap_or_default()
     }
 }
 
@@ -153,12 +151,28 @@ impl Chat {
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for Position {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Line(line) => write!(f, "line {line}"),
             Self::Row(row) => write!(f, "row {row}"),
         }
+    }
+}
+
+/// Tables often have the list as a text of JSON. An empty one is none.
+fn list_of_tools(tools: Option<Value>) -> Result<Value> {
+    let tools = match tools.as_ref().and_then(Value::as_str) {
+        Some("") => None,
+        Some(json) => serde_json::from_str(json)
+            .map_err(|cause| error!(Invalid, r#""tools" is not JSON: {cause}"#))?,
+        None => tools,
+    };
+    match tools {
+        Some(tools) if tools.kind() != ValueKind::Seq => {
+            Err(error!(Invalid, r#""tools" is {}, and not a list"#, describe(&tools)))
+        }
+        tools => Ok(tools.filter(Value::is_true).into()),
     }
 }
 

@@ -11,7 +11,7 @@ use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde::Deserialize;
 
-use super::{FIELDS, FORMS, Fields, Located, Place, Record};
+use super::{FIELDS, FORMS, Fields, Located, Position, Record};
 use crate::error::{Result, ensure, error};
 
 /// The rows that are decoded at once.
@@ -53,7 +53,7 @@ impl Iterator for ParquetRecords {
         self.rows.take_if(|_| record.is_err());
         self.read += 1;
         Some(Located {
-            place: Place::Row(self.read),
+            position: Position::Row(self.read),
             record,
             progress: self.read as f64 / self.count as f64,
         })

@@ -27,11 +27,6 @@ pub(in crate::train) fn has_role(message: &Value, role: &str) -> bool {
     field(message, "role").as_str() == Some(role)
 }
 
-/// The bytes of a message's content.
-pub(super) fn size(message: &Value) -> usize {
-    field(message, "content").as_str().map_or(0, str::len)
-}
-
 /// The messages of the `list` in the field with this `name`.
 pub(super) fn read(name: &str, list: &Value) -> Result<Vec<Value>> {
     ensure!(

@@ -21,6 +21,7 @@ pub(super) struct Rendered {
 
 /// One text for the whole chat, or one for each trained turn if the template rewrites earlier turns.
 pub(super) fn render(template: &Template, chat: &Chat) -> Result<Vec<Rendered>> {
+    expect_all_shown(template, chat)?;
     let (mut turns, mut bytes) = (Vec::<Rendered>::new(), 0);
     let mut rewrites = false;
     for turn in chat.trained_turns() {
@@ -36,6 +37,27 @@ pub(super) fn render(template: &Template, chat: &Chat) -> Result<Vec<Rendered>> 
     }
     let trained = turns.iter().flat_map(|turn| turn.trained.clone()).collect();
     Ok(Vec::from_iter(turns.pop().map(|last| Rendered { text: last.text, trained })))
+}
+
+/// Templates drop in silence what they do not know.
+fn expect_all_shown(template: &Template, Chat { messages, tools, .. }: &Chat) -> Result<()> {
+    for (index, message) in messages.iter().enumerate() {
+        let (number, has_calls) =
+            (index + 1, message.get_attr("tool_calls").is_ok_and(|calls| calls.is_true()));
+        ensure!(
+            !has_calls || template.mentions("tool_calls"),
+            "turn {number} has tool_calls, which the model's chat template does not show"
+        );
+        if !["system", "user", "assistant"].iter().any(|role| has_role(message, role)) {
+            let without =
+                template.render(&[&messages[..index], &messages[number..]].concat(), tools, false);
+            ensure!(
+                without.ok() != Some(template.render(messages, tools, false)?),
+                "turn {number} has a role that the model's chat template does not show"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The `prompt`, followed by what the last of the `messages` adds to it.
@@ -65,7 +87,7 @@ fn with_answer(
         [prompt, &text].map(|text| String::from_iter(text.chars().skip(shared).take(40)));
     Err(error!(
         Invalid,
-        "in the model's chat template, turn {} does not continue its own prompt: that goes on with {expected:?}, and the turn with {found:?}",
+        "in the model's chat template, turn {} does not continue its own prompt: that goes on with {expected:?}, and the turn with {found:?}; if two turns of the assistant follow each other, join them, or else give the model a chat_template.jinja that is made for training",
         messages.len()
     ))
 }

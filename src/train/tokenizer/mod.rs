@@ -10,11 +10,12 @@ use std::ops::Range;
 use std::path::Path;
 
 use tokenizers::models::ModelWrapper;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{Encoding, NormalizerWrapper, PostProcessorWrapper};
+use tokenizers::{Encoding, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
 pub(super) use self::settings::{FILES, read_json};
-use self::settings::{LeadingSpace, Settings};
+use self::settings::{LeadingSpace, Settings, Splitting};
 use self::template::Template;
 use super::folder::{MAX_MIB, TOKENIZER};
 use super::location::Location;
@@ -24,7 +25,7 @@ use crate::data::read_text;
 use crate::error::{Error, Result, ensure, error};
 use crate::hash::{random, stable_hash};
 
-/// Turns text into a model's tokens and back, as `transformers` does with the same folder. It takes a text whole, whatever
+/// Turns text into a model's tokens and back, as `transformers` 5 does with the same folder. It takes a text whole, whatever
 /// its files say about truncating and padding.
 pub struct Tokenizer {
     /// It has no post-processor, which would trim the tokens' offsets.
@@ -64,6 +65,12 @@ impl<'a> TokenizerFiles<'a> {
         self.settings.template.as_deref().and_then(template::date_in_use)
     }
 
+    /// The windows of a text keep a byte-level file's own splitting, on which stored checkpoints have counted them.
+    pub fn build_for_windows(mut self) -> Result<Tokenizer> {
+        self.settings.splitting.take_if(|splitting| matches!(splitting, Splitting::Bytes { .. }));
+        self.build()
+    }
+
     pub fn build(&self) -> Result<Tokenizer> {
         let (path, settings) = (self.folder.join(TOKENIZER), &self.settings);
         let unusable = |cause| error!(BadFile, "cannot use {path:?}: {cause}");
@@ -71,16 +78,24 @@ impl<'a> TokenizerFiles<'a> {
         inner.with_padding(None).with_truncation(None).map_err(unusable)?;
         inner.set_encode_special_tokens(settings.split_special_tokens);
 
-        let is_sentencepiece =
-            matches!(inner.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
-        if let Some(leading_space) = settings.leading_space.filter(|_| is_sentencepiece) {
-            let scheme = match leading_space {
-                LeadingSpace::Never => PrependScheme::Never,
-                LeadingSpace::AtStart => PrependScheme::First,
-                LeadingSpace::Always => PrependScheme::Always,
-            };
+        let has_pieces = matches!(inner.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
+        let replacement: Option<PreTokenizerWrapper> = match settings.splitting {
+            Some(Splitting::SentencePiece(leading_space)) if has_pieces => {
+                let scheme = match leading_space {
+                    LeadingSpace::Never => PrependScheme::Never,
+                    LeadingSpace::AtStart => PrependScheme::First,
+                    LeadingSpace::Always => PrependScheme::Always,
+                };
+                Some(Metaspace::new('▁', scheme, false).into())
+            }
+            Some(Splitting::Bytes { leading_space }) => {
+                Some(ByteLevel::new(leading_space, true, true).into())
+            }
+            _ => None,
+        };
+        if replacement.is_some() {
             inner.with_normalizer(None::<NormalizerWrapper>).map_err(unusable)?;
-            inner.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+            inner.with_pre_tokenizer(replacement);
         }
 
         inner.add_tokens(settings.added.values().cloned()).map_err(unusable)?;

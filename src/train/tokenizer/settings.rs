@@ -10,6 +10,7 @@ use tokenizers::AddedToken;
 
 use crate::data::read_text;
 use crate::error::{Result, error};
+use crate::models::DecoderConfig;
 use crate::train::folder::MAX_MIB;
 
 pub(super) const CONFIG: &str = "tokenizer_config.json";
@@ -28,10 +29,18 @@ pub(super) struct Settings {
     pub unnamed: Vec<AddedToken>,
     /// Tokens that are not made of merges, by their ids.
     pub added: BTreeMap<u32, AddedToken>,
-    /// Where a SentencePiece vocabulary puts a space in front of a text, if `transformers` takes that from these files.
-    pub leading_space: Option<LeadingSpace>,
+    /// What `transformers` puts in the place of the file's normalizer and pre-tokenizer.
+    pub splitting: Option<Splitting>,
     pub split_special_tokens: bool,
     pub template: Option<String>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub(super) enum Splitting {
+    /// Llama 2's, with a space in front of a text.
+    SentencePiece(LeadingSpace),
+    /// GPT-2's. SmolLM2 names that class, though its file also splits digits off.
+    Bytes { leading_space: bool },
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -85,6 +94,16 @@ impl Settings {
             (_, Some(true)) => LeadingSpace::Always,
             _ => LeadingSpace::AtStart,
         };
+        // For the other types of model, `transformers` does not heed the class.
+        let is_llama =
+            read_json::<Value>(&folder.join(DecoderConfig::FILE))?["model_type"] == "llama";
+        let splitting = match class.trim_end_matches("Fast") {
+            "LlamaTokenizer" if is_llama => Some(Splitting::SentencePiece(leading_space)),
+            "GPT2Tokenizer" if is_llama => {
+                Some(Splitting::Bytes { leading_space: flag("add_prefix_space") == Some(true) })
+            }
+            _ => None,
+        };
         let template = match (folder.join(TEMPLATE), config.get("chat_template")) {
             (file, _) if file.exists() => Some(read_text(file, MAX_MIB)?),
             (_, Some(Value::Array(templates))) => {
@@ -97,7 +116,7 @@ impl Settings {
             named,
             unnamed,
             added,
-            leading_space: class.starts_with("LlamaTokenizer").then_some(leading_space),
+            splitting,
             split_special_tokens: flag("split_special_tokens") == Some(true),
             template,
         })

@@ -1,5 +1,7 @@
 //! A model's chat template, in the Jinja environment that `transformers` gives it.
 
+use std::sync::LazyLock;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value, context};
 
@@ -41,6 +43,11 @@ impl Template {
         Ok(Self(jinja))
     }
 
+    /// Whether it looks at this key of a message.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.0.get_template(NAME).is_ok_and(|template| template.source().contains(key))
+    }
+
     /// As `apply_chat_template`.
     pub fn render(
         &self,
@@ -60,7 +67,9 @@ pub(super) fn date_in_use(source: &str) -> Option<String> {
 }
 
 fn now(format: &str) -> Result<String, String> {
-    jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|cause| cause.to_string())
+    // One time for the whole process, or at midnight an answer would not continue its prompt.
+    static START: LazyLock<jiff::Zoned> = LazyLock::new(jiff::Zoned::now);
+    jiff::fmt::strtime::format(format, &*START).map_err(|cause| cause.to_string())
 }
 
 fn invalid(message: String) -> minijinja::Error {

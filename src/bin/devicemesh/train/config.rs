@@ -17,26 +17,44 @@ const NOT_SETTINGS: [&str; 3] = ["config", "dry-run", "new-data"];
 
 /// The program's `arguments`, with flags for the settings of the config file that they do not override.
 pub fn with_config(cli: &Command, mut arguments: Vec<OsString>) -> Outcome<Vec<OsString>> {
+    let is_train = arguments.get(1).is_some_and(|command| command == "train");
+    let Some(mut train) = cli.find_subcommand("train").filter(|_| is_train).cloned() else {
+        return Ok(arguments);
+    };
+    train.build();
+
+    // The parser would count `--switch=false` as giving the switch, with its conflicts and needs.
+    let mut switched_off = Vec::new();
+    for switch in
+        train.get_arguments().filter(|flag| matches!(flag.get_action(), ArgAction::SetTrue))
+    {
+        let off = format!("--{}=false", switch.get_long().unwrap_or_default());
+        switched_off.extend(arguments.extract_if(.., |argument| *argument == *off).map(|_| switch));
+    }
     // What is missing so far may be in the file. Any real mistake shows again when the result is parsed.
     let given =
-        cli.clone().ignore_errors(true).try_get_matches_from(&arguments).unwrap_or_default();
-    let Some((train, given)) = train_of(cli, &given) else { return Ok(arguments) };
-    if let Some(path) = given.get_one::<PathBuf>("config") {
-        let mut train = train.clone();
-        train.build();
-        arguments.extend(flags_of(path, &train, given)?.into_iter().map(OsString::from));
+        train.clone().ignore_errors(true).try_get_matches_from(&arguments[1..]).unwrap_or_default();
+    if let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") {
+        let is_given = |flag: &&Arg| {
+            given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+        };
+        let given = Vec::from_iter(
+            train.get_arguments().filter(|flag| flag.get_id() != "help").filter(is_given),
+        );
+        let is_overridden = |setting: &Arg| {
+            switched_off.contains(&setting)
+                || given.iter().any(|flag| overrides(&train, flag, setting))
+        };
+        arguments.extend(flags_of(path, &train, is_overridden)?.into_iter().map(OsString::from));
     }
     Ok(arguments)
 }
 
-fn train_of<'a>(
-    cli: &'a Command,
-    matches: &'a ArgMatches,
-) -> Option<(&'a Command, &'a ArgMatches)> {
-    cli.find_subcommand("train").zip(matches.subcommand_matches("train"))
-}
-
-fn flags_of(path: &Path, train: &Command, given: &ArgMatches) -> Outcome<Vec<String>> {
+fn flags_of(
+    path: &Path,
+    train: &Command,
+    is_overridden: impl Fn(&Arg) -> bool,
+) -> Outcome<Vec<String>> {
     let text = read_text(path, MAX_MIB)?;
     let at = |offset: usize, fault: &str| {
         let line = text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
@@ -45,10 +63,7 @@ fn flags_of(path: &Path, train: &Command, given: &ArgMatches) -> Outcome<Vec<Str
     let table = DeTable::parse(&text)
         .map_err(|cause| at(cause.span().map_or(0, |span| span.start), cause.message()))?;
 
-    let is_given =
-        |flag: &&Arg| given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
     let settings = Vec::from_iter(train.get_arguments().filter(|flag| flag.get_id() != "help"));
-    let given = Vec::from_iter(settings.iter().copied().filter(is_given));
     let (mut flags, mut seen) = (Vec::new(), Vec::new());
     for (key, value) in table.get_ref() {
         let (name, fault) = (key.get_ref(), |fault: &str| at(key.span().start, fault));
@@ -72,11 +87,19 @@ fn flags_of(path: &Path, train: &Command, given: &ArgMatches) -> Outcome<Vec<Str
             Err(fault(&format!("{name} is set twice")))?;
         }
         seen.push(flag);
-        let values =
-            values_of(flag, value.get_ref()).map_err(|cause| fault(&format!("{name} {cause}")))?;
-        let own = Vec::from_iter(values.iter().map(|value| format!("--{long}={value}")));
+        let own = match (flag.get_action(), value.get_ref()) {
+            (ArgAction::SetTrue, DeValue::Boolean(is_on)) => {
+                Vec::from_iter(is_on.then(|| format!("--{long}")))
+            }
+            (ArgAction::SetTrue, _) => Err(fault(&format!("{name} is true or false")))?,
+            (_, value) => {
+                let values =
+                    values_of(flag, value).map_err(|cause| fault(&format!("{name} {cause}")))?;
+                values.iter().map(|value| format!("--{long}={value}")).collect()
+            }
+        };
         check(train, &own).map_err(|cause| fault(&cause))?;
-        if !given.iter().any(|other| overrides(train, other, flag)) {
+        if !is_overridden(flag) {
             flags.extend(own);
         }
     }
@@ -103,10 +126,6 @@ fn values_of(flag: &Arg, value: &DeValue<'_>) -> Result<Vec<String>, String> {
         other => Err(format!("cannot have the type {}", other.type_str())),
     };
     match (flag.get_action(), value) {
-        (ArgAction::SetTrue, DeValue::Boolean(is_on)) => {
-            Ok(Vec::from_iter(is_on.then(|| "true".into())))
-        }
-        (ArgAction::SetTrue, _) => Err("is true or false".into()),
         (ArgAction::Append, DeValue::Array(list)) => {
             list.iter().map(|it| single(it.get_ref())).collect()
         }
@@ -137,7 +156,11 @@ fn check(train: &Command, flags: &[String]) -> Result<(), String> {
 
 /// The settings that a checkpoint records. Numbers have one spelling, and a switch that is off is left out.
 pub fn settings(cli: &Command, matches: &ArgMatches) -> Settings {
-    let Some((train, matches)) = train_of(cli, matches) else { return Settings::new() };
+    let Some((train, matches)) =
+        cli.find_subcommand("train").zip(matches.subcommand_matches("train"))
+    else {
+        return Settings::new();
+    };
     let setting = |flag: &Arg| {
         let name = flag.get_long().filter(|name| !NOT_SETTINGS.contains(name))?;
         let values = matches.try_get_raw(flag.get_id().as_str()).ok()??.map(|value| {

@@ -9,12 +9,12 @@ use devicemesh::{DeviceKind, DeviceMesh, World};
 
 use super::flags::MeshChoice;
 use super::prompt::printable;
-use super::run::{self, DIMENSIONS, Outcome, Report, Strategy, Training};
+use super::run::{self, DIMENSIONS, Outcome, Report, Settings, Strategy, Training};
 use super::{Inputs, Job, memory};
 use crate::amounts::{grouped, show};
 
 impl Job<'_> {
-    pub fn dry_run(&self, world: &World) -> Outcome {
+    pub fn dry_run(&self, world: &World, settings: &Settings) -> Outcome {
         let (args, flags) = (self.args, &self.args.flags);
         args.shape().map(run::dimensions_of).transpose()?;
         let mesh = DeviceMesh::over_hosts("cpu", DIMENSIONS)?;
@@ -30,14 +30,27 @@ impl Job<'_> {
         {
             Err(format!("cannot export to {out:?}, which is not an empty folder"))?;
         }
-        let training =
-            Training { flags, tuning: &args.tuning, settings: None, folder: &self.folder, data };
-        let steps = training.rehearse(&mesh)?;
+        for folder in [&flags.out, &flags.checkpoint, &args.metrics].into_iter().flatten() {
+            if let Some(file) =
+                folder.ancestors().find(|part| part.exists()).filter(|part| !part.is_dir())
+            {
+                Err(format!("cannot make the folder {folder:?}: {file:?} is a file"))?;
+            }
+        }
+        let training = Training {
+            flags,
+            tuning: &args.tuning,
+            settings: Some(settings),
+            folder: &self.folder,
+            data,
+        };
+        let steps = training.rehearse(&mesh, &units, &report)?;
         if !report.prints() {
             return Ok(());
         }
 
         report.note(format_args!("{}", self.first_sample(&training.data)?));
+        let steps = steps.map_or(String::new(), |steps| format!("{steps} "));
         let count = |params: &mut dyn Iterator<Item = &Param>| {
             grouped(params.map(|it| it.len() as u64).sum())
         };
@@ -46,7 +59,7 @@ impl Job<'_> {
             count(&mut units.params().iter()),
         ];
         report.note(format_args!(
-            "{steps} steps of {} samples train {trained} of {all} parameters",
+            "{steps}steps of {} samples train {trained} of {all} parameters",
             flags.batch
         ));
 

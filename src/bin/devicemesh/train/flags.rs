@@ -1,9 +1,9 @@
 //! The flags of `devicemesh train` that the `finetune` example does not have.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use clap::{Arg, ArgAction, ArgGroup, value_parser};
+use clap::{ArgGroup, value_parser};
 use devicemesh::mesh::Shape;
 use devicemesh::models::Lora;
 use devicemesh::train::{Adapter, DataConfig};
@@ -11,7 +11,7 @@ use devicemesh::train::{Adapter, DataConfig};
 use super::run::{Flags, Outcome, Tuning};
 
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true, mut_args = switchable)]
+#[command(allow_negative_numbers = true)]
 #[command(group = ArgGroup::new("adapters").multiple(true))]
 pub struct Args {
     /// Records in JSON Lines, JSON or Parquet; texts; or token files (.bin)
@@ -37,9 +37,9 @@ pub struct Args {
     pub from_scratch: bool,
     /// Take the tokenizer and the chat template from another model than --model
     #[arg(long, value_name = "ID_OR_FOLDER")]
-    pub tokenizer: Option<PathBuf>,
+    tokenizer: Option<PathBuf>,
     /// Draw from the files of --data in these proportions, such as 3,1 [default: by their sizes]
-    #[arg(long, value_name = "W,W", num_args = 1.., value_delimiter = ',', conflicts_with = "epochs")]
+    #[arg(long, value_name = "W,W", num_args = 1.., value_delimiter = ',')]
     weights: Vec<f64>,
 
     #[command(flatten, next_help_heading = "Optimizing")]
@@ -81,14 +81,6 @@ pub struct Args {
     pub answer_tokens: u16,
 }
 
-/// Lets `--flag=false` win over a config file's `flag = true`.
-fn switchable(flag: Arg) -> Arg {
-    if !matches!(flag.get_action(), ArgAction::SetTrue) {
-        return flag;
-    }
-    flag.num_args(0..=1).require_equals(true).value_name("BOOL").hide_possible_values(true)
-}
-
 #[derive(Clone)]
 pub enum MeshChoice {
     Auto,
@@ -104,6 +96,23 @@ impl FromStr for MeshChoice {
 }
 
 impl Args {
+    /// Refuses the combinations that the parser cannot.
+    pub fn check(&self) -> Outcome {
+        self.flags.expect_outside_out("--checkpoint", self.flags.checkpoint.as_deref())?;
+        self.flags.expect_outside_out("--metrics", self.metrics.as_deref())?;
+        if !self.weights.is_empty() && self.tuning.epochs.is_some() && self.flags.steps.is_none() {
+            Err("files that are mixed by --weights have no --epochs; give --steps")?;
+        }
+        Ok(())
+    }
+
+    /// Where the tokenizer is, if not with the model. An adapter may have been trained with a template of its own.
+    pub fn tokenizer(&self) -> Option<&Path> {
+        let with_adapter =
+            self.adapter.as_deref().filter(|folder| folder.join("tokenizer.json").exists());
+        self.tokenizer.as_deref().or(with_adapter)
+    }
+
     pub fn shape(&self) -> Option<&Shape> {
         match &self.mesh {
             Some(MeshChoice::Shape(shape)) => Some(shape),

@@ -28,7 +28,8 @@ pub fn describe(
         if param.is_trainable() {
             unit.trained += len;
         } else {
-            unit.frozen_bytes += len * param.dtype().size() as u64;
+            let merged = if args.merge { args.flags.dtype().size() } else { 0 };
+            unit.frozen_bytes += len * (param.dtype().size() + merged) as u64;
         }
     }
     // A full microbatch that has the largest sample.

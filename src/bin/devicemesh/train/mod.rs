@@ -33,7 +33,7 @@ const CPU_RANKS: usize = 2;
 impl Args {
     pub fn run(&self, settings: &Settings) -> Exit {
         match self.prepare() {
-            Ok(job) if self.dry_run => launch::run(1, |world| job.dry_run(world)),
+            Ok(job) if self.dry_run => launch::run(1, |world| job.dry_run(world, settings)),
             Ok(job) => launch::run(self.ranks(), |world| job.train(world, settings)),
             Err(cause) => cause.into(),
         }
@@ -50,10 +50,9 @@ impl Args {
 
     /// Does what may take long, before there are ranks that would wait for it. The largest download comes last.
     fn prepare(&self) -> Outcome<Job<'_>> {
-        self.flags.expect_outside_out("--checkpoint", self.flags.checkpoint.as_deref())?;
-        self.flags.expect_outside_out("--metrics", self.metrics.as_deref())?;
+        self.check()?;
         let (adapter, folder) = (self.adapter()?, ModelFolder::open(&self.flags.model)?);
-        let folder = self.tokenizer.iter().try_fold(folder, ModelFolder::with_tokenizer)?;
+        let folder = self.tokenizer().into_iter().try_fold(folder, ModelFolder::with_tokenizer)?;
         let mut shown = Tokenising::new();
         let files = self.data.iter().chain(&self.validate);
         Dataset::scan(files, &folder, &self.data_config(), |progress| shown.show(progress))?;
@@ -156,18 +155,8 @@ impl Program for Started<'_> {
         let Self { job, training, mut report, decoder, watch, prompt } = self;
         let (args, export) = (job.args, job.export()?);
         export.iter().try_for_each(|export| export.check(model))?;
-        let mut network = Trainee { job, decoder: &decoder, model, watch };
+        let mut network = Trainee { job, decoder: &decoder, model, export, watch };
         training.run(model, &mut network, &mut report)?;
-
-        if let Some((export, out)) = export.zip(args.flags.out.as_ref()) {
-            if args.merge {
-                export.save(&decoder.merge(model, args.flags.dtype())?)?;
-            } else {
-                export.save(model)?;
-            }
-            let kind = if job.adapter.is_some() && !args.merge { "adapter" } else { "tuned model" };
-            report.note(format_args!("the {kind} is in {out:?}"));
-        }
         network.watch.draw(&report)?;
         if let Some(prompt) = prompt {
             prompt.answer(&decoder, model, &job.folder, args.answer_tokens.into(), &report)?;
@@ -180,6 +169,7 @@ struct Trainee<'a, Model> {
     job: &'a Job<'a>,
     decoder: &'a Decoder,
     model: &'a Model,
+    export: Option<Export>,
     watch: Watch<'a>,
 }
 
@@ -198,12 +188,30 @@ impl<Model: DataParallel> Network for Trainee<'_, Model> {
     }
 
     fn before_steps(&mut self, done: u64) -> Outcome {
-        self.watch.start(done)
+        self.watch.start(done)?;
+        // Through a link, the checkpoints or the metrics may have landed in --out.
+        Ok(self.export.iter().try_for_each(|export| export.check(self.model))?)
     }
 
     fn after_step(&mut self, step: &Step, report: &mut Report) -> Outcome {
         let evaluate =
             |samples: &[Sample]| self.decoder.evaluate(self.model, &Sample::pack(samples))?.sum();
         self.watch.step(step, evaluate, report)
+    }
+
+    fn export(&self, report: &Report) -> Outcome {
+        let (args, model) = (self.job.args, self.model);
+        let Some((export, out)) = self.export.as_ref().zip(args.flags.out.as_ref()) else {
+            return Ok(());
+        };
+        if args.merge {
+            export.save(&self.decoder.merge(model, args.flags.dtype())?)?;
+        } else {
+            export.save(model)?;
+        }
+        let kind =
+            if self.job.adapter.is_some() && !args.merge { "adapter" } else { "tuned model" };
+        report.note(format_args!("the {kind} is in {out:?}"));
+        Ok(())
     }
 }

@@ -24,8 +24,10 @@ impl Tokenising {
         };
         if self.last_shown.elapsed() >= pause {
             self.last_shown = Instant::now();
-            let _ = io::stderr()
-                .write_all(format!("tokenising {path:?}: {:.0}%{end}", 100.0 * done).as_bytes());
+            let state = done.map_or("waiting for another process".into(), |done| {
+                format!("{:.0}%", 100.0 * done)
+            });
+            let _ = io::stderr().write_all(format!("tokenising {path:?}: {state}{end}").as_bytes());
         }
     }
 }

@@ -70,7 +70,9 @@ impl<'a> Watch<'a> {
 
         let is_due = step.is_last
             || self.args.validate_every.is_some_and(|every| step.number.is_multiple_of(every));
-        if let Some((loader, batches)) = self.validation.as_mut().filter(|_| is_due) {
+        if let Some((loader, batches)) =
+            self.validation.as_mut().filter(|_| is_due && !step.is_preempted)
+        {
             let (mut sum, mut count) = (0.0, 0);
             for _ in 0..*batches {
                 for samples in loader.next_share()?.microbatches {

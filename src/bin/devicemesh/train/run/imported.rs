@@ -1,6 +1,5 @@
 //! What `devicemesh import` records of a run of PyTorch. Later checkpoints keep it, so the settings last.
 
-use devicemesh::DataParallel;
 use devicemesh::model::Param;
 use devicemesh::optim::AdamWConfig;
 use serde::{Deserialize, Serialize};
@@ -59,10 +58,9 @@ impl Imported {
         weight_decay.map_or(config, |decay| config.weight_decay(decay))
     }
 
-    /// The names of the parameters that get the rate 0.
-    pub fn held_still<'a>(&self, model: &'a impl DataParallel) -> Vec<&'a str> {
-        let is_unknown = |param: &&Param| self.has_optimizer() && self.group_of(param).is_none();
-        model.units().params().iter().filter(is_unknown).map(Param::name).collect()
+    /// Whether a parameter gets the rate 0.
+    pub fn holds_still(&self, param: &Param) -> bool {
+        self.has_optimizer() && self.group_of(param).is_none()
     }
 
     fn group_of(&self, param: &Param) -> Option<&Group> {

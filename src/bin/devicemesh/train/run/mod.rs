@@ -6,6 +6,7 @@
 mod flags;
 mod imported;
 mod optimizers;
+mod record;
 mod report;
 mod resume;
 mod training;
@@ -20,8 +21,8 @@ use devicemesh::train::{ModelFolder, Sample};
 use devicemesh::{DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, World};
 
 pub use self::flags::{Flags, Strategy};
+pub use self::record::Settings;
 pub use self::report::{Report, Step};
-pub use self::resume::Settings;
 pub use self::training::Training;
 pub use self::tuning::Tuning;
 
@@ -49,10 +50,14 @@ pub trait Network {
         Ok(())
     }
 
-    /// It comes before the step's checkpoint.
+    /// It comes before the step's checkpoint, but for the last step, where it comes after [`export`](Self::export). So no
+    /// failure in it loses a finished run.
     fn after_step(&mut self, _: &Step, _: &mut Report) -> Outcome {
         Ok(())
     }
+
+    /// Writes `--out`, if that is given.
+    fn export(&self, _: &Report) -> Outcome;
 }
 
 /// Call it before there are ranks, so that none waits for a download.

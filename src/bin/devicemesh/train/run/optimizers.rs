@@ -41,21 +41,29 @@ impl<'a> Optimizers<'a> {
         Ok(Self { tuning, muon, adamw })
     }
 
+    pub fn name(&self) -> &'static str {
+        if self.muon.is_some() { "Muon" } else { "AdamW" }
+    }
+
+    pub fn gives_adamw(&self, param: &Param) -> bool {
+        param.is_trainable() && !(self.muon.is_some() && suits_muon(param))
+    }
+
     /// Gives each of AdamW's parameters its `usual` settings, but for those that the flags set.
     pub fn configure(
         &mut self,
         model: &impl DataParallel,
         usual: impl Fn(&Param) -> AdamWConfig,
     ) -> Result<()> {
-        let (Some(adamw), tuning) = (&mut self.adamw, self.tuning) else { return Ok(()) };
-        let is_own =
-            |param: &&Param| param.is_trainable() && !(self.muon.is_some() && suits_muon(param));
-        for param in model.units().params().iter().filter(is_own) {
+        let tuning = self.tuning;
+        for param in
+            Vec::from_iter(model.units().params().iter().filter(|param| self.gives_adamw(param)))
+        {
             let is_spared = tuning.decay_matrices_only && param.shape().len() < 2;
             let decay = if is_spared { Some(0.0) } else { tuning.weight_decay };
             let config = decay.into_iter().fold(usual(param), AdamWConfig::weight_decay);
             let config = tuning.betas.map_or(config, |[first, second]| config.betas(first, second));
-            adamw.set_config(param.id(), config)?;
+            self.adamw.iter_mut().try_for_each(|adamw| adamw.set_config(param.id(), config))?;
         }
         Ok(())
     }

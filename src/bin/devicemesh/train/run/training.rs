@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use devicemesh::checkpoint::{Checkpoints, Preemption, Saving, State};
 use devicemesh::data::{SamplerConfig, Tail};
-use devicemesh::model::GradientSync;
+use devicemesh::model::{GradientSync, Units};
 use devicemesh::train::{Dataset, Loader, ModelFolder};
 use devicemesh::{DType, DataParallel, DeviceMesh};
 
@@ -12,7 +12,7 @@ use super::imported::{self, Imported};
 use super::optimizers::Optimizers;
 use super::report::OwnStep;
 use super::resume::Resumed;
-use super::{Flags, Network, Outcome, Report, Settings, Tuning, trained_tokens};
+use super::{Flags, Network, Outcome, Report, Settings, Step, Tuning, trained_tokens};
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
@@ -29,10 +29,27 @@ pub struct Training<'a> {
 }
 
 impl Training<'_> {
-    /// Checks the settings of a new run, and returns its number of steps.
-    pub fn rehearse(&self, mesh: &DeviceMesh) -> Outcome<u64> {
-        let steps = self.last_step(0, &self.loader(mesh)?);
-        self.tuning.schedule(self.lr(None), steps).map(|_| steps)
+    /// Makes the checks that need no weights, and returns the number of the last step, if that is known before a resume.
+    pub fn rehearse(
+        &self,
+        mesh: &DeviceMesh,
+        units: &Units,
+        report: &Report,
+    ) -> Outcome<Option<u64>> {
+        let loader = self.loader(mesh)?;
+        let latest = self
+            .flags
+            .checkpoint
+            .as_ref()
+            .map(|path| Checkpoints::new(path).latest())
+            .transpose()?;
+        let Some(latest) = latest.flatten() else {
+            let steps = self.last_step(0, &loader);
+            return self.tuning.schedule(self.lr(None), steps).map(|_| Some(steps));
+        };
+        let step = self.compare(&latest, &loader, has_frozen(units), report)?.step;
+        report.note(format_args!("it would go on after step {step}, from {latest:?}"));
+        Ok(self.flags.steps.or(self.tuning.epochs.is_none().then_some(STEPS)))
     }
 
     pub fn run(
@@ -50,7 +67,7 @@ impl Training<'_> {
         }
         let (mut loader, mut optimizers) =
             (self.loader(mesh)?, Optimizers::new(model, self.tuning)?);
-        let has_frozen = model.units().params().iter().any(|param| !param.is_trainable());
+        let has_frozen = has_frozen(model.units());
         let checkpoints = flags.checkpoint.as_ref().map(|path| {
             let series = Checkpoints::new(path).keep(KEPT);
             if has_frozen { series.trainable_only(flags.model.to_string_lossy()) } else { series }
@@ -58,6 +75,9 @@ impl Training<'_> {
         let auxiliary_files = self.folder.auxiliary_files(DType::F32)?;
         let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
 
+        if checkpoints.is_none() {
+            self.tuning.schedule(self.lr(None), self.last_step(0, &loader))?;
+        }
         // Checkpoints leave the frozen weights out.
         if has_frozen {
             network.load()?;
@@ -81,7 +101,7 @@ impl Training<'_> {
         }
         network.before_steps(done)?;
 
-        let mut saving: Option<Saving> = None;
+        let (mut saving, mut last_figures) = (None::<Saving>, None);
         for step in (done..last).map(|before| before + 1) {
             let own = self.step(
                 model,
@@ -91,17 +111,20 @@ impl Training<'_> {
                 schedule.lr(step - 1),
             )?;
             let figures = report.step(own, last)?;
-            network.after_step(&figures, report)?;
-
             let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
+            if step < last || preempted {
+                network.after_step(&Step { is_preempted: preempted, ..figures }, report)?;
+            } else {
+                last_figures = Some(figures);
+            }
+
             let is_last = preempted || step == last;
             let due = is_last || flags.save_every.is_some_and(|every| step % every == 0);
             if let Some(earlier) = saving.take_if(|saving| due || saving.is_finished()) {
                 report.note(format_args!("saved {:?}", earlier.wait()?));
             }
             if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
-                let state =
-                    self.record(optimizers.add_to(State::of(model)).sampler(loader.sampler()));
+                let state = self.record(optimizers.add_to(State::of(model)), &mut loader);
                 let state = imported.iter().fold(state, |all, it| all.value(imported::NAME, it));
                 let state =
                     auxiliary_files.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
@@ -115,7 +138,8 @@ impl Training<'_> {
                 return Err(Preemption::unfinished(step).into());
             }
         }
-        Ok(())
+        network.export(report)?;
+        last_figures.map_or(Ok(()), |figures| network.after_step(&figures, report))
     }
 
     /// Forward and backward of this rank's share, in microbatches, and the update.
@@ -179,4 +203,8 @@ impl Training<'_> {
     pub(super) fn lr(&self, imported: Option<&Imported>) -> f64 {
         self.flags.lr.or(imported.and_then(Imported::lr)).unwrap_or(RATE)
     }
+}
+
+pub fn has_frozen(units: &Units) -> bool {
+    units.params().iter().any(|param| !param.is_trainable())
 }

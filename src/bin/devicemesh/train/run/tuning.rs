@@ -73,6 +73,10 @@ impl Tuning {
         if self.decay_steps.is_some() && self.schedule != Schedule::Wsd {
             Err("--decay-steps needs --schedule wsd")?;
         }
+        let floor = self.min_lr.filter(|&floor| floor > 0.0);
+        if floor.is_some() && self.schedule == Schedule::Constant {
+            Err("--min-lr needs a --schedule that falls")?;
+        }
         let schedule = match self.schedule {
             Schedule::Constant => LrSchedule::constant(lr),
             Schedule::Linear => LrSchedule::linear(lr, steps),
@@ -82,7 +86,7 @@ impl Tuning {
             }
         };
         let schedule = schedule?.warmup(self.warmup)?;
-        Ok(self.min_lr.map_or(Ok(schedule), |floor| schedule.floor(floor))?)
+        Ok(floor.map_or(Ok(schedule), |floor| schedule.floor(floor))?)
     }
 }
 
