@@ -91,7 +91,7 @@ def learns_a_style(_sample: bool) -> None:
     with workplace() as folder:
         flags = (
             f"--data {folder}/chats.jsonl --validate {folder}/held-out.jsonl --validate-every 4 {LORA}"
-            f" --epochs 2 --metrics {folder}/metrics --checkpoint {folder}/series"
+            f" --epochs 1 --metrics {folder}/metrics --checkpoint {folder}/series"
         )
         printed = output(*cached_in(folder, f"{flags} --out {folder}/adapter"), "--prompt", question)
         output(*cached_in(folder, f"{flags} --merge --out {folder}/merged"))
