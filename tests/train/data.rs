@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use devicemesh::data::{Sampler, SamplerConfig, Tail};
 use devicemesh::train::{DataConfig, Dataset, Loader, ModelFolder, Sample, write_token_file};
 use devicemesh::{DeviceMesh, Result, World};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 use super::chat::{Workplace, recorded};
-use crate::common::{Outcome, on_threads};
+use crate::common::{Outcome, cases, on_threads};
 
 fn mesh(world: &World) -> Result<DeviceMesh> {
     DeviceMesh::from_layout(world, "cpu", devicemesh::mesh::Layout::new([world.size()])?)
@@ -136,6 +138,29 @@ fn a_bad_record_is_named_with_its_file_its_line_and_the_cause() -> Outcome {
             .flatten()
             .all(|file| file.path().extension().unwrap() == "lock")
     );
+    Ok(())
+}
+
+#[test]
+fn a_damaged_file_is_read_or_named() -> Outcome {
+    let (place, mut chance) = (Workplace::new()?, Xoshiro256PlusPlus::seed_from_u64(0));
+    for name in ["chats.jsonl", "snappy.parquet", "zstd.parquet"] {
+        let mut refused = 0;
+        for case in 0..cases(20) {
+            let mut bytes = fs::read(recorded(name))?;
+            for _ in 0..chance.random_range(1..4) {
+                let at = chance.random_range(0..bytes.len());
+                bytes[at] = chance.random();
+            }
+            if let Err(refusal) =
+                place.samples(&place.write(&format!("{case}-{name}"), bytes), DataConfig::default())
+            {
+                assert!(refusal.to_string().contains(name), "{refusal}");
+                refused += 1;
+            }
+        }
+        assert!(refused > 0, "{name}");
+    }
     Ok(())
 }
 

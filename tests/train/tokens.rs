@@ -67,7 +67,7 @@ fn every_form_of_a_chat_gives_the_same_sequence() -> Outcome {
     let forms = [
         json!({"messages": [user, assistant], "prompt": "ignored", "text": "ignored", "id": [1]}),
         json!({"messages": [{"role": "user", "content": parts, "name": null}, assistant, user]}),
-        json!({"conversations": [{"from": "human", "value": "a\n\nmesh"}, {"from": "gpt", "value": "of ranks"}]}),
+        json!({"conversations": [{"from": "human", "value": "a\n\nmesh"}, {"from": "GPT ", "value": "of ranks"}]}),
         json!({"messages": null, "conversations": [user, assistant]}),
         json!({"prompt": [user], "completion": [assistant]}),
         json!({"instruction": "a", "input": "mesh", "output": "of ranks", "text": "ignored"}),

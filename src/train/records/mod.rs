@@ -120,6 +120,12 @@ impl Record {
             Fields { instruction: Some(_), .. } => {
                 Err(error!(Invalid, r#"it has an "instruction" and no "output""#))
             }
+            Fields { completion: Some(_), .. } => {
+                Err(error!(Invalid, r#"it has a "completion" and no "prompt""#))
+            }
+            Fields { output: Some(_), .. } => {
+                Err(error!(Invalid, r#"it has an "output" and no "instruction""#))
+            }
             _ => Err(error!(Invalid, "a record needs {FORMS}")),
         }
     }

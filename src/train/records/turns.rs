@@ -48,7 +48,7 @@ fn message(turn: &Value) -> Result<Value> {
     let [role_key, content_key] =
         if is_share_gpt { ["from", "value"] } else { ["role", "content"] };
 
-    let name = text(role_key, &field(turn, role_key))?;
+    let name = text(role_key, &field(turn, role_key))?.trim().to_lowercase();
     let known = ROLES.iter().find(|(role, others)| *role == name || others.contains(&&*name));
     let (role, _) = known.ok_or_else(|| {
         error!(Invalid, "the role {name:?} is none of {:?}", ROLES.map(|(role, _)| role))

@@ -11,8 +11,8 @@ pub struct Tuning {
     /// Pass over the data N times, unless --steps is given. Each pass ends with a smaller batch, if need be
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1 << 20))]
     pub epochs: Option<u64>,
-    /// How the rate goes on after the warm-up
-    #[arg(long, default_value = "constant")]
+    /// How the rate goes on after the warm-up; wsd stays at --lr until its --decay-steps
+    #[arg(long, ignore_case = true, default_value = "constant")]
     schedule: Schedule,
     /// The steps in which the rate rises from 0 to --lr
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -48,7 +48,6 @@ enum Schedule {
     Constant,
     Linear,
     Cosine,
-    /// Warm-up, stable, decay
     Wsd,
 }
 
