@@ -1,6 +1,7 @@
 """`devicemesh train` on chats and on large data, against `transformers`, PEFT and TensorBoard."""
 
 import json
+import os
 import re
 import struct
 import subprocess
@@ -27,7 +28,9 @@ def workplace(chats: int = 64) -> Iterator[Path]:
 
 
 def cached_in(folder: Path, flags: str) -> list[str]:
-    return ["env", f"XDG_CACHE_HOME={folder.resolve()}", *train(flags)]
+    """Scans go to the folder, and models stay where they are."""
+    models = os.environ.get("HF_HOME", "~/.cache/huggingface")
+    return ["env", f"HF_HOME={models}", f"XDG_CACHE_HOME={folder.resolve()}", *train(flags)]
 
 
 def peer(*arguments: object, ranks: int = 0) -> Any:  # noqa: ANN401

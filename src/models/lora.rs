@@ -7,10 +7,6 @@ use crate::hsdp::{Hsdp, HsdpConfig};
 use crate::model::{DataParallel, Grads, Init, Param, Params, Units};
 use crate::nn::{Dropout, Linear, LoraLinear, Matrix, Randomness};
 
-/// The last part of the name of each linear layer that can take an adapter.
-const LINEARS: [&str; 7] =
-    ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
-
 /// The settings of LoRA, with PEFT's meanings and defaults.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -29,6 +25,9 @@ pub struct Lora {
 impl Lora {
     /// The target that stands for all linear layers but the head.
     pub const ALL_LINEAR: &str = "all-linear";
+    /// The last part of the name of each of those.
+    pub const LINEARS: [&str; 7] =
+        ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
     /// The highest rank.
     pub const MAX_RANK: usize = 1 << 14;
 
@@ -48,12 +47,6 @@ impl Lora {
         target == Self::ALL_LINEAR
             || start.is_some_and(|start| start.is_empty() || start.ends_with('.'))
     }
-
-    /// Whether a target is the short name of a linear layer.
-    #[cfg(feature = "train")]
-    pub(crate) fn is_linear(target: &str) -> bool {
-        LINEARS.contains(&target)
-    }
 }
 
 impl Decoder {
@@ -72,12 +65,12 @@ impl Decoder {
             linears.iter().all(|linear| linear.adapted.is_none()),
             "the decoder has adapters already"
         );
-        ensure!(!targets.is_empty(), "LoRA needs at least one target among {LINEARS:?}");
+        ensure!(!targets.is_empty(), "LoRA needs at least one target");
         for target in targets {
             ensure!(
                 linears.iter().any(|linear| Lora::names(target, &linear.name)),
                 "LoRA's target {target:?} is not implemented; these are: {}, or {}",
-                LINEARS.join(", "),
+                Lora::LINEARS.join(", "),
                 Lora::ALL_LINEAR
             );
         }

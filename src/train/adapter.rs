@@ -80,13 +80,21 @@ impl Adapter {
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let [path, weights] = [CONFIG, WEIGHTS].map(|name| folder.as_ref().join(name));
         let text = read_text(&path, MAX_MIB)?;
-        let tensors = Pretrained::new(&weights).shapes()?.into_keys();
+        let shapes = Pretrained::new(&weights).shapes()?;
         let module =
-            |name: String| Some(name.strip_prefix(PREFIX)?.split_once(".lora_")?.0.to_owned());
-        let adapted = BTreeSet::from_iter(tensors.filter_map(module));
+            |name: &String| Some(name.strip_prefix(PREFIX)?.split_once(".lora_")?.0.to_owned());
+        let adapted = BTreeSet::from_iter(shapes.keys().filter_map(module));
         let read = || {
             let config = serde_json::from_str(&text).map_err(|cause| error!(Invalid, "{cause}"))?;
-            Ok(Self { lora: lora_of(Settings(&config), adapted)?, config, weights: Some(weights) })
+            let lora = lora_of(Settings(&config), adapted)?;
+            for (name, shape) in shapes.iter().filter(|(name, _)| name.ends_with("lora_A.weight")) {
+                ensure!(
+                    shape.first() == Some(&lora.rank),
+                    "r is {}, and {WEIGHTS} has {name:?} of shape {shape:?}",
+                    lora.rank
+                );
+            }
+            Ok(Self { lora, config, weights: Some(weights) })
         };
         read().map_err(|cause: crate::Error| error!(BadFile, "cannot use {path:?}: {cause}"))
     }
@@ -172,13 +180,17 @@ fn lora_of(file: Settings<'_>, adapted: BTreeSet<String>) -> Result<Lora> {
         lora.alpha *= (lora.rank as f64).sqrt();
     }
     // A text is a regular expression.
-    let is_pattern = file.0.get("target_modules").is_some_and(Value::is_string);
-    if is_pattern || in_use.iter().any(|(name, _)| is_narrowing(name)) {
+    let pattern = file.0.get("target_modules").and_then(Value::as_str);
+    if pattern.is_some_and(|it| it != Lora::ALL_LINEAR)
+        || in_use.iter().any(|(name, _)| is_narrowing(name))
+    {
         lora.targets = adapted.into_iter().collect();
+    } else if pattern.is_some() {
+        lora.targets = vec![Lora::ALL_LINEAR.into()];
     } else if let Some(mut targets) = file.get::<Vec<String>>("target_modules")? {
         // PEFT lets a list have names that only other architectures use.
         targets.retain(|target| {
-            Lora::is_linear(target) || adapted.iter().any(|it| Lora::names(target, it))
+            Lora::LINEARS.contains(&&**target) || adapted.iter().any(|it| Lora::names(target, it))
         });
         lora.targets = targets;
     }

@@ -65,7 +65,12 @@ fn a_resume_takes_the_very_next_sample_names_what_has_changed_and_notices_other_
     assert_eq!(changes, expected);
 
     place.train(&format!("{same} --lora 2 --dry-run")).assert_error("holds a whole model");
+    place.write(
+        "model/chat_template.jinja",
+        format!("a{}", place.read("model/chat_template.jinja")),
+    );
     let other = place.train(&format!("{same} --steps 11 --optimizer muon"));
+    assert!(other.stderr.contains("warning: the same records now give other tokens"), "{other:?}");
     assert!(other.lines().contains(&"the optimizer starts anew"), "{other:?}");
     place.write("moved.jsonl", place.read("moved.jsonl").replacen("mesh", "rank", 1));
     place.train(&format!("{same} --steps 12")).assert_error("is of other data");
@@ -197,8 +202,20 @@ fn a_validation_that_fails_at_the_end_loses_nothing() -> Outcome {
     // A token that the model lacks, beyond the stretch that is checked at the start.
     let file = place.write("large.bin", [vec![0; 20_000], vec![255; 2]].concat());
     fs::File::options().write(true).open(file)?.set_len(1 << 25)?;
-    let flags = "--validate large.bin --seq-len 99 --steps 1 --checkpoint series --out out";
+    let flags = "--validate large.bin --seq-len 99 --steps 1 --checkpoint series --out out --metrics metrics";
     place.train(flags).assert_error("its token 10000 is 65535");
     assert!(place.path("series/step-00000001").exists() && place.path("out/config.json").exists());
+
+    let again = || {
+        place.train(
+            "--validate chats.jsonl --seq-len 99 --steps 1 --checkpoint series --metrics metrics",
+        )
+    };
+    assert_eq!(
+        [again(), again()].map(|ended| ended.lines().concat().matches("validation 1 loss").count()),
+        [1, 0]
+    );
+    let line: Value = place.read("metrics/metrics.jsonl").parse()?;
+    assert!(line["loss"].is_f64() && line["validation_loss"].is_f64(), "{line}");
     Ok(())
 }

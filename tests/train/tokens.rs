@@ -79,6 +79,8 @@ fn every_form_of_a_chat_gives_the_same_sequence() -> Outcome {
     }
     let only_the_last =
         shown(&tokenizer, json!({"prompt": [user, assistant, user], "completion": "so"}))?;
+    let [bad, good] = [0, 1].map(|weight| json!({"role": "assistant", "content": (["of ranks", "so"][weight]), "weight": weight}));
+    assert_eq!(shown(&tokenizer, json!({"messages": [user, bad, user, good]}))?, only_the_last);
     assert_eq!(only_the_last[0].split_once('[').unwrap().1, "so<end>\n]");
     Ok(())
 }

@@ -56,7 +56,7 @@ fn an_adapter_and_its_merged_model_both_have_the_loss_that_the_run_ended_with() 
             .lines()
             .contains(&r#"the tuned model is in "merged""#)
     );
-    for start in ["--adapter tuned", "--model merged"] {
+    for start in ["--adapter tuned --lora-targets all-linear", "--model merged"] {
         let loss = steps(&place.train(&format!("{start} --batch 13 --steps 1")))[0][1];
         assert!(
             (loss / validation_loss(&trained) - 1.0).abs() < 1e-5,
@@ -146,6 +146,7 @@ fn an_adapters_config_counts_only_where_it_matters() -> Outcome {
         place.edit(config, fields);
         place.train("--adapter adapter --mesh 1").assert_error(words);
     }
+    place.write(config, &usual);
     place.train("--adapter adapter --lora 5").assert_error("has the rank 3");
     place
         .train("--lora 2 --lora-targets lm_head")

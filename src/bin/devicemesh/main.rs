@@ -67,7 +67,7 @@ fn main() -> Exit {
         Command::Run(args) => return args.run(),
         Command::Bench(benchmark) => return benchmark.run(),
         #[cfg(feature = "train")]
-        Command::Train(args) => return args.run(&train::settings(&Cli::command(), &matches)),
+        Command::Train(args) => return args.run(train::settings(&Cli::command(), &matches)),
         #[cfg(feature = "train")]
         Command::Tokenize(args) => args.run().and_then(print),
         #[cfg(not(feature = "train"))]

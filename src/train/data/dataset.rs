@@ -163,11 +163,7 @@ impl Dataset {
     }
 
     fn expect_alike(&self, mesh: &DeviceMesh) -> Result<()> {
-        let hashes = self.sources.iter().map(|source| match &source.contents {
-            Contents::Records(scanned) => scanned.footer.token_hash,
-            other => other.hash(),
-        });
-        let (members, hash) = (mesh.members(), hashes.fold(0, random));
+        let (members, hash) = (mesh.members(), self.token_hash());
         let mix = stable_hash(format!("{:?}", self.mix).as_bytes());
         let found = format!("has {self:?} with the hash {:08x}", random(hash, mix) as u32);
         let all = mesh.world().meet(&members, "open a data set", &found)?;
@@ -198,6 +194,15 @@ impl Dataset {
     /// do not count. Of a token file with more than 2^23 tokens, it covers the length and 64 stretches.
     pub fn fingerprint(&self) -> u64 {
         self.sources.iter().map(|source| source.contents.hash()).fold(0, random)
+    }
+
+    /// As [`fingerprint`](Self::fingerprint), but of the tokens that records give, and not of the records.
+    pub fn token_hash(&self) -> u64 {
+        let hashes = self.sources.iter().map(|source| match &source.contents {
+            Contents::Records(scanned) => scanned.footer.token_hash,
+            other => other.hash(),
+        });
+        hashes.fold(0, random)
     }
 
     /// Counts what the data set holds. That reads 24 bytes for each record.
@@ -276,7 +281,11 @@ impl Contents {
             Self::Tokens(file) => file.tokens as usize,
         };
         let windows = Some(tokens / seq_len).filter(|&windows| windows > 0);
-        windows.ok_or_else(|| format!("it has {tokens} tokens, and one window takes {seq_len}"))
+        windows.ok_or_else(|| {
+            format!(
+                "it has {tokens} tokens, and one window takes {seq_len}; lower the sequence length"
+            )
+        })
     }
 
     fn hash(&self) -> u64 {

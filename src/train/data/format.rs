@@ -85,6 +85,9 @@ impl From<Metadata> for Stamp {
 /// A regular file. Opening anything else could wait for ever.
 pub(super) fn open(path: &Path) -> Result<(File, Stamp)> {
     let unreadable = |cause| unusable(path, cause);
+    if path.is_dir() {
+        return Err(unusable(path, "it is a folder; name its files, as with FOLDER/*"));
+    }
     if !fs::metadata(path).map_err(unreadable)?.is_file() {
         return Err(unusable(path, "it is not a regular file, which every rank could read"));
     }

@@ -41,10 +41,11 @@ pub struct Metrics {
     /// It is locked.
     lines: File,
     events: File,
-    last_step: Option<u64>,
+    /// The last line, and the byte at which it starts.
+    last: Option<(u64, Line)>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Line {
     step: u64,
     /// In seconds since 1970.
@@ -84,7 +85,7 @@ impl Metrics {
         events.write_all(&events::version(time))?;
 
         let (mut reader, mut text) = (BufReader::new(&lines), Vec::new());
-        let (mut kept_bytes, mut last_step) = (0, None);
+        let (mut kept_bytes, mut last) = (0, None);
         while reader.read_until(b'\n', &mut text)? > 0 {
             // A kill may have cut the last line short.
             let line = serde_json::from_slice::<Line>(&text).ok().filter(|_| text.ends_with(b"\n"));
@@ -97,30 +98,41 @@ impl Metrics {
                 break;
             };
             events.write_all(&line.event())?;
-            (kept_bytes, last_step) = (kept_bytes + text.len() as u64, Some(line.step));
+            (kept_bytes, last) = (kept_bytes + text.len() as u64, Some((kept_bytes, line)));
             text.clear();
         }
-        Ok(Self { folder: folder.into(), lines, events: events.into_inner()?, last_step })
+        Ok(Self { folder: folder.into(), lines, events: events.into_inner()?, last })
     }
 
-    /// Writes all the figures of one step, which must come after the last.
+    /// Writes figures of a step that comes after the last, or adds new ones to the last step's line.
     pub fn record(&mut self, step: u64, values: &[(&str, f64)]) -> Result<()> {
-        ensure!(
-            self.last_step < Some(step),
-            "step {step} does not come after those in the metrics"
-        );
-        let is_free = |&(name, _): &(&str, f64)| !["step", "time"].contains(&name);
-        ensure!(values.iter().all(is_free), r#"a metric cannot be named "step" or "time""#);
-        let values = values.iter().map(|&(name, value)| (name.into(), Some(value))).collect();
-        let line = Line { step, time: now(), values };
-        let mut write = || {
-            self.lines.write_all((serde_json::to_string(&line)? + "\n").as_bytes())?;
-            self.events.write_all(&line.event())
+        let earlier = self.last.as_ref().filter(|(_, last)| last.step >= step);
+        let is_taken = |name: &str| {
+            ["step", "time"].contains(&name)
+                || earlier.is_some_and(|(_, last)| last.values.contains_key(name))
         };
-        write().map_err(|cause| {
+        ensure!(
+            earlier.is_none_or(|(_, last)| last.step == step),
+            "the metrics have steps after {step} already"
+        );
+        if let Some((name, _)) = values.iter().find(|(name, _)| is_taken(name)) {
+            return Err(error!(Invalid, "the metrics of step {step} have a {name:?} already"));
+        }
+        let values = values.iter().map(|&(name, value)| (name.into(), Some(value))).collect();
+        let mut line = Line { step, time: now(), values };
+        let mut write = || {
+            self.events.write_all(&line.event())?;
+            if let Some((start, last)) = earlier {
+                line.values.extend(last.values.clone());
+                self.lines.set_len(*start)?;
+            }
+            let start = self.lines.metadata()?.len();
+            self.lines.write_all((serde_json::to_string(&line)? + "\n").as_bytes()).map(|()| start)
+        };
+        let start = write().map_err(|cause| {
             Error::system(format_args!("write metrics to {:?}", self.folder), cause)
         })?;
-        self.last_step = Some(step);
+        self.last = Some((start, line));
         Ok(())
     }
 

@@ -150,10 +150,15 @@ impl Chat {
         Self { messages: vec![turns::new("user", text)], tools: ().into(), untrained: 1 }
     }
 
-    /// The indices of the assistant's turns. A greeting that opens the chat has no prompt, and is left out.
+    /// The indices of the assistant's turns. A greeting that opens the chat has no prompt, and is left out, as is a turn to
+    /// which OpenAI's `weight` gives 0.
     pub fn trained_turns(&self) -> impl Iterator<Item = usize> {
         let turns = self.untrained.max(1)..self.messages.len();
-        turns.filter(|&turn| has_role(&self.messages[turn], "assistant"))
+        let is_weightless =
+            |turn: &Value| turn.get_attr("weight").is_ok_and(|it| it.is_number() && !it.is_true());
+        turns.filter(move |&turn| {
+            has_role(&self.messages[turn], "assistant") && !is_weightless(&self.messages[turn])
+        })
     }
 }
 

@@ -28,7 +28,12 @@ pub fn with_config(cli: &Command, mut arguments: Vec<OsString>) -> Outcome<Vec<O
     for switch in
         train.get_arguments().filter(|flag| matches!(flag.get_action(), ArgAction::SetTrue))
     {
-        let off = format!("--{}=false", switch.get_long().unwrap_or_default());
+        let [plain, on, off] = ["", "=true", "=false"]
+            .map(|end| format!("--{}{end}", switch.get_long().unwrap_or_default()));
+        arguments
+            .iter_mut()
+            .filter(|argument| **argument == *on)
+            .for_each(|argument| *argument = (&plain).into());
         switched_off.extend(arguments.extract_if(.., |argument| *argument == *off).map(|_| switch));
     }
     // What is missing so far may be in the file. Any real mistake shows again when the result is parsed.

@@ -9,14 +9,22 @@ use devicemesh::{DeviceKind, DeviceMesh, World};
 
 use super::flags::MeshChoice;
 use super::prompt::printable;
-use super::run::{self, DIMENSIONS, Outcome, Report, Settings, Strategy, Training};
+use super::run::{self, DIMENSIONS, Outcome, Report, Strategy, Training};
 use super::{Inputs, Job, memory};
 use crate::amounts::{grouped, show};
 
 impl Job<'_> {
-    pub fn dry_run(&self, world: &World, settings: &Settings) -> Outcome {
+    pub fn dry_run(&self, world: &World) -> Outcome {
         let (args, flags) = (self.args, &self.args.flags);
         args.shape().map(run::dimensions_of).transpose()?;
+        if let Some(shape) = args.shape().filter(|shape| ![1, shape.size()].contains(&world.size()))
+        {
+            Err(format!(
+                "--mesh {shape} needs {} ranks, but this job has {}",
+                shape.size(),
+                world.size()
+            ))?;
+        }
         let mesh = DeviceMesh::over_hosts("cpu", DIMENSIONS)?;
         let report = Report::new(&mesh)?;
         run::fetch_auxiliary_files(&self.folder, flags, &report);
@@ -40,7 +48,7 @@ impl Job<'_> {
         let training = Training {
             flags,
             tuning: &args.tuning,
-            settings: Some(settings),
+            settings: Some(&self.settings),
             folder: &self.folder,
             data,
         };

@@ -136,15 +136,20 @@ impl Args {
             if !self.lora_targets.is_empty() {
                 lora.targets = self.lora_targets.clone();
             }
+            lora
+        };
+        let spelled_out = |mut lora: Lora| {
+            if lora.targets.iter().any(|target| target == Lora::ALL_LINEAR) {
+                lora.targets = Lora::LINEARS.map(String::from).into();
+            }
             lora.targets.sort();
             lora
         };
         let adapter = match (&self.adapter, self.lora) {
             (Some(folder), _) => {
                 let adapter = Adapter::open(folder)?;
-                let mut own = adapter.lora().clone();
-                own.targets.sort();
-                if with_flags(own.clone()) != own {
+                let own = adapter.lora().clone();
+                if spelled_out(with_flags(own.clone())) != spelled_out(own.clone()) {
                     let Lora { rank, alpha, targets, .. } = own;
                     Err(format!(
                         "{folder:?} has the rank {rank}, the alpha {alpha} and the targets {targets:?}; leave out the flags that say otherwise"

@@ -14,7 +14,7 @@ use devicemesh::checkpoint::Export;
 use devicemesh::device::gpu_count;
 use devicemesh::launch::{self, Exit};
 use devicemesh::model::Units;
-use devicemesh::models::Decoder;
+use devicemesh::models::{Decoder, Lora};
 use devicemesh::train::{Adapter, Dataset, ModelFolder, Sample};
 use devicemesh::{DataParallel, DeviceKind, DeviceMesh, World};
 
@@ -31,10 +31,10 @@ use self::watch::Watch;
 const CPU_RANKS: usize = 2;
 
 impl Args {
-    pub fn run(&self, settings: &Settings) -> Exit {
-        match self.prepare() {
-            Ok(job) if self.dry_run => launch::run(1, |world| job.dry_run(world, settings)),
-            Ok(job) => launch::run(self.ranks(), |world| job.train(world, settings)),
+    pub fn run(&self, settings: Settings) -> Exit {
+        match self.prepare(settings) {
+            Ok(job) if self.dry_run => launch::run(1, |world| job.dry_run(world)),
+            Ok(job) => launch::run(self.ranks(), |world| job.train(world)),
             Err(cause) => cause.into(),
         }
     }
@@ -49,7 +49,7 @@ impl Args {
     }
 
     /// Does what may take long, before there are ranks that would wait for it. The largest download comes last.
-    fn prepare(&self) -> Outcome<Job<'_>> {
+    fn prepare(&self, mut settings: Settings) -> Outcome<Job<'_>> {
         self.check()?;
         let (adapter, folder) = (self.adapter()?, ModelFolder::open(&self.flags.model)?);
         let folder = self.tokenizer().into_iter().try_fold(folder, ModelFolder::with_tokenizer)?;
@@ -60,12 +60,19 @@ impl Args {
         if !self.dry_run && !self.from_scratch {
             run::fetch_weights(&folder)?;
         }
-        Ok(Job { args: self, folder, adapter })
+        // Wherever they come from.
+        if let Some(Lora { rank, alpha, dropout, .. }) = adapter.as_ref().map(Adapter::lora) {
+            let values =
+                [("lora", *rank as f64), ("lora-alpha", *alpha), ("lora-dropout", *dropout)];
+            settings.extend(values.map(|(name, value)| (name.into(), value.to_string())));
+        }
+        Ok(Job { args: self, settings, folder, adapter })
     }
 }
 
 struct Job<'a> {
     args: &'a Args,
+    settings: Settings,
     folder: ModelFolder,
     adapter: Option<Adapter>,
 }
@@ -80,7 +87,7 @@ struct Inputs {
 }
 
 impl Job<'_> {
-    fn train(&self, world: &World, settings: &Settings) -> Outcome {
+    fn train(&self, world: &World) -> Outcome {
         let (args, flags) = (self.args, &self.args.flags);
         let mut mesh = run::make_mesh(world, flags, args.shape())?;
         let mut report = Report::new(&mesh)?;
@@ -94,7 +101,7 @@ impl Job<'_> {
         let training = Training {
             flags,
             tuning: &args.tuning,
-            settings: Some(settings),
+            settings: Some(&self.settings),
             folder: &self.folder,
             data,
         };
@@ -193,10 +200,14 @@ impl<Model: DataParallel> Network for Trainee<'_, Model> {
         Ok(self.export.iter().try_for_each(|export| export.check(self.model))?)
     }
 
-    fn after_step(&mut self, step: &Step, report: &mut Report) -> Outcome {
+    fn record(&mut self, step: &Step) -> Outcome {
+        self.watch.record(step)
+    }
+
+    fn after_step(&mut self, step: u64, is_last: bool, report: &mut Report) -> Outcome {
         let evaluate =
             |samples: &[Sample]| self.decoder.evaluate(self.model, &Sample::pack(samples))?.sum();
-        self.watch.step(step, evaluate, report)
+        self.watch.validate((step, is_last), evaluate, report)
     }
 
     fn export(&self, report: &Report) -> Outcome {

@@ -51,14 +51,9 @@ impl<'a> Watch<'a> {
         Ok(())
     }
 
-    /// `evaluate` returns the sum of the losses of some samples.
-    pub fn step(
-        &mut self,
-        step: &Step,
-        evaluate: impl Fn(&[Sample]) -> devicemesh::Result<f64>,
-        report: &mut Report,
-    ) -> Outcome {
-        let mut figures = vec![
+    pub fn record(&mut self, step: &Step) -> Outcome {
+        self.picture.training.push((step.number, step.loss));
+        let figures = [
             (LOSS, step.loss),
             ("grad_norm", step.grad_norm.into()),
             ("lr", step.lr),
@@ -66,25 +61,42 @@ impl<'a> Watch<'a> {
             ("waiting_share", step.waiting_share),
             ("peak_memory_mib", step.peak_mib),
         ];
-        self.picture.training.push((step.number, step.loss));
+        self.write(step.number, &figures)
+    }
 
-        let is_due = step.is_last
-            || self.args.validate_every.is_some_and(|every| step.number.is_multiple_of(every));
-        if let Some((loader, batches)) =
-            self.validation.as_mut().filter(|_| is_due && !step.is_preempted)
-        {
-            let (mut sum, mut count) = (0.0, 0);
-            for _ in 0..*batches {
-                for samples in loader.next_share()?.microbatches {
-                    (sum, count) = (sum + evaluate(&samples)?, count + trained_tokens(&samples));
-                }
-            }
-            let loss = report.mean(sum, count)?;
-            report.note(format_args!("validation {} loss {}", step.number, seven_digits(loss)));
-            figures.push((VALIDATION_LOSS, loss));
-            self.picture.validation.push((step.number, loss));
+    /// Validates the weights after this `step`, if that is due and the metrics do not have it. `evaluate` returns the sum of
+    /// the losses of some samples.
+    pub fn validate(
+        &mut self,
+        (step, is_last): (u64, bool),
+        evaluate: impl Fn(&[Sample]) -> devicemesh::Result<f64>,
+        report: &mut Report,
+    ) -> Outcome {
+        let is_due =
+            is_last || self.args.validate_every.is_some_and(|every| step.is_multiple_of(every));
+        let Some((loader, batches)) = self.validation.as_mut().filter(|_| is_due) else {
+            return Ok(());
+        };
+        // Only the rank that writes the metrics knows them.
+        let is_recorded = self.picture.validation.last().is_some_and(|&(last, _)| last == step);
+        if report.mean(f64::from(is_recorded), 1)? > 0.0 {
+            return Ok(());
         }
-        self.metrics.iter_mut().try_for_each(|metrics| Ok(metrics.record(step.number, &figures)?))
+        let (mut sum, mut count) = (0.0, 0);
+        for _ in 0..*batches {
+            for samples in loader.next_share()?.microbatches {
+                (sum, count) = (sum + evaluate(&samples)?, count + trained_tokens(&samples));
+            }
+        }
+        let loss = report.mean(sum, count)?;
+        report.note(format_args!("validation {step} loss {}", seven_digits(loss)));
+        self.picture.validation.push((step, loss));
+        // JSON has no such number, so a resume could not tell that it was recorded.
+        if loss.is_finite() { self.write(step, &[(VALIDATION_LOSS, loss)]) } else { Ok(()) }
+    }
+
+    fn write(&mut self, step: u64, figures: &[(&str, f64)]) -> Outcome {
+        Ok(self.metrics.iter_mut().try_for_each(|metrics| metrics.record(step, figures))?)
     }
 
     pub fn draw(&self, report: &Report) -> Outcome {

@@ -50,9 +50,14 @@ pub trait Network {
         Ok(())
     }
 
-    /// It comes before the step's checkpoint, but for the last step, where it comes after [`export`](Self::export). So no
-    /// failure in it loses a finished run.
-    fn after_step(&mut self, _: &Step, _: &mut Report) -> Outcome {
+    /// It comes before the step's checkpoint.
+    fn record(&mut self, _: &Step) -> Outcome {
+        Ok(())
+    }
+
+    /// It comes after the step's checkpoint and any export, so that no failure in it loses those. A run that resumes calls it
+    /// again for the step that it starts from.
+    fn after_step(&mut self, _step: u64, _is_last: bool, _: &mut Report) -> Outcome {
         Ok(())
     }
 

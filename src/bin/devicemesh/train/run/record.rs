@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use devicemesh::checkpoint::State;
+use devicemesh::models::DecoderConfig;
 use devicemesh::train::Loader;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,8 @@ pub type Settings = BTreeMap<String, String>;
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Data {
     fingerprint: String,
+    /// It also changes with the tokenizer and the chat template.
+    token_hash: String,
     samples: usize,
     /// How many samples each file has given, if the files are mixed by weight.
     drawn: Option<Vec<u64>>,
@@ -63,8 +66,9 @@ impl Training<'_> {
     }
 
     fn describe_data(&self, loader: &Loader) -> Data {
-        let fingerprint = format!("{:016x}", self.data.fingerprint());
-        Data { fingerprint, samples: self.data.samples(), drawn: loader.drawn() }
+        let [fingerprint, token_hash] =
+            [self.data.fingerprint(), self.data.token_hash()].map(|hash| format!("{hash:016x}"));
+        Data { fingerprint, token_hash, samples: self.data.samples(), drawn: loader.drawn() }
     }
 
     /// Names the settings that differ from those of the `checkpoint`, and refuses what cannot go on.
@@ -79,6 +83,11 @@ impl Training<'_> {
         let settings = manifest.value::<Settings>(SETTINGS);
         if let Some((then, now)) = settings.as_ref().zip(self.settings) {
             report_changes(then, now, report);
+            if then.get("lora").zip(now.get("lora")).is_some_and(|(then, now)| then != now) {
+                Err(format!(
+                    "{checkpoint:?} has adapters of another rank; take another --checkpoint"
+                ))?;
+            }
         }
         if manifest.0.is_object() && manifest.0["base"].is_object() != has_frozen {
             let (has, remedy) = match has_frozen {
@@ -93,6 +102,12 @@ impl Training<'_> {
 
         let import =
             manifest.value::<Imported>(imported::NAME).filter(|_| manifest.0["sampler"].is_null());
+        // A config that cannot be read is damage, which loading names.
+        if DecoderConfig::open(checkpoint)
+            .is_ok_and(|it| it.architecture() != self.folder.config().architecture())
+        {
+            Err(format!("{checkpoint:?} has other settings than {:?}", self.flags.model))?;
+        }
         let had_muon =
             settings.is_some_and(|then| then.get("optimizer").is_some_and(|name| name == "muon"));
         let has_optimizer = had_muon == (self.tuning.optimizer == OptimizerKind::Muon)
@@ -118,6 +133,12 @@ impl Training<'_> {
                 "{checkpoint:?} is of other data: its samples have changed since it was saved; bring them back, or pass --new-data to go on with these from their start"
             ))?;
         }
+        if has_same_contents && then.as_ref().is_some_and(|then| then.token_hash != now.token_hash)
+        {
+            report.warn(format_args!(
+                "the same records now give other tokens: the tokenizer has changed, or the chat template, or a date that it writes"
+            ));
+        }
         let has_data_place = has_same_contents && has_same_samples && import.is_none();
         Ok(Inheritance {
             step: manifest.0["step"].as_u64().unwrap_or(0),
@@ -135,9 +156,13 @@ fn report_changes(then: &Settings, now: &Settings, report: &Report) {
         if values[0] != values[1] {
             let [then, now] = values
                 .map(|value| value.map_or("not set".into(), |it| it.escape_debug().to_string()));
-            let is_fixed = ["seed", "no-shuffle"].contains(&&**name);
-            let effect =
-                if is_fixed { ", but an order of the data that has begun stays" } else { "" };
+            let effect = match &**name {
+                "seed" | "no-shuffle" => ", but an order of the data that has begun stays",
+                "model" | "adapter" | "from-scratch" => {
+                    ", but the weights that train are the checkpoint's"
+                }
+                _ => "",
+            };
             report.note(format_args!(
                 "--{} has changed: it was {then}, and is {now}{effect}",
                 name.escape_debug()

@@ -38,9 +38,6 @@ pub struct OwnStep {
 /// A step of all ranks.
 pub struct Step {
     pub number: u64,
-    pub is_last: bool,
-    /// Whether the run is about to save and stop, with no time to spare.
-    pub is_preempted: bool,
     pub lr: f64,
     /// NaN if the batch had no trained token.
     pub loss: f64,
@@ -115,8 +112,6 @@ impl Report {
         }
         Ok(Step {
             number,
-            is_last: number == last,
-            is_preempted: false,
             lr,
             loss,
             grad_norm,

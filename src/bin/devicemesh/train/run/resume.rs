@@ -2,7 +2,6 @@
 
 use devicemesh::DataParallel;
 use devicemesh::checkpoint::{Checkpoints, State};
-use devicemesh::models::DecoderConfig;
 use devicemesh::train::Loader;
 
 use super::imported::{self, Imported};
@@ -45,9 +44,6 @@ impl Training<'_> {
 
         let (folder, step, architecture) =
             (loaded.folder(), loaded.step(), self.folder.config().architecture());
-        if !is_import && DecoderConfig::open(folder)?.architecture() != architecture {
-            Err(format!("{folder:?} has other settings than {:?}", self.flags.model))?;
-        }
         let imported = loaded.value::<Imported>(imported::NAME)?;
         if let Some(imported) = &imported {
             imported.expect_heads(architecture.heads)?;
@@ -75,16 +71,6 @@ impl Training<'_> {
                 optimizers.name(),
                 step.saturating_add(1)
             ));
-            if step >= last {
-                let flag = if self.flags.steps.is_none() && self.tuning.epochs.is_some() {
-                    "--epochs"
-                } else {
-                    "--steps"
-                };
-                report.note(format_args!(
-                    "there is nothing to train, since {flag} counts its {step} steps"
-                ));
-            }
         } else {
             for (_, part) in [(has_optimizer, "optimizer"), (has_data_place, "data")]
                 .iter()
@@ -92,6 +78,16 @@ impl Training<'_> {
             {
                 report.note(format_args!("the {part} starts anew"));
             }
+        }
+        if step >= self.last_step(step, loader) {
+            let flag = if self.flags.steps.is_none() && self.tuning.epochs.is_some() {
+                "--epochs"
+            } else {
+                "--steps"
+            };
+            report.note(format_args!(
+                "there is nothing to train, since {flag} counts its {step} steps"
+            ));
         }
         Ok(Some(Resumed { step, imported }))
     }

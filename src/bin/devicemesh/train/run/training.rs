@@ -12,7 +12,7 @@ use super::imported::{self, Imported};
 use super::optimizers::Optimizers;
 use super::report::OwnStep;
 use super::resume::Resumed;
-use super::{Flags, Network, Outcome, Report, Settings, Step, Tuning, trained_tokens};
+use super::{Flags, Network, Outcome, Report, Settings, Tuning, trained_tokens};
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
@@ -49,7 +49,12 @@ impl Training<'_> {
         };
         let step = self.compare(&latest, &loader, has_frozen(units), report)?.step;
         report.note(format_args!("it would go on after step {step}, from {latest:?}"));
-        Ok(self.flags.steps.or(self.tuning.epochs.is_none().then_some(STEPS)))
+        let steps = self.flags.steps.or(self.tuning.epochs.is_none().then_some(STEPS));
+        // With no --lr, the rate may be that of an import.
+        steps
+            .map(|steps| self.tuning.schedule(self.flags.lr.unwrap_or(f64::MAX), steps))
+            .transpose()?;
+        Ok(steps)
     }
 
     pub fn run(
@@ -101,8 +106,11 @@ impl Training<'_> {
         }
         network.before_steps(done)?;
 
-        let (mut saving, mut last_figures) = (None::<Saving>, None);
+        let mut saving: Option<Saving> = None;
         for step in (done..last).map(|before| before + 1) {
+            if step > 1 {
+                network.after_step(step - 1, false, report)?;
+            }
             let own = self.step(
                 model,
                 network,
@@ -110,14 +118,9 @@ impl Training<'_> {
                 step,
                 schedule.lr(step - 1),
             )?;
-            let figures = report.step(own, last)?;
-            let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
-            if step < last || preempted {
-                network.after_step(&Step { is_preempted: preempted, ..figures }, report)?;
-            } else {
-                last_figures = Some(figures);
-            }
+            network.record(&report.step(own, last)?)?;
 
+            let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
             let is_last = preempted || step == last;
             let due = is_last || flags.save_every.is_some_and(|every| step % every == 0);
             if let Some(earlier) = saving.take_if(|saving| due || saving.is_finished()) {
@@ -139,7 +142,7 @@ impl Training<'_> {
             }
         }
         network.export(report)?;
-        last_figures.map_or(Ok(()), |figures| network.after_step(&figures, report))
+        network.after_step(last.max(done), true, report)
     }
 
     /// Forward and backward of this rank's share, in microbatches, and the update.
