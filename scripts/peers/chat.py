@@ -44,7 +44,7 @@ TEMPLATES = {
     "smollm2": QWEN[:3],
     **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], LLAMA_3),
     **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_instruct_2507"], QWEN),
-    **dict.fromkeys(["mistral", "mistral_v2", "mistral_v3"], MISTRAL),
+    **dict.fromkeys(["mistral", "mistral_v2"], MISTRAL),
 }
 
 
@@ -53,7 +53,7 @@ def read(file: str | Path) -> list[Record]:
 
 
 def sequences(tokenizer: PreTrainedTokenizerBase, record: Record) -> list[Sequence]:
-    """The rule, on tokens: an assistant's turn trains what it adds to the tokens of its prompt."""
+    """An assistant's turn trains the tokens of the text that it adds to its prompt."""
     messages = record["messages"]
 
     def text(turns: list[Record], generation: bool = False) -> str:
@@ -61,10 +61,8 @@ def sequences(tokenizer: PreTrainedTokenizerBase, record: Record) -> list[Sequen
         return str(tokenizer.apply_chat_template(turns, tokenize=False, **options))
 
     def labelled(prompt: str, whole: str) -> Sequence:
-        before, tokens = (tokenizer(it, add_special_tokens=False).input_ids for it in (prompt, whole))
-        kept = next(
-            (at for at, (a, b) in enumerate(zip(before, tokens, strict=False)) if a != b), len(before)
-        )
+        encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
+        tokens, kept = encoded.input_ids, sum(end <= len(prompt) for _, end in encoded.offset_mapping)
         return tokens, [IGNORED] * kept + tokens[kept:]
 
     turns = []
@@ -201,7 +199,9 @@ def sentencepiece(texts: list[str], size: int) -> Tokenizer:
     trainee = Tokenizer(models.BPE())
     trainee.pre_tokenizer = pre_tokenizers.Metaspace()
     first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    trainee.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, special_tokens=first))
+    trainee.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=size, special_tokens=first, show_progress=False)
+    )
     learnt = json.loads(trainee.to_str())["model"]
     merges = [tuple(pair) for pair in learnt["merges"]]
     tokenizer = Tokenizer(models.BPE(learnt["vocab"], merges, unk_token="<unk>", byte_fallback=True))
