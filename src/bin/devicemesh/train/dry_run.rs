@@ -9,7 +9,7 @@ use devicemesh::{DeviceKind, DeviceMesh, World};
 
 use super::flags::MeshChoice;
 use super::prompt::printable;
-use super::run::{self, DIMENSIONS, Outcome, Report, Strategy, Training};
+use super::run::{self, DIMENSIONS, Outcome, Report, Strategy};
 use super::{Inputs, Job, memory};
 use crate::amounts::{grouped, show};
 
@@ -45,13 +45,7 @@ impl Job<'_> {
                 Err(format!("cannot make the folder {folder:?}: {file:?} is a file"))?;
             }
         }
-        let training = Training {
-            flags,
-            tuning: &args.tuning,
-            settings: Some(&self.settings),
-            folder: &self.folder,
-            data,
-        };
+        let training = self.training(data);
         let steps = training.rehearse(&mesh, &units, &report)?;
         if !report.prints() {
             return Ok(());
@@ -92,7 +86,7 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// The first that has a trained token.
+    /// The text of the first sample that has a trained token.
     fn first_sample(&self, data: &Dataset) -> Outcome<String> {
         let samples = (0..data.samples()).map(|index| data.sample(index));
         let mut trained =

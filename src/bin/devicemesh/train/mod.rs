@@ -60,7 +60,7 @@ impl Args {
         if !self.dry_run && !self.from_scratch {
             run::fetch_weights(&folder)?;
         }
-        // Wherever they come from.
+        // Checkpoints record LoRA's settings as they take effect, also if they come from --adapter or a default.
         if let Some(Lora { rank, alpha, dropout, .. }) = adapter.as_ref().map(Adapter::lora) {
             let values =
                 [("lora", *rank as f64), ("lora-alpha", *alpha), ("lora-dropout", *dropout)];
@@ -98,16 +98,15 @@ impl Job<'_> {
             mesh = memory::plan(&mesh, args, (&decoder, &units), &data, &report)?;
             report = Report::new(&mesh)?;
         }
-        let training = Training {
-            flags,
-            tuning: &args.tuning,
-            settings: Some(&self.settings),
-            folder: &self.folder,
-            data,
-        };
+        let training = self.training(data);
         let watch = Watch::new(&mesh, args, validation)?;
         let program = Started { job: self, training, report, decoder, watch, prompt };
         run::with_strategy(&mesh, units, flags, args.tuning.seed, program)
+    }
+
+    fn training(&self, data: Dataset) -> Training<'_> {
+        let Args { flags, tuning, .. } = self.args;
+        Training { flags, tuning, settings: Some(&self.settings), folder: &self.folder, data }
     }
 
     fn read_inputs(&self, mesh: &DeviceMesh, report: &Report) -> Outcome<Inputs> {

@@ -14,7 +14,7 @@ const VALIDATION_LOSS: &str = "validation_loss";
 
 pub struct Watch<'a> {
     args: &'a Args,
-    /// With the batches in one pass.
+    /// The validation data's loader, and the number of batches in one pass over that data.
     validation: Option<(Loader, u64)>,
     writes: bool,
     metrics: Option<Metrics>,
@@ -91,7 +91,7 @@ impl<'a> Watch<'a> {
         let loss = report.mean(sum, count)?;
         report.note(format_args!("validation {step} loss {}", seven_digits(loss)));
         self.picture.validation.push((step, loss));
-        // JSON has no such number, so a resume could not tell that it was recorded.
+        // A loss that is not finite would be null in the metrics, which a resume takes for no validation at all.
         if loss.is_finite() { self.write(step, &[(VALIDATION_LOSS, loss)]) } else { Ok(()) }
     }
 

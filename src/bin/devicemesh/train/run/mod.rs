@@ -50,13 +50,13 @@ pub trait Network {
         Ok(())
     }
 
-    /// It comes before the step's checkpoint.
+    /// Takes a step's figures, before that step's checkpoint is saved.
     fn record(&mut self, _: &Step) -> Outcome {
         Ok(())
     }
 
-    /// It comes after the step's checkpoint and any export, so that no failure in it loses those. A run that resumes calls it
-    /// again for the step that it starts from.
+    /// Runs after a step's checkpoint and any export, so that a failure here loses neither. A resumed run calls this again
+    /// for the step that it starts from.
     fn after_step(&mut self, _step: u64, _is_last: bool, _: &mut Report) -> Outcome {
         Ok(())
     }
