@@ -47,6 +47,7 @@ mod net;
 pub mod nn;
 pub mod optim;
 mod os;
+pub mod pipeline;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod simulation;

@@ -12,6 +12,7 @@ mod choice;
 mod connect;
 mod deadlock;
 mod dev_shm;
+mod exchange;
 mod faults;
 pub(crate) mod fingerprints;
 mod group;

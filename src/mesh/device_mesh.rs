@@ -4,7 +4,7 @@ use std::fmt;
 
 use ndarray::Array2;
 
-use super::{Dim, Layout};
+use super::{CP, Dim, Layout, PP, TP};
 use crate::comm::{Group, Origin};
 use crate::device::Device;
 use crate::error::{Ranks, Result, ensure, error};
@@ -152,6 +152,24 @@ impl DeviceMesh {
         self.groups.iter().fold(0, |place, group| place * group.size() + group.rank())
     }
 
+    /// The group of the dimension called `name`, if there is one and it has several ranks.
+    pub(crate) fn working_group(&self, name: &str) -> Option<&Group> {
+        let dim = self.names()?.iter().position(|known| known == name)?;
+        self.groups.get(dim).filter(|group| group.size() > 1)
+    }
+
+    /// Which of the mesh's data-parallel ranks this is, and how many there are. Ranks that differ
+    /// only along `"pp"`, `"cp"` and `"tp"` work on the same samples, and so count as one.
+    pub fn data_rank(&self) -> (usize, usize) {
+        let shares_samples = |dim: usize| {
+            self.names().is_some_and(|names| [PP, CP, TP].contains(&names[dim].as_str()))
+        };
+        let groups = self.groups.iter().enumerate().filter(|&(dim, _)| !shares_samples(dim));
+        groups.fold((0, 1), |(rank, count), (_, group)| {
+            (rank * group.size() + group.rank(), count * group.size())
+        })
+    }
+
     /// Which rank sits where.
     pub fn layout(&self) -> &Layout {
         &self.layout
@@ -221,6 +239,16 @@ impl DeviceMesh {
             layout.summary()
         );
         Ok(&self.groups)
+    }
+
+    /// One group of all the mesh's ranks, row-major. All members call it.
+    ///
+    /// Where several dimensions have more than one rank, each call makes a new group, so keep it.
+    pub fn whole_group(&self) -> Result<Group> {
+        match self.groups()?.iter().find(|group| group.size() == self.size()) {
+            Some(group) => Ok(group.clone()),
+            None => self.flatten(0..self.ndim())?.group(0).cloned(),
+        }
     }
 
     /// This rank's device.
