@@ -110,8 +110,12 @@ impl Background {
         let cpu_groups = match &mut self.cpu_groups {
             Some(cpu_groups) => cpu_groups,
             none => {
-                let groups =
-                    [&sharding.groups.shard, &sharding.groups.optimizer, &sharding.tensor_group];
+                let groups = [
+                    &sharding.groups.shard,
+                    &sharding.groups.optimizer,
+                    &sharding.tensor_group,
+                    &sharding.pipeline_group,
+                ];
                 none.insert(groups.into_iter().flatten().map(open).collect::<Result<_>>()?)
             }
         };
@@ -125,7 +129,9 @@ impl Background {
             section.slice.group = cpu_group_of(&section.slice.group);
         }
         let world = peers.world.in_background(engine.number());
-        Ok(Peers { world, tensor_group: cpu_group_of(&peers.tensor_group), ..peers })
+        let [tensor_group, pipeline_group] =
+            [&peers.tensor_group, &peers.pipeline_group].map(cpu_group_of);
+        Ok(Peers { world, tensor_group, pipeline_group, ..peers })
     }
 
     /// Has a new thread call `write`.

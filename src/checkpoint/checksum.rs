@@ -50,10 +50,14 @@ pub(super) fn join(peers: &Peers, sections: &[&Section], shares: &Shares) -> Res
         of_parts.extend(xor_over(alike[0].slice.group.as_ref(), &mine)?);
     }
     let of_all_parts = xor_over(peers.tensor_group.as_ref(), &of_parts)?;
-    let tensors = sections.iter().flat_map(|section| &section.tensors).enumerate();
-    Ok(tensors
-        .map(|(at, tensor)| if tensor.is_split() { of_all_parts[at] } else { of_parts[at] })
-        .collect())
+    let pipeline_rank = peers.place / peers.stage_size();
+    let tensors = sections.iter().flat_map(|it| it.tensors.iter().map(|tensor| (it.owner, tensor)));
+    let of_stage = tensors.enumerate().map(|(at, (owner, tensor))| match tensor.is_split() {
+        _ if owner != pipeline_rank => 0,
+        true => of_all_parts[at],
+        false => of_parts[at],
+    });
+    xor_over(peers.pipeline_group.as_ref(), &Vec::from_iter(of_stage))
 }
 
 fn xor_over(group: Option<&Group>, mine: &[u32]) -> Result<Vec<u32>> {

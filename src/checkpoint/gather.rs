@@ -5,7 +5,7 @@ use std::path::Path;
 use super::manifest::Files;
 use super::memory::TensorFile;
 use super::peers::Peers;
-use super::routes::{self, Round, Route};
+use super::routes::{self, Relay, Round, Route};
 use super::slices::Slices;
 use super::write::{Encoding, FileWriter, Unsynced};
 use crate::comm::{Call, Group, Kind};
@@ -25,7 +25,7 @@ impl<'a, S: Slices> Writer<'a, S> {
     pub fn new(slices: &'a mut S, files: &'a [TensorFile], peers: &'a Peers) -> Result<Self> {
         let (device, mut bytes) = (slices.device(), [0; 2]);
         for (section, route) in routes::own_sections(files, peers) {
-            for (most, len) in bytes.iter_mut().zip(route.lens(section)) {
+            for (most, len) in bytes.iter_mut().zip(route.lens) {
                 *most = (len * section.dtype.size()).max(*most);
             }
         }
@@ -80,9 +80,7 @@ impl<'a, S: Slices> Writer<'a, S> {
         let mut mine = None;
         for (name, section, route) in sections {
             let mut outputs = [None, None];
-            for ((output, pool), len) in
-                outputs.iter_mut().zip(&mut self.room).zip(route.lens(section))
-            {
+            for ((output, pool), len) in outputs.iter_mut().zip(&mut self.room).zip(route.lens) {
                 *output = (len > 0).then(|| pool.take(section.dtype, len)).transpose()?;
             }
             let [mut part, mut parts] = outputs;
@@ -96,7 +94,18 @@ impl<'a, S: Slices> Writer<'a, S> {
             self.slices.read(section, |slice| {
                 route.slices.map_or(Ok(()), |over| gather(over, slice, &mut part))?;
                 let own_part = part.as_ref().map_or(slice, Buffer::view);
-                route.parts.map_or(Ok(()), |over| gather(over, own_part, &mut parts))
+                route.parts.map_or(Ok(()), |over| gather(over, own_part, &mut parts))?;
+                let (group, call) = match (route.relay, &mut parts) {
+                    (Some((group, Relay::To(to))), parts) => {
+                        (group, Call::send(parts.as_ref().map_or(own_part, Buffer::view), to))
+                    }
+                    (Some((group, Relay::From(from))), Some(parts)) => {
+                        let receive = Kind::Transfer { to: None, from: Some(from) };
+                        (group, Call::in_place(receive, parts.view_mut()))
+                    }
+                    _ => return Ok(()),
+                };
+                S::run(group, call.of_unit(name))
             })?;
             let mut outputs =
                 [(0, part), (1, parts)].into_iter().filter_map(|(pool, it)| Some((pool, it?)));

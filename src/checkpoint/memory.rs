@@ -17,7 +17,11 @@ pub(super) struct TensorFile {
 pub(super) struct Section {
     pub home: Home,
     pub dtype: DType,
+    /// The elements of all slices, padding included.
+    pub len: usize,
     pub slice: Slice,
+    /// The pipeline rank whose slices count.
+    pub owner: usize,
     pub tensors: Vec<Tensor>,
 }
 
@@ -111,7 +115,9 @@ impl<'a> Memory<'a> {
         let section = |flat| Section {
             home: Home::Weights { flat },
             dtype: units.flats()[flat].kind.dtype(),
+            len: sharding.padded_len(flat),
             slice: sharding.held(flat),
+            owner: units.owner(units.flats()[flat].unit),
             tensors: units.params_in(flat).map(Tensor::from).collect(),
         };
         let buffers = units.buffers().iter().map(|buffer| Tensor {
@@ -124,7 +130,9 @@ impl<'a> Memory<'a> {
         let buffers = units.buffers().last().map(|last| Section {
             home: Home::Buffers,
             dtype: DType::F32,
+            len: last.range.end,
             slice: Slice { group: None, range: 0..last.range.end },
+            owner: 0,
             tensors: buffers.collect(),
         });
         let files = units.units().iter().map(|unit| unit.flats.clone().map(section).collect());
@@ -160,11 +168,13 @@ impl<'a> Memory<'a> {
         let stretches = stretches.filter(|(_, slots)| id.slot < slots.len());
         let params = stretches.flat_map(|(stretch, _)| stretch.params);
         let tensors = Vec::from_iter(params.map(|&index| Tensor::from(&units.params()[index])));
-        let slice = self.sharding().updated(units.trainable_flat(id.unit)?);
+        let flat = units.trainable_flat(id.unit)?;
         (!tensors.is_empty()).then_some(Section {
             home: Home::Slot(id),
             dtype: DType::F32,
-            slice,
+            len: self.sharding().padded_len(flat),
+            slice: self.sharding().updated(flat),
+            owner: units.owner(id.unit),
             tensors,
         })
     }

@@ -17,6 +17,7 @@ pub(super) struct Peers {
     pub place: usize,
     pub mesh_size: usize,
     pub tensor_group: Option<Group>,
+    pub pipeline_group: Option<Group>,
 }
 
 impl Peers {
@@ -27,7 +28,13 @@ impl Peers {
             place: sharding.place(),
             mesh_size: sharding.mesh.size(),
             tensor_group: sharding.tensor_group.clone(),
+            pipeline_group: sharding.pipeline_group.clone(),
         }
+    }
+
+    /// How many of the ranks have the same stages as this one. They are neighbours in `ranks`.
+    pub fn stage_size(&self) -> usize {
+        self.ranks.len() / self.pipeline_group.as_ref().map_or(1, Group::size)
     }
 
     /// The first rank looks after folders, and the small files.

@@ -99,7 +99,7 @@ impl FileWriter {
                 self.put(bytes)
             };
             if tensor.is_split() && tensor.part.global_len() > 0 {
-                let whole = join_parts(tensor, values, section.slice.whole_len())?;
+                let whole = join_parts(tensor, values, section.len)?;
                 View::from(whole.as_slice()).read_in_pieces(write)?;
             } else {
                 values.slice(tensor.range.clone())?.read_in_pieces(write)?;

@@ -11,6 +11,7 @@
 //!
 //! Nothing but the library's own hooks writes a bucket's padding, so it stays zero.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -20,7 +21,7 @@ use super::layout::BucketLayout;
 use super::packing::Packer;
 use super::times::{Stamps, Timeline};
 use crate::comm::{ModelTag, Pending};
-use crate::device::{Buffer, DType, Stamp, View, kernels};
+use crate::device::{Buffer, DType, Stamp, kernels};
 use crate::error::{Error, Result, ensure, error};
 use crate::model::{GradientMemory, Param, Progress};
 
@@ -179,13 +180,13 @@ impl Buckets {
         Ok(())
     }
 
-    /// A unit's gradient, if the buckets have been reduced and collected.
-    pub fn sum_of(&mut self, unit: usize) -> Result<Option<View<'_>>> {
+    /// A unit's bucket and its gradient's place there, if the buckets have been reduced and collected.
+    pub fn sum_of(&mut self, unit: usize) -> Result<Option<(&mut Buffer, Range<usize>)>> {
         if !self.holds_sums {
             return Ok(None);
         }
         let (bucket, range) = self.layout.place_of_unit(unit);
-        unshared(&mut self.memory, bucket)?.view().slice(range).map(Some)
+        Ok(Some((unshared(&mut self.memory, bucket)?, range)))
     }
 
     /// Makes all sums count as leftovers.

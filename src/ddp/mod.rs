@@ -63,10 +63,11 @@ pub struct Ddp {
 
 impl Ddp {
     /// Builds this rank's replica. All ranks of the mesh call it, compare models and settings, and
-    /// start with the values of its first rank.
+    /// start with the values of its first rank. The dimensions over which the model is split, or has
+    /// stages, are left out of the model's [mesh](DataParallel::mesh).
     pub fn new(mesh: &DeviceMesh, units: Units, config: DdpConfig) -> Result<Self> {
         let plan = config.plan(&units)?;
-        mesh.groups()?;
+        let mesh = &mesh.slice_or_alone(&model::data_dims(mesh, &units)?)?;
         let agreement = model::agree(mesh, units, config.shared, &config.describe())?;
         // A new one even on a 1-D mesh, so that ranks may run the backwards of two models in either order.
         let group = mesh.flatten(0..mesh.ndim())?.group(0)?.clone();

@@ -100,8 +100,8 @@ impl BucketPlan {
     /// The plan for a model, whose units are its layers.
     pub(super) fn from_units(units: &Units, first_bucket_cap: usize, bucket_cap: usize) -> Self {
         let item = |index| {
-            let names =
-                Vec::from_iter(units.trainable_of(index).map(|param| param.name().to_owned()));
+            let trained = units.trainable_of(index).filter(|_| units.holds(index));
+            let names = Vec::from_iter(trained.map(|param| param.name().to_owned()));
             let bytes = units.trainable_len(index) * DType::F32.size();
             Item { index, gradient: (!names.is_empty()).then_some((DType::F32, bytes)), names }
         };

@@ -9,7 +9,7 @@ use super::buckets::Buckets;
 use super::layout::BucketLayout;
 use super::vote::{JoinVote, Next};
 use crate::comm::ModelTag;
-use crate::device::{Stamp, View};
+use crate::device::{Stamp, View, ViewMut};
 use crate::error::Result;
 use crate::model::{GradientMemory, GradientSync, Param, Progress, Reducer};
 
@@ -155,7 +155,11 @@ impl Reducer for BucketReducer {
     }
 
     fn reduced(&mut self, unit: usize) -> Result<Option<View<'_>>> {
-        self.buckets.sum_of(unit)
+        self.buckets.sum_of(unit)?.map(|(bucket, range)| bucket.view().slice(range)).transpose()
+    }
+
+    fn reduced_mut(&mut self, unit: usize) -> Result<Option<ViewMut<'_>>> {
+        self.buckets.sum_of(unit)?.map(|(bucket, range)| bucket.view_mut().slice(range)).transpose()
     }
 
     fn discard(&mut self, progress: &mut Progress) -> Result<()> {

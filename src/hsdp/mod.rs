@@ -12,6 +12,7 @@ mod reducer;
 use std::fmt;
 
 pub use self::config::{AfterForward, HsdpConfig};
+use self::dims::Dims;
 use self::reducer::ShardReducer;
 use crate::error::Result;
 use crate::mesh::{DeviceMesh, Dim};
@@ -54,8 +55,11 @@ impl Hsdp {
     /// On a 2-D mesh the first dimension replicates and the second shards, unless their names say plainly the
     /// opposite, as `"shard"` or `"dp_shard"` for the first would. Names that only hint at it, as `"fsdp"` does,
     /// earn a warning through `tracing`. A 1-D mesh only shards, which is plain FSDP.
+    ///
+    /// The mesh may have further dimensions. One called `"cp"` shards too. Those over which the model is split, or
+    /// has stages, are left out of the model's [mesh](DataParallel::mesh).
     pub fn new(mesh: &DeviceMesh, units: Units, config: HsdpConfig) -> Result<Self> {
-        Self::sharded_over(mesh, dims::guess_shard_dim(mesh), units, config)
+        Self::on(&Dims::new(mesh, &units, None)?, units, config)
     }
 
     /// As [`new`](Self::new), with no guess: `dim` shards, and the other dimension replicates.
@@ -65,11 +69,15 @@ impl Hsdp {
         units: Units,
         config: HsdpConfig,
     ) -> Result<Self> {
-        dims::expect_at_most_two(mesh)?;
-        let dim = mesh.layout().dim_index(dim)?;
-        let strategy = format!("{}, sharded over dimension {dim}", config.describe());
+        Self::on(&Dims::new(mesh, &units, Some(mesh.layout().dim_index(dim)?))?, units, config)
+    }
+
+    fn on(dims: &Dims, units: Units, config: HsdpConfig) -> Result<Self> {
+        let (mesh, sharded) = (&dims.mesh, Vec::from_iter(dims.shard.iter().map(usize::to_string)));
+        let strategy =
+            format!("{}, sharded over dimension {}", config.describe(), sharded.join(" and "));
         let agreement = model::agree(mesh, units, config.shared, &strategy)?;
-        let groups = dims::groups(mesh, dim, config.shard_optimizer_over_replicas)?;
+        let groups = dims.groups(config.shard_optimizer_over_replicas)?;
         let sharding = Sharding::new(mesh, &agreement, groups);
         let keep = match config.after_forward {
             AfterForward::Reshard => Keep::Nothing,

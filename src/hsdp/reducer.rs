@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::recycler::Recycler;
 use crate::comm::{Call, Group, Kind, Pending, ReduceOp};
-use crate::device::{Buffer, View, kernels};
+use crate::device::{Buffer, View, ViewMut, kernels};
 use crate::error::{Error, Result, error};
 use crate::model::{GradientMemory, GradientSync, Param, Progress, Reducer, Sharding};
 
@@ -190,6 +190,16 @@ impl Reducer for ShardReducer {
 
     fn reduced(&mut self, unit: usize) -> Result<Option<View<'_>>> {
         Ok(self.units[unit].complete.as_ref().map(Buffer::view))
+    }
+
+    fn reduced_mut(&mut self, unit: usize) -> Result<Option<ViewMut<'_>>> {
+        if self.units[unit].complete.is_none() {
+            let len = self.sharding.updated(self.flat_of(unit)).range.len();
+            let mut zeros = self.parts.as_mut().unwrap_or(&mut self.slices).take(len)?;
+            kernels::zero(zeros.view_mut())?;
+            self.units[unit].complete = Some(zeros);
+        }
+        Ok(self.units[unit].complete.as_mut().map(Buffer::view_mut))
     }
 
     fn discard(&mut self, progress: &mut Progress) -> Result<()> {

@@ -268,6 +268,21 @@ impl DeviceMesh {
         Ok(self.derive(layout, dims.iter().map(|&dim| groups[dim].clone()).collect()))
     }
 
+    /// As [`slice`](Self::slice), but with no `dims` it is a mesh of this rank alone.
+    pub(crate) fn slice_or_alone(&self, dims: &[usize]) -> Result<Self> {
+        if dims.iter().copied().eq(0..self.ndim()) {
+            return Ok(self.clone());
+        }
+        match dims {
+            [] => Self::build(
+                &self.world,
+                self.device.clone(),
+                Layout::from_ranks(&ndarray::array![self.rank()])?,
+            ),
+            _ => self.slice(dims.iter().copied()),
+        }
+    }
+
     /// Merges `dims` into one dimension, as [`Layout::flatten`] does. All members call it.
     pub fn flatten(&self, dims: impl IntoIterator<Item: Dim>) -> Result<Self> {
         let dims = self.indices(dims)?;

@@ -8,6 +8,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use super::{Settings, Units};
+use crate::comm::Group;
 use crate::error::{Error, Result, ensure, error};
 use crate::hash::stable_hash;
 use crate::mesh::DeviceMesh;
@@ -24,6 +25,8 @@ pub(crate) struct Agreement {
     pub run: u128,
     /// See [`Sharding::all_ranks`](super::Sharding::all_ranks).
     pub all_ranks: Vec<usize>,
+    /// Whether parameters are split, and it is known where each part lies.
+    pub is_placed: bool,
 }
 
 /// What ranks tell each other. The first rank's seed and run count, and the highest number.
@@ -32,6 +35,15 @@ struct Proposal {
     seed: u64,
     run: u128,
     number: u32,
+}
+
+/// The dimensions of `mesh` that are left to a strategy: all but those over which the model is split or has stages.
+pub(crate) fn data_dims(mesh: &DeviceMesh, units: &Units) -> Result<Vec<usize>> {
+    let own = [&units.tensor_group, &units.pipeline_group];
+    let is_own =
+        |group: &Group| group.size() > 1 && own.iter().any(|own| own.as_ref() == Some(group));
+    let groups = mesh.groups()?;
+    Ok((0..groups.len()).filter(|&dim| !is_own(&groups[dim])).collect())
 }
 
 /// Checks the description of a model, and compares it and the `strategy` between its ranks.
@@ -45,8 +57,9 @@ pub(crate) fn agree(
     settings.check()?;
     units.lay_out()?;
     let (world, members) = (mesh.world(), mesh.members());
-    let tensor_group = units.tensor_group.as_ref();
-    if let Some(group) = tensor_group {
+    let (tensor_group, pipeline_group) =
+        (units.tensor_group.as_ref(), units.pipeline_group.as_ref());
+    for group in tensor_group.into_iter().chain(pipeline_group) {
         let shared = group.ranks().iter().filter(|&&rank| mesh.layout().contains(rank)).count();
         ensure!(
             shared == 1,
@@ -60,30 +73,36 @@ pub(crate) fn agree(
     if mesh.place() == 0 {
         (proposal.seed, proposal.run) = (settings.seed, random_run()?);
     }
-    let mut facts = Vec::from_iter([strategy.to_owned()].into_iter().chain(describe(&units)));
-    let own_part = tensor_group.map(|group| format!("part {} of split parameters", group.rank()));
-    let all_facts = Vec::from_iter(facts.iter().cloned().chain(own_part));
-    proposal = compare(world, &members, format_args!("on {mesh:?}"), all_facts, proposal)?;
+    let facts = Vec::from_iter([strategy.to_owned()].into_iter().chain(describe(&units)));
+    // Ranks that compare their models differ in one of these, and must agree on the other two.
+    let place = Some(format!("place {} in a mesh of shape {:?}", mesh.place(), mesh.shape()));
+    let part = tensor_group.map(|group| format!("part {} of split parameters", group.rank()));
+    let stage = pipeline_group.map(|group| format!("place {} in a pipeline", group.rank()));
+    let with = |more: [&Option<String>; 2]| {
+        Vec::from_iter(facts.iter().chain(more.into_iter().flatten()).cloned())
+    };
+    proposal =
+        compare(world, &members, format_args!("on {mesh:?}"), with([&part, &stage]), proposal)?;
 
+    let is_placed = units.params().iter().any(|param| param.is_placed())
+        && units.split_without_placement().is_none();
     let mut all_ranks = members.clone();
     if let Some(group) = tensor_group {
-        let is_placed = units.params().iter().any(|param| param.is_placed())
-            && units.split_without_placement().is_none();
-        if is_placed {
-            facts.push(format!("place {} in a mesh of shape {:?}", mesh.place(), mesh.shape()));
-        } else {
-            // Such members may each describe their own parts in their own way.
-            facts.truncate(1);
-        }
+        // With no placement, members may each describe their own parts in their own way.
+        let facts = if is_placed { with([&place, &stage]) } else { vec![strategy.to_owned()] };
         proposal = compare(world, group.ranks(), "that is split", facts, proposal)?;
         if is_placed {
-            all_ranks = world.meet(group.ranks(), "list a model's ranks", &members)?.concat();
+            all_ranks = world.meet(group.ranks(), "list a model's ranks", &all_ranks)?.concat();
         }
+    }
+    if let Some(group) = pipeline_group {
+        proposal = compare(world, group.ranks(), "in stages", with([&place, &part]), proposal)?;
+        all_ranks = world.meet(group.ranks(), "list a pipeline's ranks", &all_ranks)?.concat();
     }
     let Proposal { seed, run, number } = proposal;
     world.models_built().fetch_max(number, Ordering::Relaxed);
     let settings = Settings { seed, ..settings };
-    Ok(Agreement { units: Arc::new(units), settings, number, run, all_ranks })
+    Ok(Agreement { units: Arc::new(units), settings, number, run, all_ranks, is_placed })
 }
 
 /// Fails the job unless all `members` have the same `facts`. `which` completes "build a model ...".
@@ -130,11 +149,18 @@ fn describe(units: &Units) -> impl Iterator<Item = String> {
         };
         format!("{frozen}parameter {name:?} of shape {shape:?} ({init:?}) in unit {unit:?}{split}")
     });
-    let buffers = units
-        .buffers()
-        .iter()
-        .map(|b| format!("buffer {:?} of shape {:?} ({:?})", b.name, b.shape, b.init));
-    params.chain(buffers).chain(units.units().iter().map(|unit| format!("unit {:?}", unit.name)))
+    let on = |holders: &[usize]| match holders {
+        [] => String::new(),
+        _ => format!(" on pipeline ranks {holders:?}"),
+    };
+    let buffers = units.buffers().iter().map(move |buffer| {
+        let (name, shape, init) = (&buffer.name, &buffer.shape, buffer.init);
+        format!("buffer {name:?} of shape {shape:?} ({init:?}){}", on(buffer.holder.as_slice()))
+    });
+    let holders =
+        units.units().iter().map(move |unit| format!("unit {:?}{}", unit.name, on(&unit.holders)));
+    let summed = units.has_partial_gradients.then(|| "tensor-parallel layers".to_owned());
+    params.chain(buffers).chain(holders).chain(summed)
 }
 
 fn random_run() -> Result<u128> {

@@ -72,7 +72,13 @@ impl Buffers {
             let call = Call::in_place(Kind::AllReduce(ReduceOp::Min), best.as_mut_slice().into());
             group.run(call.of_unit("buffers").of_model(tag))?;
         }
-        let (place, nan_in) = Candidate::decode(best[0]);
+        let (place, mut nan_in) = Candidate::decode(best[0]);
+        if let Some(group) = &self.sharding.pipeline_group {
+            let mut worst = [nan_in.map_or(-1, |index| index as i64)];
+            let call = Call::in_place(Kind::AllReduce(ReduceOp::Max), worst.as_mut_slice().into());
+            group.run(call.of_unit("buffers").of_model(tag))?;
+            nan_in = usize::try_from(worst[0]).ok();
+        }
         if let Some(index) = nan_in {
             return Err(error!(
                 Invalid,
@@ -96,6 +102,12 @@ impl Buffers {
         for (group, root) in [&groups.shard, &groups.replicate].into_iter().zip(root) {
             let Some(group) = group else { continue };
             let call = Call::in_place(Kind::Broadcast { root }, all.view_mut());
+            group.run(call.of_unit("buffers").of_model(tag))?;
+        }
+        let Some(group) = &self.sharding.pipeline_group else { return Ok(()) };
+        for run in self.sharding.units.buffers().chunk_by(|a, b| a.holder == b.holder) {
+            let values = all.view_mut().slice(run[0].range.start..run[run.len() - 1].range.end)?;
+            let call = Call::in_place(Kind::Broadcast { root: run[0].holder.unwrap_or(0) }, values);
             group.run(call.of_unit("buffers").of_model(tag))?;
         }
         Ok(())

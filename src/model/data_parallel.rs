@@ -186,7 +186,7 @@ pub trait DataParallel: Sealed + Send + Sync {
     }
 
     /// A copy of a whole parameter, in `f32`. It is a collective under HSDP, and for a parameter that is
-    /// [placed](Units::place) on several ranks.
+    /// [placed](Units::place) on several ranks, and in a [pipeline](crate::pipeline).
     fn read(&self, param: ParamId) -> Result<ArrayD<f32>> {
         let param = self.units().param(param)?;
         let values = self.engine().read(param)?;
@@ -194,13 +194,13 @@ pub trait DataParallel: Sealed + Send + Sync {
     }
 
     /// Sets a whole parameter to the `f32` values that the mesh's first rank passes. It is a collective,
-    /// of the tensor-parallel ranks too if the model has [placed](Units::place) parameters.
+    /// of the tensor-parallel ranks too if the model has [placed](Units::place) parameters, and of all stages.
     fn write(&self, param: ParamId, values: View<'_>) -> Result<()> {
         self.engine().write(self.units().param(param)?, values)
     }
 
-    /// Compares a hash of each parameter between the replicas, and between tensor-parallel ranks unless it
-    /// is split. A difference is an error on every rank that names the parameter and who strays; the job
+    /// Compares a hash of each parameter between the replicas, between stages that share it, and between
+    /// tensor-parallel ranks unless it is split. A difference is an error on every rank that names the parameter and who strays; the job
     /// can go on. It is a collective.
     fn check_replicas(&self) -> Result<()> {
         replicas::check(self.engine())
@@ -211,7 +211,8 @@ pub trait DataParallel: Sealed + Send + Sync {
         self.engine().buffers().lend(buffer)
     }
 
-    /// The mesh that the model lives on.
+    /// The model's data-parallel ranks: the mesh that it was built on, without the dimensions over which it is
+    /// split or has stages.
     fn mesh(&self) -> &DeviceMesh {
         &self.engine().sharding().mesh
     }

@@ -8,7 +8,7 @@ use parking_lot::{ArcMutexGuard, RawMutex};
 use super::flags::GradientFlags;
 use super::{GradientSync, Param, Phase};
 use crate::comm::ModelTag;
-use crate::device::{Buffer, View};
+use crate::device::{Buffer, View, ViewMut};
 use crate::error::Result;
 
 /// A locked buffer, and the elements of one gradient in it.
@@ -70,6 +70,9 @@ pub(crate) trait Reducer: Any + Send {
     /// After `complete`: the sum for the weights that this rank [updates](super::Sharding::updated), unless
     /// the unit took no part.
     fn reduced(&mut self, unit: usize) -> Result<Option<View<'_>>>;
+
+    /// The same sum, to be added to. If the unit took no part, it may be zeros.
+    fn reduced_mut(&mut self, unit: usize) -> Result<Option<ViewMut<'_>>>;
 
     /// Drops all gradients, and [clears](Progress::clear) the progress.
     fn discard(&mut self, progress: &mut Progress) -> Result<()>;

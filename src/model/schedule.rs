@@ -8,8 +8,18 @@ use smallvec::SmallVec;
 use super::Units;
 use crate::error::{Result, ensure};
 
+/// What a pipeline is running. It interleaves the passes of several microbatches, so the order of calls
+/// does not tell a forward from a recomputation, nor which backward is a unit's last.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PipelineTask {
+    Forward,
+    Backward { more_forwards: bool },
+    Evaluate,
+}
+
 pub(super) struct Schedule {
     units: Arc<Units>,
+    pub pipeline_task: Option<PipelineTask>,
     /// The units of the last forward pass, in order. At first, those of the description.
     order: Vec<usize>,
     /// How far into `order` the current pass has come.
@@ -53,7 +63,8 @@ impl Schedule {
         let count = units.units().len();
         Self {
             units: Arc::clone(units),
-            order: (0..count).collect(),
+            pipeline_task: None,
+            order: (0..count).filter(|&unit| units.holds(unit)).collect(),
             position: 0,
             stack: Vec::new(),
             uses: vec![Uses::default(); count],
@@ -67,6 +78,9 @@ impl Schedule {
 
     /// Counts a forward, unless it recomputes an earlier one.
     pub fn forward(&mut self, unit: usize) {
+        if self.pipeline_task.is_some_and(|task| task != PipelineTask::Forward) {
+            return;
+        }
         if self.descent.is_none() && self.after_zero_grad {
             self.clear();
         }
@@ -94,6 +108,7 @@ impl Schedule {
         }
         self.position = 0;
         if self.descent.is_none()
+            && self.pipeline_task.is_none()
             && self.waiting > 0
             && let Some(&last_unit) = self.stack.iter().find(|&&unit| self.units.trains(unit))
         {
@@ -126,8 +141,8 @@ impl Schedule {
             descent.unreached = descent.unreached.saturating_sub(usize::from(is_new));
             descent.last_uses =
                 descent.last_uses.saturating_sub(usize::from(unit == descent.last_unit));
-            self.waiting -= usize::from(uses.awaited == 0);
         }
+        self.waiting -= usize::from(uses.awaited == 0 && self.units.trains(unit));
     }
 
     /// Up to `depth` other units that are expected after a forward of `entered`.
@@ -151,6 +166,17 @@ impl Schedule {
 
     pub fn awaits_backward(&self, unit: usize) -> bool {
         self.uses[unit].awaited > 0
+    }
+
+    /// Whether a unit's gradient will be added to before it is reduced.
+    pub fn expects_more_backwards(&self, unit: usize) -> bool {
+        self.awaits_backward(unit)
+            || self.pipeline_task == Some(PipelineTask::Backward { more_forwards: true })
+    }
+
+    /// Whether units stay gathered, as a stage does for all microbatches.
+    pub fn keeps_all_units(&self) -> bool {
+        self.pipeline_task.is_some() && self.units.pipeline_group.is_some()
     }
 
     /// Fails if a trainable unit has had more forwards than backwards.

@@ -28,7 +28,9 @@ pub(crate) struct Sharding {
     pub groups: Groups,
     /// The ranks that hold the other parts of the placed parameters, if there are any.
     pub tensor_group: Option<Group>,
-    /// The ranks of the mesh, and then those of the meshes of the other members of `tensor_group`.
+    /// The ranks that hold the other stages, if there are any.
+    pub pipeline_group: Option<Group>,
+    /// The ranks of all meshes of the model: by pipeline rank, then by member of `tensor_group`.
     pub all_ranks: Vec<usize>,
     pub waits: Waits,
 }
@@ -36,27 +38,21 @@ pub(crate) struct Sharding {
 /// This rank's slice of something that is laid out like a flat parameter.
 #[derive(Clone)]
 pub(crate) struct Slice {
-    /// The ranks that have the slices, which are equally long. With none, this rank has all.
+    /// The ranks that have the slices, which are equally long. With none, this rank has all or nothing.
     pub group: Option<Group>,
     pub range: Range<usize>,
 }
 
-impl Slice {
-    /// The elements of all slices, padding included.
-    pub fn whole_len(&self) -> usize {
-        self.range.len() * self.group.as_ref().map_or(1, Group::size)
-    }
-}
-
 impl Sharding {
     pub fn new(mesh: &DeviceMesh, agreement: &Agreement, groups: Groups) -> Arc<Self> {
-        let Agreement { units, settings, all_ranks, .. } = agreement;
+        let Agreement { units, settings, all_ranks, is_placed, .. } = agreement;
         Arc::new(Self {
             mesh: mesh.clone(),
             units: Arc::clone(units),
             settings: *settings,
             groups,
-            tensor_group: units.tensor_group.clone().filter(|_| all_ranks.len() > mesh.size()),
+            tensor_group: units.tensor_group.clone().filter(|_| *is_placed),
+            pipeline_group: units.pipeline_group.clone(),
             all_ranks: all_ranks.clone(),
             waits: Waits::new(mesh),
         })
@@ -64,12 +60,19 @@ impl Sharding {
 
     /// This rank's index in [`all_ranks`](Self::all_ranks).
     pub fn place(&self) -> usize {
-        self.tensor_group.as_ref().map_or(0, Group::rank) * self.mesh.size() + self.mesh.place()
+        let groups = self.pipeline_group.iter().chain(&self.tensor_group);
+        let mesh = groups.fold(0, |place, group| place * group.size() + group.rank());
+        mesh * self.mesh.size() + self.mesh.place()
     }
 
     /// The groups over which the mesh's first rank reaches all others, in that order.
     pub fn mesh_groups(&self) -> impl Iterator<Item = &Group> {
         self.groups.shard.iter().chain(&self.groups.replicate)
+    }
+
+    /// The groups over which the model's first rank reaches all others, in that order.
+    pub fn all_groups(&self) -> impl Iterator<Item = &Group> {
+        self.mesh_groups().chain(&self.tensor_group).chain(&self.pipeline_group)
     }
 
     /// The ranks that update different slices.
@@ -88,7 +91,7 @@ impl Sharding {
         slices.map_or(len, |slices| slices * aligned(len.div_ceil(slices)))
     }
 
-    /// The elements of a flat parameter whose weights this rank holds.
+    /// The elements of a flat parameter whose weights this rank holds: none, if it is in another rank's stage.
     pub fn held(&self, flat: usize) -> Slice {
         self.slice(flat, self.groups.shard.as_ref())
     }
@@ -99,6 +102,9 @@ impl Sharding {
     }
 
     fn slice(&self, flat: usize, group: Option<&Group>) -> Slice {
+        if !self.units.holds(self.units.flats()[flat].unit) {
+            return Slice { group: None, range: 0..0 };
+        }
         let (index, count) = group.map_or((0, 1), |group| (group.rank(), group.size()));
         let len = self.padded_len(flat) / count;
         Slice { group: group.cloned(), range: index * len..(index + 1) * len }

@@ -16,7 +16,7 @@ pub(crate) fn step(mesh: &DeviceMesh) -> Span<'_> {
     Span::on_compute_track(mesh.world(), span, mesh.device(), "step", || "optimizer".into())
 }
 
-pub(super) fn wait(mesh: &DeviceMesh) -> Span<'_> {
+pub(super) fn wait<'a>(mesh: &'a DeviceMesh, name: &'static str) -> Span<'a> {
     let span = tracing::debug_span!("wait", rank = mesh.rank());
-    Span::on_compute_track(mesh.world(), span, mesh.device(), "wait", || "wait".into())
+    Span::on_compute_track(mesh.world(), span, mesh.device(), "wait", || name.into())
 }

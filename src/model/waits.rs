@@ -18,7 +18,12 @@ impl Waits {
 
     /// Runs a call that blocks on communication, and counts its time.
     pub fn count<T>(&self, call: impl FnOnce() -> T) -> T {
-        let _span = super::spans::wait(&self.mesh);
+        self.count_as("wait", call)
+    }
+
+    /// As [`count`](Self::count), under another name in the timeline.
+    pub fn count_as<T>(&self, name: &'static str, call: impl FnOnce() -> T) -> T {
+        let _span = super::spans::wait(&self.mesh, name);
         let start = Instant::now();
         let result = call();
         *self.total.lock() += start.elapsed();

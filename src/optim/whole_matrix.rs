@@ -56,7 +56,7 @@ impl<R: MatrixRule> WholeMatrix<R> {
         let state = OptimizerState::for_params(model, matrices, R::NAME, R::SLOTS, lr)?;
         model.units().expect_whole_tensors(R::NAME)?;
         let params = model.units().params().iter();
-        let matrices = Vec::from_iter(params.filter(|param| state.params.contains(param)));
+        let mut matrices = Vec::from_iter(params.filter(|param| state.params.contains(param)));
         for param in &matrices {
             let (name, shape) = (param.name(), param.global_shape());
             ensure!(
@@ -65,6 +65,7 @@ impl<R: MatrixRule> WholeMatrix<R> {
                 R::NAME
             );
         }
+        matrices.retain(|param| model.units().holds(param.unit_index()));
         let owners = Owners::new(model.engine().sharding(), &matrices)?;
         Ok(Self { rule, settings, state, owners })
     }
@@ -133,6 +134,7 @@ impl<'a, R: MatrixRule> Step<'a, '_, R> {
             let barrier = Call::bare(Kind::Barrier).of_unit("(matrices)").of_model(self.update.tag);
             self.sharding.waits.count(|| group.run(barrier))?;
         }
+        self.follow_other_stages()?;
         let mut gather = self.start_gather(0)?;
         let mut scatter = Scatter::default();
         for round in 0..self.owners.rounds.len() {
@@ -142,6 +144,18 @@ impl<'a, R: MatrixRule> Step<'a, '_, R> {
             self.apply(std::mem::replace(&mut scatter, next_scatter))?;
         }
         self.apply(scatter)
+    }
+
+    /// Counts the steps of other stages' matrices, and gives them empty slots, so that all ranks save alike.
+    fn follow_other_stages(&mut self) -> Result<()> {
+        let units = &self.sharding.units;
+        for param in units.params().iter().filter(|param| !units.holds(param.unit_index())) {
+            if self.state.params.contains(param) && self.update.was_used(param) {
+                self.state.count_step(param.id())?;
+                self.with_piece(param, |_, _| Ok(()))?;
+            }
+        }
+        Ok(())
     }
 
     /// The matrices of a round that have a gradient, each with its owner.

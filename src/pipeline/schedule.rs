@@ -20,6 +20,15 @@ pub(super) enum Pass {
     Backward,
 }
 
+impl Pass {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+        }
+    }
+}
+
 /// A 1F1B schedule: after some forward passes, each rank takes turns at one forward and one backward.
 ///
 /// Stage s is on rank s mod p. With several stages on a rank the schedule is *interleaved*: it has a

@@ -122,7 +122,9 @@ fn layout(name: String, tensors: &[(&str, &Selection)]) -> TensorFile {
         Section {
             home: Home::Buffers,
             dtype: tensor.dtype(),
+            len: range.len(),
             slice: Slice { group: None, range: range.clone() },
+            owner: 0,
             tensors: vec![Tensor {
                 name: name.into(),
                 placement: Placement::Whole,

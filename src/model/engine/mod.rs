@@ -25,6 +25,7 @@ use super::schedule::Schedule;
 use super::stats::StepStats;
 use super::{GradientSync, Keep, Phase, Progress, Reducer, Sharding, Store, Units};
 use crate::comm::{Call, Kind, ModelTag, Turns};
+use crate::device::{Buffer, DType};
 use crate::error::{Result, error};
 use crate::hash::random;
 use crate::world::Turn;
@@ -59,6 +60,8 @@ struct Shared {
     sharding: Arc<Sharding>,
     policy: Policy,
     buffers: Buffers,
+    /// The gradient of a unit in another rank's stage.
+    empty: Buffer,
     run: Mutex<RunIdentity>,
     /// Set when a gradient is left half written, which can happen while a panic unwinds.
     spoiled: Arc<AtomicBool>,
@@ -111,6 +114,7 @@ impl Engine {
             number: agreement.number,
             turns: Turns::new(sharding.mesh.world(), &sharding.all_ranks, agreement.number)?,
             buffers: Buffers::new(&sharding)?,
+            empty: Buffer::zeros(sharding.mesh.device(), DType::F32, 0)?,
             run: Mutex::new(RunIdentity { id: agreement.run, seed: sharding.settings.seed }),
             spoiled: Arc::default(),
             state: ReentrantMutex::new(RefCell::new(state)),
@@ -131,7 +135,7 @@ impl Engine {
         self.run_identity().seed
     }
 
-    pub(crate) fn param_dtype(&self) -> crate::DType {
+    pub(crate) fn param_dtype(&self) -> DType {
         self.sharding().settings.param_dtype
     }
 
@@ -187,7 +191,7 @@ impl Engine {
     /// settings. It goes ahead of a meeting, since a rank that is in a collective would never come to that.
     pub(crate) fn barrier(&self, purpose: &str) -> Result<()> {
         let (sharding, tag) = (self.sharding(), self.tag()?);
-        for group in sharding.mesh_groups().chain(&sharding.tensor_group) {
+        for group in sharding.all_groups() {
             group.run(Call::bare(Kind::Barrier).of_unit(purpose).of_model(tag))?;
         }
         Ok(())

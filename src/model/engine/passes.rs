@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::{Engine, State};
 use crate::error::{Result, ensure};
-use crate::model::{Gradient, GradientSync, Keep, Param, ParamId, Params, Pass, UnitId};
+use crate::model::{
+    Gradient, GradientSync, Keep, Param, ParamId, Params, Pass, PipelineTask, UnitId,
+};
 
 impl Engine {
     pub(in crate::model) fn unshard(&self, ids: &[UnitId], pass: Pass) -> Result<Params> {
@@ -23,8 +25,10 @@ impl Engine {
             };
 
             let State { store, schedule, progress, .. } = state;
-            let is_kept =
-                |unit| policy.keep == Keep::UntilBackward && schedule.awaits_backward(unit);
+            let is_kept = |unit| {
+                schedule.keeps_all_units()
+                    || policy.keep == Keep::UntilBackward && schedule.awaits_backward(unit)
+            };
             store.reshard(|unit| {
                 entered.contains(&unit) || coming.contains(&unit) || is_kept(unit)
             })?;
@@ -59,7 +63,7 @@ impl Engine {
             if !progress.flags.mark_ready(param) {
                 return Ok(());
             }
-            let awaits_more = schedule.awaits_backward(unit);
+            let awaits_more = schedule.expects_more_backwards(unit);
             if awaits_more || !self.0.policy.takes_any_order {
                 progress.flags.allow_writing(unit);
             }
@@ -69,6 +73,10 @@ impl Engine {
 
     pub(in crate::model) fn finish_backward(&self) -> Result<()> {
         self.with_state(|State { schedule, progress, reducer, .. }| {
+            if schedule.pipeline_task.is_some() {
+                progress.flags.close_all();
+                return Ok(());
+            }
             // A rank that has entered no unit at all then takes part with zeros.
             if self.0.policy.takes_any_order {
                 progress.phase.accumulate()?;
@@ -77,6 +85,19 @@ impl Engine {
             progress.flags.close_all();
             reducer.finish_backward(progress)
         })
+    }
+
+    pub(crate) fn set_pipeline_task(&self, task: Option<PipelineTask>) -> Result<()> {
+        self.with_state(|state| {
+            state.schedule.pipeline_task = task;
+            Ok(())
+        })
+    }
+
+    /// Ends the backward passes of a pipeline. A stage with nothing to train takes part in the step too.
+    pub(crate) fn finish_pipeline(&self) -> Result<()> {
+        self.with_state(|state| state.progress.phase.accumulate())?;
+        self.finish_backward()
     }
 
     pub(in crate::model) fn count_samples(&self, samples: usize) -> Result<()> {

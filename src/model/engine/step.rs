@@ -7,7 +7,7 @@ use crate::error::{Result, ensure, error};
 use crate::hash::random;
 use crate::model::selection::Selection;
 use crate::model::stats::{Norm, StepStats};
-use crate::model::{GradNorm, Phase, Reported, spans};
+use crate::model::{GradNorm, Phase, Reported, partial_gradients, spans};
 
 /// Where an optimizer needs the gradients' scale.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -99,6 +99,7 @@ impl Engine {
                 sharding,
                 params: &request.params,
                 was_skipped,
+                no_gradient: self.0.empty.view(),
                 store,
                 reducer: &mut **reducer,
                 stats,
@@ -142,6 +143,7 @@ impl Engine {
         }
         reducer.complete(progress)?;
         schedule.clear();
+        partial_gradients::sum(self.sharding(), &mut **reducer, tag)?;
         stats.exchange((norm, tag), progress, &mut **reducer, self.buffers())?;
         let verdict = stats.expect_complete();
         progress.phase = verdict.clone().map_or_else(Phase::Refused, |()| Phase::Reduced);

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::with_setting;
 use crate::comm::ModelTag;
+use crate::device::View;
 use crate::error::Result;
 use crate::model::selection::{Selection, Stretch};
 use crate::model::stats::StepStats;
@@ -20,6 +21,7 @@ pub(crate) struct Update<'a> {
     pub was_skipped: Option<Arc<AtomicBool>>,
     pub(super) store: &'a mut Store,
     pub(super) reducer: &'a mut dyn Reducer,
+    pub(super) no_gradient: View<'a>,
     pub(super) stats: &'a StepStats,
     /// For the collectives of this update.
     pub tag: ModelTag,
@@ -69,7 +71,14 @@ impl Update<'_> {
         update: &mut dyn FnMut(Shard<'_>) -> Result<()>,
     ) -> Result<()> {
         let units = &self.sharding.units;
-        let Some(gradient) = self.reducer.reduced(unit)? else { return Ok(()) };
+        // All stages are lent the same units, so that their optimizers count and allocate alike.
+        let is_used = || units.trainable_of(unit).any(|param| self.stats.was_used(param));
+        let gradient = match (&units.pipeline_group, units.holds(unit)) {
+            (Some(_), _) if !is_used() => None,
+            (_, true) => self.reducer.reduced(unit)?,
+            (_, false) => Some(self.no_gradient),
+        };
+        let Some(gradient) = gradient else { return Ok(()) };
         let flat = units.params()[stretch.params[0]].flat;
         let updated = self.sharding.updated(flat).range;
         let mine = within(&stretch.range, &updated);

@@ -108,6 +108,11 @@ impl Engine {
             self.merge(group, param, &mut whole)?;
             values = whole;
         }
+        if let Some(group) = &self.sharding().pipeline_group {
+            let root = self.units().owner(param.unit_index());
+            let call = Call::in_place(Kind::Broadcast { root }, values.as_mut_slice().into());
+            group.run(call.of_unit(param.name()).of_model(self.tag()?))?;
+        }
         Ok(values)
     }
 
@@ -143,7 +148,7 @@ impl Engine {
         self.change_weights(|store| {
             let mut whole = vec![0.0_f32; values.len()];
             kernels::copy(whole.as_mut_slice().into(), values)?;
-            for group in sharding.mesh_groups().chain(&sharding.tensor_group) {
+            for group in sharding.all_groups() {
                 let call = Call::in_place(Kind::Broadcast { root: 0 }, whole.as_mut_slice().into());
                 group.run(call.of_unit(param.name()).of_model(tag))?;
             }

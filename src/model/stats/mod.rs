@@ -159,6 +159,9 @@ impl StepStats {
             }
             _ => {}
         }
+        if let Some(group) = &sharding.pipeline_group {
+            self.sum(group, summed, label, after(0))?;
+        }
         sharding.waits.count(|| sharding.mesh.world().end_step())?;
         self.read_if_needed()
     }
@@ -171,7 +174,11 @@ impl StepStats {
             Divisor::Count => f64::NAN,
         };
         self.values.fill(0.0);
-        (self.values[SCALE], self.values[SAMPLES]) = (scale, self.samples);
+        // The last stage has the loss. The others may count the same samples, or none.
+        let is_last =
+            units.pipeline_group.as_ref().is_none_or(|group| group.rank() + 1 == group.size());
+        (self.values[SCALE], self.values[SAMPLES]) =
+            (scale, if is_last { self.samples } else { 0.0 });
         for param in units.params().iter().filter(|param| progress.flags.is_used(param)) {
             self.values[WRITERS + param.index()] = WRITER + mesh.rank() as f64;
         }
@@ -196,6 +203,9 @@ impl StepStats {
             let Some(flat) = units.trainable_flat(unit) else { continue };
             let start = end;
             end += 3 * units.units()[unit].trainable;
+            if units.owner(unit) != units.pipeline_rank() {
+                continue;
+            }
             let Some(gradient) = reducer.reduced(unit)? else { continue };
             if counts_all {
                 self.add_squares(SQUARES, gradient)?;
@@ -240,7 +250,7 @@ impl StepStats {
         }
         let units = &self.sharding.units;
         let is_unused = |param: &Param| param.is_trainable() && !self.was_used(param);
-        if (self.divides_by_count() && self.samples == 0.0)
+        if (self.divides_by_count() && self.values[SAMPLES] == 0.0)
             || !units.buffers().is_empty()
             || units.params().iter().any(is_unused)
         {

@@ -30,6 +30,6 @@ impl Units {
             ensure!(params.insert(name), "the name of buffer {name:?} is taken");
             ensure!(init.is_finite(), "buffer {name:?} would start as {init:?}");
         }
-        Ok(())
+        self.check_stages()
     }
 }

@@ -29,9 +29,9 @@ impl Units {
         self.params_of(unit).filter(|param| param.trainable)
     }
 
-    /// Whether a unit has anything to train.
+    /// Whether a unit has anything to train on this rank.
     pub(crate) fn trains(&self, unit: usize) -> bool {
-        self.units[unit].trainable > 0
+        self.units[unit].trainable > 0 && self.holds(unit)
     }
 
     pub(crate) fn flats(&self) -> &[FlatParam] {
@@ -76,6 +76,13 @@ impl Units {
                 !indices.contains(&index),
                 "unit {:?} is listed twice in one call",
                 self.units[index].name
+            );
+            ensure!(
+                self.holds(index),
+                "unit {:?} is on pipeline rank {}, so rank {} of the pipeline cannot enter it",
+                self.units[index].name,
+                self.owner(index),
+                self.pipeline_rank()
             );
             indices.push(index);
         }

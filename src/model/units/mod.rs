@@ -4,9 +4,12 @@ mod check;
 mod flat;
 mod lookup;
 mod split;
+mod stages;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
+
+use smallvec::SmallVec;
 
 use self::flat::end_of;
 pub(crate) use self::flat::{FlatKind, FlatParam, aligned};
@@ -46,6 +49,10 @@ pub struct Units {
     buffers: Vec<NamedBuffer>,
     /// The ranks over which some parameters are split.
     pub(crate) tensor_group: Option<Group>,
+    /// Whether each of those ranks has only a term of the gradient of a parameter that is not split.
+    pub(crate) has_partial_gradients: bool,
+    /// The ranks that hold the stages of a pipeline, if there are several.
+    pub(crate) pipeline_group: Option<Group>,
     mistake: Option<Error>,
 }
 
@@ -56,6 +63,8 @@ pub(crate) struct NamedBuffer {
     pub init: Init,
     /// Where it lies among all buffers.
     pub range: Range<usize>,
+    /// The pipeline rank that changes it.
+    pub holder: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -69,6 +78,8 @@ pub(crate) struct Unit {
     pub flats: Range<usize>,
     /// How many of them are trainable.
     pub trainable: usize,
+    /// The pipeline ranks that hold it, in order.
+    pub holders: SmallVec<[usize; 2]>,
 }
 
 impl Units {
@@ -83,6 +94,8 @@ impl Units {
             flats: Vec::new(),
             buffers: Vec::new(),
             tensor_group: None,
+            has_partial_gradients: false,
+            pipeline_group: None,
             mistake: None,
         }
     }
@@ -95,6 +108,7 @@ impl Units {
             len: 0,
             flats: 0..0,
             trainable: 0,
+            holders: SmallVec::new(),
         });
         UnitId { model: self.model, index: self.units.len() - 1 }
     }
@@ -207,7 +221,7 @@ impl Units {
             ));
             start
         });
-        self.buffers.push(NamedBuffer { name, shape, init, range: start..end });
+        self.buffers.push(NamedBuffer { name, shape, init, range: start..end, holder: None });
         BufferId { model: self.model, index: self.buffers.len() - 1 }
     }
 

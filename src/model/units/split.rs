@@ -12,7 +12,7 @@ impl Units {
     /// have the same gradients on all members; each step compares their counts of backwards and of samples.
     ///
     /// Initial values, the gradient norm, `read`, `write`, checkpoints and exports are those of the whole
-    /// tensor, on any mesh. Build the strategy on the mesh's other dimensions; the members of `group` then
+    /// tensor, on any mesh. A strategy works on the mesh's other dimensions, and the members of `group`
     /// step, save and load together. A model has one such group.
     ///
     /// ```
@@ -52,6 +52,17 @@ impl Units {
             param.is_split = group.size() > 1;
             Ok(())
         });
+    }
+
+    /// Says that the members of `group` compute different terms of the loss, so that the gradients of the
+    /// parameters that stay whole must be summed over them.
+    pub(crate) fn sum_whole_gradients_over(&mut self, group: &Group) {
+        let first = self.tensor_group.get_or_insert_with(|| group.clone());
+        if first != group {
+            let mistake = error!(Invalid, "the model is split over both {first:?} and {group:?}");
+            self.note_mistake(mistake);
+        }
+        self.has_partial_gradients = true;
     }
 
     fn change_split(
