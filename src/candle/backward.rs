@@ -87,6 +87,11 @@ impl OpenForwards {
         self.forwards.push(forward);
     }
 
+    /// Sets the forwards of one microbatch aside, or brings them back.
+    pub fn replace(&mut self, forwards: Vec<ForwardRecord>) -> Vec<ForwardRecord> {
+        std::mem::replace(&mut self.forwards, forwards)
+    }
+
     pub fn any(&self) -> bool {
         !self.forwards.is_empty()
     }

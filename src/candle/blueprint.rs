@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 use super::LOST_GRADIENT;
 use crate::error::error;
 use crate::model::{BufferId, DataParallel, Init, Param, ParamId, UnitId, Units};
+use crate::nn::{self, TensorParallel};
+use crate::pipeline::Pipeline;
 
 /// The description of a candle model, as its constructors give it. It holds no weights.
 ///
@@ -131,6 +133,38 @@ impl Blueprint {
         }
     }
 
+    /// Makes [column-parallel](TensorParallel::column) the linear layers whose names are `chosen`, among those added so
+    /// far. A layer's name is that of its weight without `.weight`. Constructors still ask for the whole shapes, and
+    /// get this rank's parts. [`ops::all_gather`](super::ops::all_gather) makes such a layer's input.
+    ///
+    /// If none is chosen, building a strategy from the units is an error.
+    pub fn column(&mut self, tensor: &TensorParallel, chosen: impl Fn(&str) -> bool, block: usize) {
+        for layer in self.choose_layers("column", chosen) {
+            tensor.column(&mut self.units, layer, block);
+        }
+    }
+
+    /// As [`column`](Self::column), for [row-parallel](TensorParallel::row) layers, whose results go to
+    /// [`ops::reduce_scatter`](super::ops::reduce_scatter).
+    pub fn row(&mut self, tensor: &TensorParallel, chosen: impl Fn(&str) -> bool, block: usize) {
+        for layer in self.choose_layers("row", chosen) {
+            tensor.row(&mut self.units, layer, block);
+        }
+    }
+
+    /// Puts a block into a stage of a pipeline, with its buffers and the weights that it shares with other blocks.
+    /// Every rank adds and assigns all blocks.
+    pub fn assign<M>(&mut self, pipeline: &Pipeline, stage: usize, block: &Block<M>) {
+        for &unit in &block.spec.units {
+            pipeline.assign(&mut self.units, stage, unit);
+        }
+        for tensor in block.spec.tensors.values() {
+            if let Source::Buffer(buffer) = tensor.source {
+                pipeline.assign_buffer(&mut self.units, stage, buffer);
+            }
+        }
+    }
+
     /// The description to build a strategy from.
     pub fn units(&self) -> Units {
         let mut units = self.units.clone();
@@ -162,6 +196,18 @@ impl Blueprint {
             self.units.note_mistake(mistake);
         }
         ids
+    }
+
+    fn choose_layers(&mut self, method: &str, chosen: impl Fn(&str) -> bool) -> Vec<nn::Linear> {
+        let weights = self.choose(method, |name| name.strip_suffix(".weight").is_some_and(&chosen));
+        let layer = |weight: ParamId| {
+            let name = self.units.params()[weight.index()].name().strip_suffix(".weight");
+            nn::Linear::of_params(
+                weight,
+                name.and_then(|name| self.units.find(&format!("{name}.bias")).ok()),
+            )
+        };
+        weights.into_iter().map(layer).collect()
     }
 
     fn add<M>(&mut self, name: String, is_whole: bool, build: Arc<Build<M>>) -> Result<Block<M>> {

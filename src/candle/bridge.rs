@@ -162,6 +162,15 @@ pub(super) fn matrix(tensor: &Tensor) -> Result<Matrix> {
     })
 }
 
+/// Copies a tensor of `f32` or `bf16` into a matrix of that type, and of this shape.
+pub(super) fn matrix_as(tensor: &Tensor, shape: [usize; 2]) -> Result<Matrix> {
+    lend([tensor], |[values]| {
+        let mut matrix = Matrix::blank(&values.device(), values.dtype(), shape)?;
+        matrix.view_mut().copy_from(&values)?;
+        Ok(matrix)
+    })
+}
+
 /// Copies token ids by way of the host, where their range is checked. Ids that are on a GPU make the host wait.
 pub(super) fn tokens(ids: &Tensor, device: &Device) -> Result<Tokens> {
     Ok(Tokens::new(device, ids_on_host(ids)?)?)

@@ -35,6 +35,7 @@ mod linear;
 mod node;
 mod norm;
 pub mod ops;
+mod pipeline;
 mod scope;
 mod trainer;
 mod weight;

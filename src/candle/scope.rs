@@ -247,8 +247,11 @@ impl SimpleBackend for ScopeBackend {
         let mut tensors = self.tensors.lock();
         if !tensors.contains_key(name) {
             let tensor = match source {
+                Source::Param(param) if scope.model().units().param(param)?.is_left_out => {
+                    Tensor::zeros(shape, dtype, scope.trainer.device())?
+                }
                 Source::Param(param) => {
-                    ParamRef { scope: Arc::clone(scope), param, shape }.copy_with_hook()?
+                    ParamRef::new(Arc::clone(scope), param)?.copy_with_hook()?
                 }
                 Source::Buffer(id) => scope.buffer(id, name, &shape, dtype)?,
             };

@@ -34,7 +34,7 @@ impl Weight {
         if let Some((scope, name)) = Scope::behind(builder, "weight")
             && let Source::Param(param) = scope.source_of(&name, &shape)?
         {
-            return Ok(Self::Lent(ParamRef { scope, param, shape }));
+            return ParamRef::new(scope, param).map(Self::Lent);
         }
         builder.get_with_hints(shape, "weight", init).map(Self::Owned)
     }
@@ -45,10 +45,16 @@ impl Weight {
 pub(super) struct ParamRef {
     pub scope: Arc<Scope>,
     pub param: ParamId,
+    /// That of this rank's part.
     pub shape: Shape,
 }
 
 impl ParamRef {
+    pub fn new(scope: Arc<Scope>, param: ParamId) -> Result<Self> {
+        let shape = scope.trainer.model().units().param(param)?.shape().into();
+        Ok(Self { scope, param, shape })
+    }
+
     pub fn read<T>(&self, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {
         self.scope.read(self.param, read)
     }

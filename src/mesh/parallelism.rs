@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::shape::rank_count;
-use super::{Layout, Shape};
+use super::{DeviceMesh, Layout, Shape};
 use crate::error::{Error, Result, ensure, error};
 
 pub(crate) const PP: &str = "pp";
@@ -58,6 +58,11 @@ impl From<[usize; 5]> for Parallelism {
 }
 
 impl Parallelism {
+    /// The sizes of a mesh's dimensions that have these names.
+    pub(crate) fn of(mesh: &DeviceMesh) -> Self {
+        Self::from(NAMES.map(|name| mesh.working_group(name).map_or(1, |group| group.size())))
+    }
+
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.sizes().into_iter().fold(1, usize::saturating_mul)

@@ -159,7 +159,7 @@ fn describe(units: &Units) -> impl Iterator<Item = String> {
     });
     let holders =
         units.units().iter().map(move |unit| format!("unit {:?}{}", unit.name, on(&unit.holders)));
-    let summed = units.has_partial_gradients.then(|| "tensor-parallel layers".to_owned());
+    let summed = units.layer_group().map(|_| "tensor-parallel layers".to_owned());
     params.chain(buffers).chain(holders).chain(summed)
 }
 

@@ -23,6 +23,8 @@ pub struct Param {
     /// Whether the other ranks of the tensor-parallel group have other parts of it. After
     /// [`Units::split`](super::Units::split) that is all that is known, and the placement says `Whole`.
     pub(crate) is_split: bool,
+    /// Whether this rank computes as if it were zeros, since another tensor-parallel rank adds it.
+    pub(crate) is_left_out: bool,
     /// If a step without a gradient for it is an error, the likely cause of that.
     pub(super) if_unused: Option<&'static str>,
     /// The flat parameter that holds it, and its elements there. A strategy sets both.

@@ -24,6 +24,10 @@ pub struct Params {
 type LentFlats = SmallVec<[(usize, Arc<Buffer>); 4]>;
 
 impl Params {
+    pub(crate) fn described(&self) -> &Units {
+        &self.units
+    }
+
     pub(super) fn new(units: &Arc<Units>, entered: SmallVec<[usize; 2]>, lent: LentFlats) -> Self {
         Self { units: Arc::clone(units), entered, lent }
     }

@@ -16,7 +16,7 @@ pub(super) fn sum(sharding: &Sharding, reducer: &mut dyn Reducer, tag: ModelTag)
     let units = &sharding.units;
     // This comes first: the order of an all-reduce's terms can differ between stages, and the two
     // copies of a tied unit need equal bits.
-    if let Some(group) = units.tensor_group.as_ref().filter(|_| units.has_partial_gradients) {
+    if let Some(group) = units.layer_group() {
         sum_whole_params(sharding, reducer, group, tag)?;
     }
     sharding

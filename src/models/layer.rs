@@ -7,37 +7,16 @@
 //!
 //! Forward keeps the results of products and of attention. Backward computes the norms and SwiGLU again, which takes
 //! about 1% of its time, and spares a third of the memory.
+//!
+//! Under tensor parallelism `x`, `middle` and `y` have only a rank's own tokens. Under context parallelism a rank's queries
+//! meet the keys and values of all ranks. What is gathered is not kept either, so backward gathers it again.
 
-use super::lora::{Adaptable, LinearContext};
-use super::{Architecture, LayerKind};
-use crate::device::Device;
+use super::Architecture;
+use super::lora::Adaptable;
+use super::positions::Positions;
 use crate::error::Result;
 use crate::model::{Grads, Init, Params, UnitId, Units};
-use crate::nn::{
-    Attended, Attention, Linear, Matrix, Randomness, RmsNorm, Rotary, Sequences, SwiGlu,
-};
-
-/// Where a batch's tokens are, which all layers need to know.
-pub(super) struct Positions {
-    pub sequences: Sequences,
-    rotary: Rotary,
-    /// For dropout, in training.
-    pub randomness: Option<Randomness>,
-}
-
-impl Positions {
-    pub fn new(device: &Device, architecture: &Architecture, sequences: Sequences) -> Result<Self> {
-        Ok(Self {
-            rotary: Rotary::new(device, &architecture.frequencies, sequences.positions())?,
-            sequences,
-            randomness: None,
-        })
-    }
-
-    fn context<'a>(&'a self, params: &'a Params) -> LinearContext<'a> {
-        LinearContext { params, randomness: self.randomness.as_ref() }
-    }
-}
+use crate::nn::{Attended, Linear, Matrix, RmsNorm, SplitHeads, SwiGlu, TensorParallel};
 
 #[derive(Clone, Debug)]
 pub(super) struct Layer {
@@ -45,7 +24,7 @@ pub(super) struct Layer {
     attention_norm: RmsNorm,
     /// For the queries, the keys and the values.
     projections: [Projection; 3],
-    attention: Attention,
+    heads: SplitHeads,
     output: Adaptable,
     mlp_norm: RmsNorm,
     gate: Adaptable,
@@ -64,9 +43,15 @@ pub(super) struct Activations {
 }
 
 impl Layer {
-    pub fn new(units: &mut Units, name: &str, model: &Architecture, kind: LayerKind) -> Self {
+    pub fn new(
+        units: &mut Units,
+        model: &Architecture,
+        index: usize,
+        tensor: &TensorParallel,
+    ) -> Result<Self> {
+        let (name, kind) = (format!("model.layers.{index}"), model.layers[index]);
         let Architecture { width, mlp_width, heads, key_heads, head_width, eps, .. } = *model;
-        let unit = units.add_unit(name);
+        let unit = units.add_unit(&name);
         let norm = |units: &mut Units, part: &str, width| {
             RmsNorm::new(units, unit, &format!("{name}.{part}"), width, eps)
         };
@@ -90,14 +75,15 @@ impl Layer {
                     norm(units, &format!("self_attn.{letter}_norm"), head_width).per_head()
                 }),
                 rotates: has_position && kind.rotates,
+                is_query: letter == 'q',
             }
         };
-        Self {
+        let layer = Self {
             unit,
             attention_norm: norm(units, "input_layernorm", width),
             projections: [('q', heads), ('k', key_heads), ('v', key_heads)]
                 .map(|(letter, heads)| projection(units, letter, heads)),
-            attention: kind.attention,
+            heads: tensor.heads(kind.attention)?,
             output: linear(
                 units,
                 "self_attn.o_proj",
@@ -108,7 +94,13 @@ impl Layer {
             gate: linear(units, "mlp.gate_proj", [width, mlp_width], model.mlp_bias),
             up: linear(units, "mlp.up_proj", [width, mlp_width], model.mlp_bias),
             down: linear(units, "mlp.down_proj", [mlp_width, width], model.mlp_bias),
-        }
+        };
+        let [query, key, value, output, gate, up, down] = layer.linears().map(|linear| linear.base);
+        layer.heads.split(units, [query, key, value, output]);
+        tensor.column(units, gate, 1);
+        tensor.column(units, up, 1);
+        tensor.row(units, down, 1);
+        Ok(layer)
     }
 
     pub fn linears(&self) -> [&Adaptable; 7] {
@@ -130,22 +122,25 @@ impl Layer {
         at: &Positions,
         earlier: Option<&[Matrix; 2]>,
     ) -> Result<Activations> {
-        let normed = self.attention_norm.forward(params, &x)?;
+        let normed = at.tensor.gather_owned(self.attention_norm.forward(params, &x)?)?;
         let [query, key, value] =
-            self.projections.each_ref().map(|it| it.forward(params, &normed, at));
+            self.projections.each_ref().map(|it| it.forward(params, &normed, &self.heads, at));
         let mut qkv = [query?, key?, value?];
+        drop(normed);
         for (new, earlier) in qkv[1..].iter_mut().zip(earlier.into_iter().flatten()) {
             new.matrix = earlier.stack(&new.matrix)?;
         }
-        let attended =
-            self.attention.forward(qkv.each_ref().map(|it| &it.matrix), &at.sequences)?;
-        let mut middle = self.output.forward(at.context(params), attended.output())?;
+        let attended = with_all_keys(&qkv, at, |inputs| {
+            self.heads.attention().forward(inputs, &at.sequences)
+        })?;
+        let mut middle =
+            at.tensor.reduce_scatter(self.output.forward(at.linear(params), attended.output())?)?;
         middle.add(&x)?;
 
-        let normed = self.mlp_norm.forward(params, &middle)?;
+        let normed = at.tensor.gather_owned(self.mlp_norm.forward(params, &middle)?)?;
         let (gate, up) = (
-            self.gate.forward(at.context(params), &normed)?,
-            self.up.forward(at.context(params), &normed)?,
+            self.gate.forward(at.linear(params), &normed)?,
+            self.up.forward(at.linear(params), &normed)?,
         );
         Ok(Activations { x, qkv, attended, middle, gate, up })
     }
@@ -157,7 +152,9 @@ impl Layer {
         Activations { middle, gate, up, .. }: &Activations,
         at: &Positions,
     ) -> Result<Matrix> {
-        let mut y = self.down.forward(at.context(params), &SwiGlu.forward(gate, up)?)?;
+        let mut y = at
+            .tensor
+            .reduce_scatter(self.down.forward(at.linear(params), &SwiGlu.forward(gate, up)?)?)?;
         y.add(middle).map(|()| y)
     }
 
@@ -170,36 +167,70 @@ impl Layer {
         at: &Positions,
         dy: &Matrix,
     ) -> Result<Matrix> {
-        let Activations { x, qkv, attended, middle, gate, up } = kept;
+        let (Activations { x, qkv, attended, middle, gate, up }, linear) =
+            (kept, at.linear(params));
         let d_middle = {
-            let d_gated =
-                self.down.backward(at.context(params), grads, &SwiGlu.forward(&gate, &up)?, dy)?;
+            let d_gated = self.down.backward(
+                linear,
+                grads,
+                &SwiGlu.forward(&gate, &up)?,
+                &*at.tensor.gather(dy)?,
+            )?;
             let [d_gate, d_up] = SwiGlu.backward(&gate, &up, &d_gated)?;
-            let normed = self.mlp_norm.forward(params, &middle)?;
-            let mut d_normed = self.gate.backward(at.context(params), grads, &normed, &d_gate)?;
-            self.up.backward_adding(at.context(params), grads, [&normed, &d_up], &mut d_normed)?;
-            let mut d_middle = self.mlp_norm.backward(params, grads, &middle, &d_normed)?;
+            let normed = at.tensor.gather_owned(self.mlp_norm.forward(params, &middle)?)?;
+            let mut d_normed = self.gate.backward(linear, grads, &normed, &d_gate)?;
+            self.up.backward_adding(linear, grads, [&normed, &d_up], &mut d_normed)?;
+            let mut d_middle = self.mlp_norm.backward(
+                params,
+                grads,
+                &middle,
+                &at.tensor.reduce_scatter(d_normed)?,
+            )?;
             d_middle.add(dy).map(|()| d_middle)?
         };
 
-        let d_attended =
-            self.output.backward(at.context(params), grads, attended.output(), &d_middle)?;
-        let inputs = qkv.each_ref().map(|it| &it.matrix);
-        let d_qkv = self.attention.backward(inputs, &at.sequences, &attended, &d_attended)?;
-        let normed = self.attention_norm.forward(params, &x)?;
-        let mut d_normed = Matrix::zeros(x.device(), x.shape())?.into_dtype(x.dtype())?;
+        let d_attended = self.output.backward(
+            linear,
+            grads,
+            attended.output(),
+            &*at.tensor.gather(&d_middle)?,
+        )?;
+        let [d_queries, d_keys, d_values] = with_all_keys(&qkv, at, |inputs| {
+            self.heads.attention().backward(inputs, &at.sequences, &attended, &d_attended)
+        })?;
+        let d_qkv =
+            [d_queries, at.context.reduce_scatter(d_keys)?, at.context.reduce_scatter(d_values)?];
+        let normed = at.tensor.gather_owned(self.attention_norm.forward(params, &x)?)?;
+        let mut d_normed = Matrix::zeros(x.device(), normed.shape())?.into_dtype(x.dtype())?;
         for ((projection, kept), dy) in self.projections.iter().zip(&qkv).zip(d_qkv) {
-            let d_projected = projection.backward_to_linear(params, grads, kept, at, dy)?;
+            let dy = projection.backward_to_heads(params, grads, kept, at, dy)?;
+            let d_projected =
+                if projection.is_query { dy } else { self.heads.select_backward(dy)? };
             projection.linear.backward_adding(
-                at.context(params),
+                linear,
                 grads,
                 [&normed, &d_projected],
                 &mut d_normed,
             )?;
         }
-        let mut dx = self.attention_norm.backward(params, grads, &x, &d_normed)?;
+        let mut dx = self.attention_norm.backward(
+            params,
+            grads,
+            &x,
+            &at.tensor.reduce_scatter(d_normed)?,
+        )?;
         dx.add(&d_middle).map(|()| dx)
     }
+}
+
+/// Lends this rank's queries, with the keys and the values of all tokens.
+fn with_all_keys<T>(
+    [queries, keys, values]: &[Projected; 3],
+    at: &Positions,
+    attend: impl FnOnce([&Matrix; 3]) -> Result<T>,
+) -> Result<T> {
+    let (keys, values) = (at.context.gather(&keys.matrix)?, at.context.gather(&values.matrix)?);
+    attend([&queries.matrix, &keys, &values])
 }
 
 /// The way from a layer's normalised input to its queries, its keys or its values.
@@ -208,6 +239,7 @@ struct Projection {
     linear: Adaptable,
     norm: Option<RmsNorm>,
     rotates: bool,
+    is_query: bool,
 }
 
 /// The queries, the keys or the values.
@@ -218,8 +250,15 @@ pub(super) struct Projected {
 }
 
 impl Projection {
-    fn forward(&self, params: &Params, x: &Matrix, at: &Positions) -> Result<Projected> {
-        let projected = self.linear.forward(at.context(params), x)?;
+    fn forward(
+        &self,
+        params: &Params,
+        x: &Matrix,
+        heads: &SplitHeads,
+        at: &Positions,
+    ) -> Result<Projected> {
+        let projected = self.linear.forward(at.linear(params), x)?;
+        let projected = if self.is_query { projected } else { heads.select(projected)? };
         let (values, before_norm) = match &self.norm {
             Some(norm) => (norm.forward(params, &projected)?, Some(projected)),
             None => (projected, None),
@@ -230,8 +269,8 @@ impl Projection {
         })
     }
 
-    /// Returns the gradient of the linear layer's output.
-    fn backward_to_linear(
+    /// Returns the gradient of this rank's heads, before their norm and their rotation.
+    fn backward_to_heads(
         &self,
         params: &Params,
         grads: &mut Grads<'_>,

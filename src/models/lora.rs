@@ -99,6 +99,10 @@ impl Decoder {
         let (mut units, mut copies) = (Units::new(), Vec::new());
         for unit in model.units().units() {
             let copied_unit = units.add_unit(&unit.name);
+            // A pipeline rank's first stage has that rank's number.
+            unit.holders
+                .iter()
+                .for_each(|&rank| self.pipeline.assign(&mut units, rank, copied_unit));
             let params = unit.params.iter().map(|&index| &model.units().params()[index]);
             for param in params.filter(|param| !is_adapter(param)) {
                 let copy = units.add_param(
@@ -108,6 +112,9 @@ impl Decoder {
                     Init::Constant(0.0),
                 );
                 units.freeze_as(copy, dtype);
+                if let Some(group) = self.tensor.group() {
+                    units.place(copy, param.placement(), group);
+                }
                 copies.push((param.id(), copy));
             }
         }
@@ -138,7 +145,7 @@ impl Decoder {
 #[derive(Clone, Debug)]
 pub(super) struct Adaptable {
     name: String,
-    base: Linear,
+    pub base: Linear,
     adapted: Option<LoraLinear>,
 }
 

@@ -1,7 +1,7 @@
 //! A decoder for Llama 1 to 3, SmolLM, Mistral, Qwen2 and Qwen3, written once against [`nn`](crate::nn).
 //!
 //! A [`DecoderConfig`] is a model's `config.json`. The [`Decoder`] declares the parameters under the names that
-//! `transformers` gives them, and runs a [`PackedBatch`] through them under either strategy.
+//! `transformers` gives them, and runs a [`PackedBatch`] through them under either strategy, on any mesh.
 //!
 //! ```
 //! use devicemesh::models::{Decoder, DecoderConfig, PackedBatch};
@@ -33,6 +33,9 @@ mod decoder;
 mod generate;
 mod layer;
 mod lora;
+mod partition;
+mod passes;
+mod positions;
 mod rope;
 mod settings;
 
@@ -41,5 +44,6 @@ pub use self::batch::PackedBatch;
 pub use self::config::DecoderConfig;
 pub use self::decoder::Decoder;
 pub use self::lora::Lora;
+pub use self::partition::{Partition, Staging};
 #[cfg(feature = "train")]
 pub(crate) use self::settings::{Object, Settings};

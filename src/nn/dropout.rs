@@ -49,6 +49,8 @@ pub struct Dropout {
     /// An element is dropped if its random bits are below this.
     pub(super) threshold: u64,
     pub(super) scale: f32,
+    /// Where the input's columns start among a token's, if other ranks have the rest.
+    pub(super) first_column: usize,
 }
 
 impl Dropout {
@@ -62,6 +64,7 @@ impl Dropout {
             key: stable_hash(name.as_bytes()),
             threshold: (f64::from(probability) * 2.0_f64.powi(64)) as u64,
             scale: (1.0 - probability).recip(),
+            first_column: 0,
         })
     }
 
@@ -92,6 +95,7 @@ vectorised! {
         for ((y, x), row_key) in y.chunks_exact_mut(columns).zip(x.chunks_exact(columns)).zip(keys) {
             let key = random(row_key.cast_unsigned(), dropout.key);
             for (column, (y, x)) in y.iter_mut().zip(x).enumerate() {
+                let column = dropout.first_column + column;
                 *y = if random(key, column as u64) < dropout.threshold { 0.0 } else { x * dropout.scale };
             }
         }

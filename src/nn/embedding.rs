@@ -1,6 +1,6 @@
 //! A table with one row for each token.
 
-use super::{Linear, Matrix, Tokens, kernels};
+use super::{Linear, Matrix, Targets, Tokens, kernels};
 use crate::device::DType;
 use crate::error::{Result, ensure};
 use crate::model::{Grads, Init, Param, ParamId, Params, UnitId, Units};
@@ -8,14 +8,17 @@ use crate::model::{Grads, Init, Param, ParamId, Params, UnitId, Units};
 /// A lookup table, as `torch.nn.Embedding`.
 #[derive(Clone, Copy, Debug)]
 pub struct Embedding {
-    weight: ParamId,
-    padding: Option<u32>,
+    pub(super) weight: ParamId,
+    pub(super) padding: Option<u32>,
+    /// Whether other ranks have the rows of other tokens, and add those to this rank's result.
+    pub(super) is_split_by_tokens: bool,
 }
 
 impl Embedding {
     /// Declares `{name}.weight`, of shape `[tokens, width]`.
     pub fn new(units: &mut Units, unit: UnitId, name: &str, shape: [usize; 2], init: Init) -> Self {
-        Self { weight: units.add_param(unit, format!("{name}.weight"), shape, init), padding: None }
+        let weight = units.add_param(unit, format!("{name}.weight"), shape, init);
+        Self { weight, padding: None, is_split_by_tokens: false }
     }
 
     /// Makes `token` the padding, as PyTorch's `padding_idx`: its row starts as zeros, and looking it up gives the row no
@@ -40,7 +43,7 @@ impl Embedding {
 
     /// A layer from `width` values to a score for each token, whose weight is tied to this table.
     pub fn head(&self) -> Linear {
-        Linear::tied(self.weight)
+        Linear::of_params(self.weight, None)
     }
 
     /// The row of each token, in `f32`.
@@ -50,27 +53,61 @@ impl Embedding {
 
     /// The row of each token, as `F32` or `BF16`. The layers that follow then compute in that type.
     pub fn forward_as(&self, params: &Params, tokens: &Tokens, dtype: DType) -> Result<Matrix> {
-        let width = width_of(params.param(self.weight)?)?;
-        kernels::rows_of(params.get(self.weight)?, width, tokens)?.into_dtype(dtype)
+        let (table, values) = (params.param(self.weight)?, params.get(self.weight)?);
+        let width = self.width_of(table)?;
+        if !self.is_split_by_tokens {
+            return kernels::rows_of(values, width, tokens)?.into_dtype(dtype);
+        }
+        let own = own_tokens(table, tokens)?;
+        let zeros = Matrix::zeros(tokens.device(), [1, width])?.into_dtype(dtype)?;
+        let rows = kernels::rows_of(values, width, &own.ids)?.into_dtype(dtype)?.stack(&zeros)?;
+        kernels::rows_of(rows.view(), width, &own.places)
     }
 
     /// Adds each row of `dy` to the gradient of its token's row.
     pub fn backward(&self, grads: &mut Grads<'_>, tokens: &Tokens, dy: &Matrix) -> Result<()> {
-        let width = width_of(grads.param(self.weight)?)?;
+        let table = grads.param(self.weight)?;
+        let width = self.width_of(table)?;
         dy.expect([tokens.len(), width], "the gradient of an embedding's output")?;
-        if grads.wants(self.weight)? {
-            kernels::add_to_table(grads.add_to(self.weight)?, dy.into(), tokens, self.padding)?;
+        if !grads.wants(self.weight)? {
+            return Ok(());
         }
-        Ok(())
+        if !self.is_split_by_tokens {
+            return kernels::add_to_table(
+                grads.add_to(self.weight)?,
+                dy.into(),
+                tokens,
+                self.padding,
+            );
+        }
+        let (own, padding) =
+            (own_tokens(table, tokens)?, self.padding.and_then(|token| own_row(table, token)));
+        let dy = kernels::rows_of(
+            dy.view(),
+            width,
+            &Tokens::new(tokens.device(), own.rows.iter().copied())?,
+        )?;
+        kernels::add_to_table(grads.add_to(self.weight)?, (&dy).into(), &own.ids, padding)
+    }
+
+    /// The width of this rank's part of the table.
+    fn width_of(&self, table: &Param) -> Result<usize> {
+        ensure!(
+            self.is_split_by_tokens || table.shape()[0] == table.global_shape()[0],
+            "the embedding {:?} is split by tokens, which only `TensorParallel::embedding` can do",
+            table.name()
+        );
+        Ok(table.shape()[1])
     }
 }
 
-/// The width of this rank's part of a table, which must have a row for every token.
-fn width_of(table: &Param) -> Result<usize> {
-    ensure!(
-        table.shape()[0] == table.global_shape()[0],
-        "the embedding {:?} is split by tokens, and can only be split by its width",
-        table.name()
-    );
-    Ok(table.shape()[1])
+/// Those of the `tokens` that this rank's part of the table has, and their rows there.
+fn own_tokens(table: &Param, tokens: &Tokens) -> Result<Targets> {
+    tokens.below(table.global_shape()[0], "rows of the embedding")?;
+    Targets::new(tokens.device(), tokens.on_host().iter().map(|&token| own_row(table, token)))
+}
+
+fn own_row(table: &Param, token: u32) -> Option<u32> {
+    let own = table.part().axis_range(0).filter(|own| own.contains(&(token as usize)))?;
+    Some(token - own.start as u32)
 }

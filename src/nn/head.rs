@@ -1,19 +1,21 @@
-//! A language model's head, fused with its cross-entropy. The CUDA twin is in `head.cu`.
+//! A language model's head, fused with its cross-entropy.
 //!
 //! The scores of all rows would be the model's largest tensor. So the rows that have a target go through the head in
 //! chunks, and each chunk's scores are turned into their own gradient and used up before the next.
 
 use super::convert::Converted;
-#[cfg(feature = "cuda")]
-use super::cuda;
-use super::{Factor, Linear, Matrix, Targets, TokenLosses, Tokens, kernels, math, multiply};
-use crate::device::{DType, DeviceKind, View, ViewMut, on_gpu, threads, vectorised};
-use crate::error::{Result, ensure};
+use super::token_loss::{ScoredRows, token_losses};
+use super::{Factor, Linear, Matrix, Targets, TokenLosses, Tokens, kernels, multiply};
+use crate::comm::Group;
+use crate::device::{DType, DeviceKind, View, ViewMut};
+use crate::error::{Result, ensure, error};
+use crate::mesh::Placement;
 use crate::model::{Grads, Params, Write};
 
 /// A linear layer that gives a score for each token of the vocabulary, and the loss `-log softmax(scores)[target]`.
 ///
 /// The scores are in `f32` whatever the input's type, and exist for at most 512 rows at a time, or 2,048 on a GPU.
+/// With a [column-parallel](super::TensorParallel::column) head, each rank has only its own part of those.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadLoss {
     head: Linear,
@@ -58,13 +60,25 @@ impl HeadLoss {
 
     fn lend<'a>(&self, params: &'a Params) -> Result<Head<'a>> {
         let weight = params.param(self.head.weight())?;
-        ensure!(
-            !weight.is_split,
-            "the head {:?} is split, and its loss needs all the scores of a token",
-            weight.name()
-        );
-        let bias = self.head.bias().map(|bias| params.get(bias)).transpose()?;
-        Ok(Head { weight: self.head.factor(params)?, bias, z_loss: self.z_loss })
+        let mut part = None;
+        if weight.is_split {
+            let by_tokens = matches!(weight.placement(), Placement::Split { axis: 0, .. });
+            let group = params.described().layer_group().filter(|_| by_tokens).ok_or_else(|| {
+                error!(
+                    Invalid,
+                    "the head {:?} is split, and its loss needs it whole, or split by `TensorParallel::column`",
+                    weight.name()
+                )
+            })?;
+            let first = weight.part().axis_range(0).map_or(0, |own| own.start);
+            part = Some(VocabularyPart { group, first, vocabulary: weight.global_shape()[0] });
+        }
+        Ok(Head {
+            weight: self.head.factor(params)?,
+            bias: self.head.lent_bias(params)?,
+            z_loss: self.z_loss,
+            part,
+        })
     }
 }
 
@@ -74,6 +88,17 @@ pub(crate) struct Head<'a> {
     pub weight: Factor<'a>,
     pub bias: Option<View<'a>>,
     pub z_loss: f32,
+    /// If other ranks have the rows of other tokens.
+    pub part: Option<VocabularyPart<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct VocabularyPart<'a> {
+    group: &'a Group,
+    /// The token of this rank's first row.
+    first: usize,
+    /// The rows of all ranks.
+    vocabulary: usize,
 }
 
 /// Where the gradients go.
@@ -103,7 +128,9 @@ impl Head<'_> {
             z_loss >= 0.0 && z_loss.is_finite(),
             "the z-loss must be finite and at least 0, not {z_loss}"
         );
-        let ids = targets.ids.below(vocabulary, "classes of the loss")?;
+        let ids = targets
+            .ids
+            .below(self.part.map_or(vocabulary, |part| part.vocabulary), "classes of the loss")?;
         let weight = Converted::for_products(self.weight.values, dtype)?;
         let weight = Factor::new(weight.view(), self.weight.shape)?;
 
@@ -129,6 +156,8 @@ impl Head<'_> {
                 targets: ids.slice(chunk.clone())?,
                 weights: weights.as_ref().map(Matrix::view),
                 z_loss,
+                first: self.part.map_or(0, |part| part.first),
+                group: self.part.map(|part| part.group),
             };
             token_losses(losses.rows_mut(chunk.clone())?, &mut scores, rows)?;
             if let Some((backward, dx)) = backward.as_mut().zip(dx.as_mut()) {
@@ -148,53 +177,4 @@ impl Head<'_> {
 /// the products to take far longer than that.
 pub(crate) fn most_rows(device: DeviceKind) -> usize {
     if device == DeviceKind::Cpu { 512 } else { 2048 }
-}
-
-/// What a kernel needs beside the scores. Each target is below the number of scores in a row.
-#[derive(Clone, Copy)]
-pub(super) struct ScoredRows<'a> {
-    pub targets: View<'a>,
-    pub weights: Option<View<'a>>,
-    pub z_loss: f32,
-}
-
-/// Writes each row's loss, and replaces its scores with their gradient.
-fn token_losses(losses: ViewMut<'_>, scores: &mut Matrix, rows: ScoredRows<'_>) -> Result<()> {
-    on_gpu!(rows.targets, stream => cuda::token_losses(stream, losses, scores, rows));
-    let (targets, weights) =
-        (rows.targets.as_slice::<i32>()?, rows.weights.map(View::as_slice).transpose()?);
-    let (vocabulary, z_loss) = (scores.shape()[1], rows.z_loss);
-    let outputs = [losses.into_slice()?, scores.view_mut().into_slice()?];
-    threads::by_rows(targets.len(), outputs, [], |first, [losses, scores], []| {
-        for ((row, loss), scores) in (first..).zip(losses).zip(scores.chunks_exact_mut(vocabulary))
-        {
-            let weight = weights.map_or(1.0, |weights: &[f32]| weights[row]);
-            *loss = row_loss(scores, targets[row].cast_unsigned() as usize, weight, z_loss);
-        }
-    });
-    Ok(())
-}
-
-vectorised! {
-    fn row_loss(scores: &mut [f32], target: usize, weight: f32, z_loss: f32) -> f32 {
-        // The highest score is subtracted from all, so that no exponential overflows.
-        let highest = math::highest(scores);
-        let gap = f64::from(highest) - f64::from(scores[target]);
-        // The target's term stays out of the sum, where it would round the other terms away.
-        scores[target] = f32::NEG_INFINITY;
-        let (own, mut others) = (libm::exp(-gap), 0.0);
-        for piece in scores.chunks_mut(256) {
-            for score in &mut *piece {
-                *score = math::exp_of_small(*score - highest);
-            }
-            others += f64::from(math::sum([piece], |[term]| term));
-        }
-        let log_total = libm::log1p((own - 1.0) + others);
-        let log_sum = log_total + f64::from(highest);
-        let (z_loss, factor) = (f64::from(z_loss), f64::from(weight) / (own + others));
-        let scale = ((1.0 + 2.0 * z_loss * log_sum) * factor) as f32;
-        scores.iter_mut().for_each(|term| *term *= scale);
-        scores[target] = ((2.0 * z_loss * log_sum * own - others) * factor) as f32;
-        (log_total + gap + z_loss * log_sum * log_sum) as f32
-    }
 }

@@ -7,7 +7,7 @@ use crate::model::{Grads, Init, Param, ParamId, Params, UnitId, Units, Write};
 
 /// A fully connected layer, laid out and initialised as `torch.nn.Linear`.
 ///
-/// If its parameters are [placed](Units::place) on several ranks, it computes with this rank's part of them.
+/// If its parameters are [split](super::TensorParallel) over several ranks, it computes with this rank's part of them.
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {
     weight: ParamId,
@@ -46,8 +46,8 @@ impl Linear {
         }
     }
 
-    pub(super) fn tied(weight: ParamId) -> Self {
-        Self { weight, bias: None }
+    pub(crate) fn of_params(weight: ParamId, bias: Option<ParamId>) -> Self {
+        Self { weight, bias }
     }
 
     /// The weight's id.
@@ -64,7 +64,7 @@ impl Linear {
     pub fn forward(&self, params: &Params, x: &Matrix) -> Result<Matrix> {
         let weight = self.factor(params)?;
         let mut y = Matrix::blank(x.device(), x.dtype(), output_shape(x, weight.shape)?)?;
-        affine(&mut y, x, weight, self.bias.map(|bias| params.get(bias)).transpose()?).map(|()| y)
+        affine(&mut y, x, weight, self.lent_bias(params)?).map(|()| y)
     }
 
     /// Writes the parameters' gradients, and returns the gradient of `x`.
@@ -102,8 +102,18 @@ impl Linear {
             multiply(grads.overwrite(self.weight)?, dy.t(), x.into())?;
         }
         match self.bias {
-            Some(bias) if grads.wants(bias)? => kernels::add_rows(grads.add_to(bias)?, dy.into()),
+            Some(bias) if grads.wants(bias)? && !grads.param(bias)?.is_left_out => {
+                kernels::add_rows(grads.add_to(bias)?, dy.into())
+            }
             _ => Ok(()),
+        }
+    }
+
+    /// The bias, if this rank adds one.
+    pub(super) fn lent_bias<'a>(&self, params: &'a Params) -> Result<Option<View<'a>>> {
+        match self.bias {
+            Some(bias) if !params.param(bias)?.is_left_out => params.get(bias).map(Some),
+            _ => Ok(None),
         }
     }
 

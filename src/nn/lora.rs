@@ -2,6 +2,7 @@
 
 use super::{Dropout, Linear, Matrix, Randomness};
 use crate::error::{Result, ensure, error};
+use crate::mesh::Placement;
 use crate::model::{Grads, Init, Params, Units};
 
 /// `base(x) + scale * B(A(dropout(x)))`, named and initialised as PEFT's LoRA. It starts equal to its base.
@@ -13,6 +14,8 @@ pub struct LoraLinear {
     up: Linear,
     scale: f32,
     dropout: Option<Dropout>,
+    /// The first of the whole layer's inputs that this rank takes.
+    first_input: usize,
 }
 
 impl LoraLinear {
@@ -25,12 +28,15 @@ impl LoraLinear {
         rank: usize,
         alpha: f32,
     ) -> Result<Self> {
-        let weight = units.param(base.weight())?;
+        let (weight, group) = (units.param(base.weight())?, units.layer_group().cloned());
         ensure!(
-            !weight.is_split,
-            "the adapter {name:?} cannot take a base that is split over ranks"
+            !weight.is_split || weight.is_placed() && group.is_some(),
+            "the adapter {name:?} cannot take a base that is split over ranks, unless `TensorParallel` has split it"
         );
-        let (unit, outputs, inputs) = (weight.unit(), weight.shape()[0], weight.shape()[1]);
+        let (unit, [outputs, inputs]) =
+            (weight.unit(), [0, 1].map(|axis| weight.global_shape()[axis]));
+        let (placement, first_input) =
+            (weight.placement(), weight.part().axis_range(1).map_or(0, |own| own.start));
         let scale = Some(alpha / rank as f32).filter(|scale| scale.is_finite()).ok_or_else(|| {
             error!(Invalid, "the adapter {name:?} needs a rank above 0 and a finite alpha, not {rank} and {alpha}")
         })?;
@@ -40,13 +46,17 @@ impl LoraLinear {
         let down = Linear::no_bias(units, unit, &format!("{name}.lora_A"), inputs, rank);
         let (name, zeros) = (format!("{name}.lora_B"), Init::Constant(0.0));
         let up = Linear::with_init(units, unit, &name, [rank, outputs], zeros, None);
-        Ok(Self { base, down, up, scale, dropout: None })
+        // The half that has the split axis is split alike. Each rank has a term of the other half's gradient.
+        if let (Placement::Split { axis, .. }, Some(group)) = (placement, group) {
+            units.place(if axis == 0 { up } else { down }.weight(), placement, &group);
+        }
+        Ok(Self { base, down, up, scale, dropout: None, first_input })
     }
 
     /// The same layer, with dropout on the adapter's input.
     #[must_use]
     pub fn with_dropout(self, dropout: Dropout) -> Self {
-        Self { dropout: Some(dropout), ..self }
+        Self { dropout: Some(Dropout { first_column: self.first_input, ..dropout }), ..self }
     }
 
     /// The layers `A` and `B`.

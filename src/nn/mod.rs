@@ -55,8 +55,12 @@ mod norm;
 mod product;
 mod rotary;
 mod sequences;
+mod split_heads;
 mod sum_tree;
 mod targets;
+mod tensor_parallel;
+mod token_loss;
+mod token_split;
 mod tokens;
 
 pub use self::activation::{Activation, SwiGlu};
@@ -74,7 +78,10 @@ pub use self::norm::{LayerNorm, RmsNorm};
 use self::product::multiply;
 pub use self::rotary::Rotary;
 pub use self::sequences::Sequences;
+pub use self::split_heads::SplitHeads;
 pub use self::targets::{Targets, TokenLosses};
+pub use self::tensor_parallel::TensorParallel;
+pub use self::token_split::{Gathered, TokenSplit};
 pub use self::tokens::Tokens;
 
 /// The kernels on borrowed memory, which the candle adapter offers as operations.

@@ -85,6 +85,11 @@ impl Sequences {
         self.starts.len() - 1
     }
 
+    /// The tokens of each sequence.
+    pub(super) fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.starts.windows(2).map(|bounds| bounds[0]..bounds[1])
+    }
+
     pub(super) fn each_query(&self) -> impl Iterator<Item = Query> {
         let mut index = 0;
         self.queries.iter().cloned().flatten().map(move |token| {

@@ -5,9 +5,9 @@ use std::ops::Range;
 use crate::error::{Result, ensure};
 
 /// The most layers that [`balance`] takes.
-const MAX_LAYERS: usize = 1024;
+const MAX_LAYERS: usize = 2048;
 
-/// Cuts layers with these `costs`, at most 1,024, into `stages` runs, of which none is empty. The
+/// Cuts layers with these `costs`, at most 2,048, into `stages` runs, of which none is empty. The
 /// costliest stage is as cheap as it can be, and the others are as even as that allows.
 ///
 /// ```

@@ -60,7 +60,10 @@ impl Loss {
         let with_weight = |weight: View<'_>, shape: (usize, usize)| {
             bridge::lend([&self.x, bias.unwrap_or(&self.x)], |[x, values]| {
                 let (weight, bias) = (Factor::new(weight, shape.into())?, bias.map(|_| values));
-                compute(Head { weight, bias, z_loss: self.z_loss }, Factor::new(x, self.shape)?)
+                compute(
+                    Head { weight, bias, z_loss: self.z_loss, part: None },
+                    Factor::new(x, self.shape)?,
+                )
             })
         };
         match &self.head.weight {

@@ -15,8 +15,10 @@
 //! [`cross_entropy`] is here only because it is faster than candle's.
 //!
 //! [`attention`], [`swiglu`], [`head_loss`] and the two norms run the kernels of [`nn`](crate::nn), on the tensors' own memory.
+//! [`all_gather`], [`reduce_scatter`] and [`all_reduce`] are collectives that have a backward.
 
 mod activation;
+mod collectives;
 mod fused;
 mod head;
 mod indexing;
@@ -28,6 +30,7 @@ mod upsampling;
 use candle_core::{Result, Tensor};
 
 pub use self::activation::{mish, selu};
+pub use self::collectives::{all_gather, all_reduce, reduce_scatter};
 pub use self::fused::{cross_entropy, rope, rope_i, rope_thd, softmax_last_dim};
 pub use self::head::head_loss;
 pub use self::indexing::{max, max_keepdim, min, min_keepdim, scatter, scatter_add, unfold};

@@ -33,7 +33,7 @@ pub(crate) static KERNELS: Program = Program {
         include_str!("kernels.cu"),
         include_str!("../../nn/layers.cu"),
         include_str!("../../nn/math.cu"),
-        include_str!("../../nn/head.cu"),
+        include_str!("../../nn/token_loss.cu"),
         "#define FIRST_TYPE\n#define Float f32\n#define TYPED(name) name\n",
         typed_sources!(),
         "#undef FIRST_TYPE\n#undef Float\n#undef TYPED\n#define Float bf16\n#define TYPED(name) name##_bf16\n",
@@ -44,7 +44,8 @@ pub(crate) static KERNELS: Program = Program {
         "average_over_samples", "clip", "mark_non_finite", "adamw", "sgd",
         "cast_f32_f32", "cast_f64_f64", "cast_i64_i64", "cast_bf16_f32", "cast_f32_bf16", "cast_f16_f32",
         "cast_f32_f16", "cast_i32_i64", "cast_i64_i32", "cast_u8_i64", "cast_i64_u8",
-        "add_rows", "add_to_table", "squared_error", "cross_entropy", "token_losses", "rotary_table";
+        "add_rows", "add_to_table", "squared_error", "cross_entropy", "summarize_scores", "token_losses",
+        "rotary_table";
         "add", "scale", "fill_rows", "look_up", "relu", "relu_backward", "silu", "silu_backward",
         "gelu", "gelu_backward", "gelu_tanh", "gelu_tanh_backward", "swiglu", "swiglu_backward",
         "row_norm", "norm_backward", "norm_weight_sums", "rotate", "dropout",

@@ -77,7 +77,9 @@ fn the_real_nvrtc_gives_the_kernels_vector_loads_and_stores() {
             assert!(alike, "{operation} in {name} moves {vectors:?} bytes");
             // If the compiler splits even one pack, scalar instructions outnumber vector ones. These
             // kernels also have scalar work of their own.
-            if !["add_to_table", "cross_entropy", "token_losses"].contains(&name) {
+            if !["add_to_table", "cross_entropy", "summarize_scores", "token_losses"]
+                .contains(&name)
+            {
                 assert!(scalars <= vectors.len(), "{name} has {scalars} scalar {operation}");
             }
         }

@@ -50,7 +50,7 @@ pub struct Units {
     /// The ranks over which some parameters are split.
     pub(crate) tensor_group: Option<Group>,
     /// Whether each of those ranks has only a term of the gradient of a parameter that is not split.
-    pub(crate) has_partial_gradients: bool,
+    has_partial_gradients: bool,
     /// The ranks that hold the stages of a pipeline, if there are several.
     pub(crate) pipeline_group: Option<Group>,
     mistake: Option<Error>,
@@ -137,6 +137,7 @@ impl Units {
             trainable: true,
             dtype: DType::F32,
             is_split: false,
+            is_left_out: false,
             if_unused: None,
             flat: 0,
             range: 0..0,

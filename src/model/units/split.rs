@@ -65,6 +65,19 @@ impl Units {
         self.has_partial_gradients = true;
     }
 
+    /// Says that only the first member of `group` adds this bias to its term of a sum.
+    pub(crate) fn leave_to_first_member(&mut self, bias: ParamId, group: &Group) {
+        self.change_split(bias, group, |bias| {
+            bias.is_left_out = group.rank() > 0;
+            Ok(())
+        });
+    }
+
+    /// The ranks of the tensor-parallel layers, if the model has any.
+    pub(crate) fn layer_group(&self) -> Option<&Group> {
+        self.tensor_group.as_ref().filter(|_| self.has_partial_gradients)
+    }
+
     fn change_split(
         &mut self,
         param: ParamId,

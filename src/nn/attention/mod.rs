@@ -162,7 +162,7 @@ impl Attention {
     }
 
     /// The shapes of the queries, the keys and the values.
-    fn shapes(&self, sequences: &Sequences) -> Result<[[usize; 2]; 3]> {
+    pub(super) fn shapes(&self, sequences: &Sequences) -> Result<[[usize; 2]; 3]> {
         let Self { heads, key_heads, head_width, window, .. } = *self;
         ensure!(
             heads.checked_mul(head_width).is_some_and(|columns| columns > 0)

@@ -16,7 +16,7 @@ pub(super) use self::rows::{
     add_rows, add_to_table, cross_entropy, fill_rows, look_up, squared_error,
 };
 pub(super) use self::transformer::{
-    dropout, norm, norm_backward, rotary_table, rotate, token_losses,
+    dropout, norm, norm_backward, rotary_table, rotate, summarize_scores, token_losses,
 };
 use super::convert::all;
 use crate::device::cuda::Stream;

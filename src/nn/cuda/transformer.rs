@@ -1,12 +1,12 @@
-//! The kernels of `norm.cu`, `rotary.cu`, `dropout.cu` and `head.cu`.
+//! The kernels of `norm.cu`, `rotary.cu`, `dropout.cu` and `token_loss.cu`.
 
 use super::{addresses, optional, typed};
 use crate::device::cuda::Grid::{Blocks, Threads, Warps};
 use crate::device::cuda::Stream;
 use crate::device::{DType, Scratch, View, ViewMut};
 use crate::error::Result;
-use crate::nn::head::ScoredRows;
 use crate::nn::norm::Normalization;
+use crate::nn::token_loss::ScoredRows;
 use crate::nn::{Dropout, Matrix, Tokens};
 
 pub(in crate::nn) fn norm(
@@ -96,7 +96,7 @@ pub(in crate::nn) fn rotate(
 
 pub(in crate::nn) fn dropout(
     stream: Stream<'_>,
-    Dropout { key, threshold, scale }: Dropout,
+    Dropout { key, threshold, scale, first_column }: Dropout,
     y: &mut Matrix,
     x: &Matrix,
     row_keys: View<'_>,
@@ -108,7 +108,26 @@ pub(in crate::nn) fn dropout(
         stream.launch(
             kernel,
             Blocks(rows),
-            &[&y, &x, &row_keys, &rows, &columns, &key, &threshold, &scale],
+            &[&y, &x, &row_keys, &rows, &columns, &key, &threshold, &scale, &first_column],
+        )
+    }
+}
+
+pub(in crate::nn) fn summarize_scores(
+    stream: Stream<'_>,
+    summaries: ViewMut<'_>,
+    scores: &mut Matrix,
+    ScoredRows { targets, first, .. }: ScoredRows<'_>,
+) -> Result<()> {
+    let ([rows, columns], summaries) = (scores.shape(), stream.address::<f32>(summaries.view())?);
+    let (scores, targets) =
+        (stream.address::<f32>(scores.view())?, stream.address::<i32>(targets)?);
+    // SAFETY: Each row has a summary and a target. The kernel uses a target only if it is within its row.
+    unsafe {
+        stream.launch(
+            "summarize_scores",
+            Blocks(rows),
+            &[&summaries, &scores, &targets, &rows, &columns, &first],
         )
     }
 }
@@ -117,18 +136,23 @@ pub(in crate::nn) fn token_losses(
     stream: Stream<'_>,
     losses: ViewMut<'_>,
     scores: &mut Matrix,
-    ScoredRows { targets, weights, z_loss }: ScoredRows<'_>,
+    (summaries, parts): (View<'_>, usize),
+    ScoredRows { targets, weights, z_loss, first, .. }: ScoredRows<'_>,
 ) -> Result<()> {
     let ([rows, columns], losses) = (scores.shape(), stream.address::<f32>(losses.view())?);
     let (scores, targets) =
         (stream.address::<f32>(scores.view())?, stream.address::<i32>(targets)?);
-    let weights = optional(stream, weights)?;
-    // SAFETY: Each row has a loss, a target, and a weight unless those are null. The kernel keeps a target within its row.
+    let (weights, summaries) = (optional(stream, weights)?, stream.address::<f32>(summaries)?);
+    // SAFETY: Each row has a loss, a target, a summary of each part, and a weight unless those are null. The kernel
+    // uses a target only if it is within its row.
     unsafe {
         stream.launch(
             "token_losses",
             Blocks(rows),
-            &[&losses, &scores, &targets, &weights, &rows, &columns, &z_loss],
+            &[
+                &losses, &scores, &targets, &weights, &summaries, &rows, &columns, &first, &parts,
+                &z_loss,
+            ],
         )
     }
 }
