@@ -13,7 +13,8 @@ use devicemesh::candle::candle_core::Tensor;
 use devicemesh::candle::{Activations, Trainer};
 use devicemesh::checkpoint::Export;
 use devicemesh::launch::{self, Exit};
-use devicemesh::mesh::Shape;
+use devicemesh::mesh::Parallelism;
+use devicemesh::model::GradientSync;
 use devicemesh::train::{Dataset, ModelFolder, Sample};
 use devicemesh::{DataParallel, World};
 
@@ -31,7 +32,7 @@ struct Args {
     text: PathBuf,
     /// Replicas x shards. DDP makes replicas of all ranks
     #[arg(long, value_name = "RxS", default_value = "1x2")]
-    mesh: Shape,
+    mesh: Parallelism,
     #[command(flatten)]
     flags: Flags,
 }
@@ -46,12 +47,17 @@ fn main() -> Exit {
 
 fn train(world: &World, Args { text, mesh, flags }: &Args, folder: &ModelFolder) -> Outcome {
     flags.expect_outside_out("--checkpoint", flags.checkpoint.as_deref())?;
-    let (mesh, tuning) = (run::make_mesh(world, flags, Some(mesh))?, &Tuning::default());
+    if !mesh.is_data_parallel() {
+        Err(format!(
+            "--mesh takes replicas x shards, such as 2x4, not {mesh}; `devicemesh train` takes any mesh"
+        ))?;
+    }
+    let (mesh, tuning) = (run::make_mesh(world, flags, Some(*mesh))?, &Tuning::default());
     let report = Report::new(&mesh)?;
     run::fetch_auxiliary_files(folder, flags, &report);
     let data = Dataset::open(&mesh, [text], folder, &flags.data_config().all_text())?;
     let (llama, units) = Llama::describe(folder.config().architecture())?;
-    let training = Training { flags, tuning, settings: None, folder, data };
+    let training = Training { mesh: &mesh, flags, tuning, settings: None, folder, data };
     run::with_strategy(&mesh, units, flags, tuning.seed, Finetune { llama, training, report })
 }
 
@@ -102,8 +108,13 @@ impl<Learn: Fn(&[Sample]) -> Outcome<f64>> Network for Learner<'_, Learn> {
         Ok(self.folder.weights().load(self.model).map(drop)?)
     }
 
-    fn learn(&self, samples: &[Sample]) -> Outcome<f64> {
-        (self.learn)(samples)
+    fn learn(&self, microbatches: &[Vec<Sample>]) -> Outcome<f64> {
+        let learn = |(left, samples): (usize, &Vec<Sample>)| {
+            let sync = if left == 0 { GradientSync::Full } else { GradientSync::WithinShard };
+            self.model.set_gradient_sync(sync);
+            (self.learn)(samples)
+        };
+        (0..microbatches.len()).rev().zip(microbatches).map(learn).sum()
     }
 
     fn export(&self, report: &Report) -> Outcome {

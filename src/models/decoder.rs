@@ -3,7 +3,6 @@
 use super::layer::Layer;
 use super::passes::Microbatches;
 use super::{Architecture, DecoderConfig, PackedBatch, Partition, Staging};
-use crate::device::{DType, DeviceKind};
 use crate::error::{Result, ensure};
 use crate::mesh::{DeviceMesh, Parallelism};
 use crate::model::{DataParallel, Init, UnitId, Units};
@@ -114,12 +113,6 @@ impl Decoder {
     #[must_use]
     pub fn recompute(self, layers: usize) -> Self {
         Self { recomputed_layers: layers, ..self }
-    }
-
-    /// About the most bytes that this rank needs to learn from microbatches of so many tokens, beside the model's own.
-    pub fn activation_bytes(&self, tokens: usize, dtype: DType, device: DeviceKind) -> usize {
-        let rank = self.pipeline.group().map_or(0, |group| group.rank());
-        self.partition.activation_bytes(rank, tokens, self.recomputed_layers, dtype, device)
     }
 
     /// Forward and backward of one microbatch. It [counts](DataParallel::count_samples) the trained tokens, so the

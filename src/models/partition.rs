@@ -85,22 +85,17 @@ impl Partition {
         Ok(partition)
     }
 
-    /// The number of layers on a rank.
-    pub fn layers(&self, rank: usize) -> usize {
-        self.stages_of(rank).map(Range::len).sum()
-    }
-
-    /// The elements in each of a rank's units, before they are sharded. Biases are left out.
-    pub fn unit_sizes(&self, rank: usize) -> Vec<usize> {
-        let (table, tied) = (self.widths().vocabulary * self.model.width, self.model.tied);
-        let (is_first, is_last) = (rank == 0, self.is_last(rank));
-        let embedding = (is_first || is_last && tied).then_some(table);
-        let head = is_last.then_some(self.model.width + if tied { 0 } else { table });
-        embedding
-            .into_iter()
-            .chain(vec![self.layer_size(); self.layers(rank)])
-            .chain(head)
-            .collect()
+    /// A rank's units, each with its elements before they are sharded, but for biases. The embedding is unit 0, the layers
+    /// follow, and the head is the last.
+    pub fn units(&self, rank: usize) -> Vec<(usize, usize)> {
+        let (Architecture { width, tied, .. }, is_last) = (&self.model, self.is_last(rank));
+        let table = self.widths().vocabulary * width;
+        let embedding = (rank == 0 || is_last && *tied).then_some((0, table));
+        let layers =
+            self.stages_of(rank).cloned().flatten().map(|index| (1 + index, self.layer_size()));
+        let head =
+            is_last.then_some((1 + self.model.layers.len(), width + if *tied { 0 } else { table }));
+        embedding.into_iter().chain(layers).chain(head).collect()
     }
 
     /// The floating-point operations of a rank in forward and backward of one sequence of the usual length.
@@ -156,6 +151,10 @@ impl Partition {
         };
         let values = kept * in_flight as f64 / interleave as f64 + working;
         (values * dtype.size() as f64 + scores * size_of::<f32>() as f64) as usize
+    }
+
+    fn layers(&self, rank: usize) -> usize {
+        self.stages_of(rank).map(Range::len).sum()
     }
 
     fn stages_of(&self, rank: usize) -> impl Iterator<Item = &Range<usize>> {

@@ -172,6 +172,6 @@ fn boundary(pass: Pass, task: Task) -> Task {
 
 fn span(group: &Group, pass: Pass, Task { stage, microbatch }: Task) -> Span<'_> {
     let span = tracing::debug_span!("stage", rank = group.world().rank(), ?pass, stage, microbatch);
-    let name = || format!("{} of microbatch {microbatch} in stage {stage}", pass.name());
+    let name = || format!("{} {microbatch} in stage {stage}", pass.name());
     Span::on_compute_track(group.world(), span, group.device(), "stage", name)
 }

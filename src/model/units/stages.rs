@@ -6,7 +6,7 @@
 use super::Units;
 use crate::comm::Group;
 use crate::error::{Result, ensure};
-use crate::model::{BufferId, ParamId, UnitId};
+use crate::model::{BufferId, UnitId};
 
 impl Units {
     /// Has member `holder` of a pipeline's `group` hold a unit.
@@ -45,12 +45,6 @@ impl Units {
         let first = self.pipeline_group.get_or_insert_with(|| group.clone());
         ensure!(first == group, "the model has stages on both {first:?} and {group:?}");
         Ok(())
-    }
-
-    /// Whether this rank has memory for a parameter, which it has unless that is in another rank's stage.
-    pub fn is_held(&self, param: ParamId) -> bool {
-        self.param(param)
-            .is_ok_and(|param| param.unit.index < self.units.len() && self.holds(param.unit.index))
     }
 
     /// Whether this rank has the weights of a unit.

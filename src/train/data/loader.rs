@@ -50,6 +50,7 @@ struct Dealer {
 
 impl Loader {
     /// Batches of `batch` samples over all ranks of `mesh`. All of them call it, and compare their arguments.
+    /// Ranks that are one [data-parallel rank](DeviceMesh::data_rank) get the same share.
     pub fn new(
         mesh: &DeviceMesh,
         dataset: &Dataset,
@@ -59,10 +60,11 @@ impl Loader {
         // The sampler of a mix only counts places in an endless stream.
         let samples = if dataset.mix.is_some() { MAX_SAMPLES } else { dataset.samples() };
         let sampler = Sampler::new(mesh, samples, batch, order)?;
+        let (rank, ranks) = mesh.data_rank();
         let dealer = Dealer {
             dataset: dataset.clone(),
-            rank: mesh.place(),
-            ranks: mesh.size(),
+            rank,
+            ranks,
             microbatches: 1,
             head_starts: Vec::new(),
         };

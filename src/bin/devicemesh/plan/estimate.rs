@@ -1,7 +1,8 @@
 //! What a step costs on one mesh, with AdamW. It is pure.
 
 use devicemesh::Result;
-use devicemesh::mesh::Layout;
+use devicemesh::mesh::{Layout, Parallelism};
+use devicemesh::models::{Architecture, Partition, Staging};
 use serde::Serialize;
 
 /// A weight, its gradient and two moments, in `f32`.
@@ -16,6 +17,7 @@ pub struct Unit {
     pub frozen_bytes: u64,
 }
 
+#[derive(Clone)]
 pub struct Job {
     pub units: Vec<Unit>,
     pub devices_per_host: usize,
@@ -25,6 +27,8 @@ pub struct Job {
     pub bf16: bool,
     /// In bytes a second: of each device inside its host, and of each host to the others.
     pub speeds: [f64; 2],
+    /// Whether the units are those of a rank of a pipeline, which keeps them all whole during a step.
+    pub is_stage: bool,
 }
 
 /// Bytes are those that the busiest host sends in a step.
@@ -59,6 +63,9 @@ impl Job {
             (1, false) => 0.0,
             // DDP keeps a narrow copy of the weights.
             (1, true) => 2.0 * all,
+            _ if self.is_stage => {
+                (if self.bf16 { 2.0 } else { 4.0 } + 4.0) * all + self.frozen_bytes().sum::<f64>()
+            }
             // Two whole units, and two whole gradients.
             _ => {
                 let frozen = self.frozen_bytes().fold(0.0, f64::max);
@@ -66,6 +73,31 @@ impl Job {
             }
         };
         (STATE * all + self.frozen_bytes().sum::<f64>()) / shards as f64 + whole + self.activations
+    }
+
+    /// What is left of this whole decoder to each rank of `pp`, given the bytes of that rank's `activations`.
+    pub fn stages(
+        &self,
+        model: &Architecture,
+        (partition, mesh): (&Partition, Parallelism),
+        activations: impl Fn(usize) -> usize,
+    ) -> Result<Vec<Self>> {
+        let whole = Partition::new(model, Parallelism::default(), Staging::default())?.units(0);
+        let part = |(index, len): (usize, usize)| {
+            let (Unit { trained, frozen_bytes }, share) =
+                (self.units[index], len as f64 / whole[index].1 as f64);
+            Unit {
+                trained: (trained as f64 * share) as u64,
+                frozen_bytes: (frozen_bytes as f64 * share) as u64,
+            }
+        };
+        let stage = |rank| Self {
+            units: partition.units(rank).into_iter().map(part).collect(),
+            activations: activations(rank) as f64,
+            is_stage: mesh.pp > 1,
+            ..*self
+        };
+        Ok((0..mesh.pp).map(stage).collect())
     }
 
     pub fn fits(&self, shards: usize) -> bool {

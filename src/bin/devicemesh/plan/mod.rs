@@ -1,7 +1,9 @@
 //! `devicemesh plan`: which mesh to take for a model and a cluster.
 
+mod decoder;
 mod estimate;
 mod model;
+mod search;
 
 use std::path::PathBuf;
 
@@ -57,25 +59,33 @@ pub struct Args {
     /// Print one line of JSON for each mesh, in bytes and seconds
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "For a model that `devicemesh train` takes")]
+    decoder: decoder::Flags,
 }
 
 impl Args {
     pub fn run(self) -> Result<String> {
         let (hosts, devices_per_host) = (self.hosts as usize, self.devices_per_host.into());
         let ranks = Layout::new([hosts, devices_per_host])?.size();
+        let cluster = Job {
+            units: Vec::new(),
+            devices_per_host,
+            capacity: self.memory as f64,
+            activations: self.activations as f64,
+            bf16: self.bf16,
+            speeds: [self.speed_inside, self.speed_between],
+            is_stage: false,
+        };
         let units = match &self.model {
+            Some(folder) if self.decoder.seq_len.is_some() => {
+                return self.decoder.run(folder, cluster, ranks, self.json);
+            }
             Some(path) => model::stored_units(path)?,
             None => model::equal_units(self.params.unwrap_or(0), self.units),
         };
-        let (activations, speeds) =
-            (self.activations as f64, [self.speed_inside, self.speed_between]);
         let job = Job {
             units: units.into_iter().map(|trained| Unit { trained, frozen_bytes: 0 }).collect(),
-            devices_per_host,
-            capacity: self.memory as f64,
-            activations,
-            bf16: self.bf16,
-            speeds,
+            ..cluster
         };
         let meshes = job.meshes(ranks)?;
         if self.json {

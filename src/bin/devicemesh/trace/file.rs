@@ -37,6 +37,8 @@ pub struct Span {
 #[serde(rename_all = "lowercase")]
 pub enum Category {
     Compute,
+    /// One pass of a microbatch through a stage of a pipeline. The spans of its units lie within it.
+    Stage,
     Step,
     Wait,
     Collective,

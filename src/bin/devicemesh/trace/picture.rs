@@ -12,11 +12,12 @@ const ROW: f64 = 24.0;
 /// The width of a letter, generously.
 const LETTER: f64 = 6.5;
 
-const COLOURS: [(&str, &str); 8] = [
+const COLOURS: [(&str, &str); 9] = [
     ("forward", "#a6cee3"),
     ("backward", "#6baed6"),
     ("optimizer", "#bcbddc"),
     ("wait", "#d9d9d9"),
+    ("bubble", "#fb9a99"),
     ("all_gather", "#a1d99b"),
     ("reduce_scatter", "#fdd0a2"),
     ("all_reduce", "#fd9d5c"),
@@ -48,8 +49,11 @@ pub fn draw(
     let (mut body, mut y, mut used) = (String::new(), 30.0, [false; COLOURS.len()]);
     for ((rank, spans), window) in ranks.iter().zip(drawn).zip(windows) {
         let mut tracks = BTreeMap::<_, Vec<_>>::new();
-        for span in spans.iter().filter(|span| span.end() > window.start && span.start < window.end)
-        {
+        let spans =
+            spans.iter().filter(|span| span.end() > window.start && span.start < window.end);
+        // Stages stand for their units, which would be too small to see.
+        let has_stages = spans.clone().any(|span| span.category == Category::Stage);
+        for span in spans.filter(|span| !has_stages || span.category != Category::Compute) {
             tracks.entry(span.track).or_default().push(span);
         }
         for spans in tracks.into_values() {
@@ -112,7 +116,10 @@ fn bar(span: &Span, Range { start, end }: Range<f64>, y: f64, colour: &str) -> S
     let tip = escaped(&format!("{} {unit}: {:.3} ms", span.name, span.length as f64 / 1e3));
     let shape =
         format!("x='{start:.1}' y='{y}' width='{width:.1}' height='{}' fill='{colour}'", ROW - 3.0);
-    let label = if LETTER * label.chars().count() as f64 <= width { label } else { "" };
+    // A stage's short label is its microbatch.
+    let short = label.split(' ').next().filter(|_| span.category == Category::Stage);
+    let fits = |label: &&str| LETTER * label.chars().count() as f64 <= width;
+    let label = [label].into_iter().chain(short).find(fits).unwrap_or("");
     format!("<rect {shape} stroke='white' stroke-width='.4'><title>{tip}</title></rect>\n")
         + &text(start + width / 2.0, y + 15.0, "middle", label)
 }

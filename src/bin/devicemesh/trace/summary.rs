@@ -12,6 +12,8 @@ pub struct Summary<'a> {
     /// Summed over the ranks.
     communicating: f64,
     hidden: f64,
+    in_stages: f64,
+    in_bubbles: f64,
     is_cut_short: bool,
     /// How long each rank was held up, least first.
     waits: Vec<(u64, usize)>,
@@ -39,6 +41,12 @@ impl<'a> Summary<'a> {
             summary.is_cut_short |= spans.iter().any(|span| span.category == Category::Full);
             summary.communicating += time_when(spans, |[_, _, communicates]| communicates) as f64;
             summary.hidden += time_when(spans, |now| now == [true, false, true]) as f64;
+            let time_in = |is_one: fn(&&Span) -> bool| {
+                spans.iter().filter(is_one).map(|it| it.length as f64).sum::<f64>()
+            };
+            summary.in_stages += time_in(|span| span.category == Category::Stage);
+            summary.in_bubbles +=
+                time_in(|span| span.category == Category::Wait && span.name == "bubble");
             summary.waits.push((time_when(early, |[_, waits, _]| waits), rank));
             // The member who comes last waits for nobody, so its time is that of the call itself.
             for span in spans.iter().filter(|span| span.category == Category::Collective) {
@@ -96,6 +104,13 @@ impl fmt::Display for Summary<'_> {
             f,
             "each of {ranks} ranks communicated for {each:.1} ms on average, and {share:.0}% of that was hidden behind compute"
         )?;
+        if self.in_stages > 0.0 {
+            let share = 100.0 * self.in_bubbles / self.in_stages;
+            writeln!(
+                f,
+                "the pipeline's bubble was {share:.0}% of the time that its stages computed"
+            )?;
+        }
         if self.is_cut_short {
             writeln!(f, "the job ran on after the trace was full")?;
         }

@@ -8,16 +8,16 @@ use devicemesh::train::{Dataset, Sequence, Tokenizer};
 use devicemesh::{DeviceKind, DeviceMesh, World};
 
 use super::flags::MeshChoice;
+use super::memory::data_parallel;
 use super::prompt::printable;
 use super::run::{self, DIMENSIONS, Outcome, Report, Strategy};
-use super::{Inputs, Job, memory};
+use super::{Inputs, Job};
 use crate::amounts::{grouped, show};
 
 impl Job<'_> {
     pub fn dry_run(&self, world: &World) -> Outcome {
         let (args, flags) = (self.args, &self.args.flags);
-        args.shape().map(run::dimensions_of).transpose()?;
-        if let Some(shape) = args.shape().filter(|shape| ![1, shape.size()].contains(&world.size()))
+        if let Some(shape) = args.sizes().filter(|shape| ![1, shape.size()].contains(&world.size()))
         {
             Err(format!(
                 "--mesh {shape} needs {} ranks, but this job has {}",
@@ -28,7 +28,7 @@ impl Job<'_> {
         let mesh = DeviceMesh::over_hosts("cpu", DIMENSIONS)?;
         let report = Report::new(&mesh)?;
         run::fetch_auxiliary_files(&self.folder, flags, &report);
-        let Inputs { data, decoder, units, .. } = self.read_inputs(&mesh, &report)?;
+        let Inputs { data, units, .. } = self.read_inputs(&mesh, &report)?;
         if !args.from_scratch {
             self.folder.check_weights(&units)?;
         }
@@ -45,8 +45,8 @@ impl Job<'_> {
                 Err(format!("cannot make the folder {folder:?}: {file:?} is a file"))?;
             }
         }
-        let training = self.training(data);
-        let steps = training.rehearse(&mesh, &units, &report)?;
+        let training = self.training(&mesh, data);
+        let steps = training.rehearse(&units, &report)?;
         if !report.prints() {
             return Ok(());
         }
@@ -69,19 +69,24 @@ impl Job<'_> {
         let has_gpus = gpu_count().is_ok_and(|gpus| gpus >= ranks.min(world.local_size()));
         let device =
             flags.device.unwrap_or(if has_gpus { DeviceKind::Cuda } else { DeviceKind::Cpu });
-        let job = memory::describe(args, (&decoder, &units), &training.data, (device, ranks))?;
-        let shards = match (flags.strategy, &args.mesh) {
-            (Strategy::Ddp, _) => vec![1],
-            (_, Some(MeshChoice::Shape(shape))) => Vec::from_iter(shape.as_ref().last().copied()),
+        let with_shards = |shards| data_parallel(ranks / shards, shards);
+        let meshes = match (flags.strategy, &args.mesh) {
+            (Strategy::Hsdp, Some(MeshChoice::Sizes(sizes))) => vec![*sizes],
+            (_, Some(MeshChoice::Sizes(sizes))) if !sizes.is_data_parallel() => vec![*sizes],
+            (Strategy::Ddp, _) => vec![with_shards(1)],
             (_, Some(MeshChoice::Auto)) => {
-                job.meshes(ranks)?.iter().map(|mesh| mesh.shards).collect()
+                (1..=ranks).filter(|&it| ranks.is_multiple_of(it)).map(with_shards).collect()
             }
-            (_, None) => vec![if world.size() > 1 { world.local_size() } else { ranks }],
+            (_, None) => {
+                vec![with_shards(if world.size() > 1 { world.local_size() } else { ranks })]
+            }
         };
-        for shards in shards {
-            let (replicas, [memory, activations]) =
-                (ranks / shards, [job.memory(shards), job.activations].map(show));
-            report.note(format_args!("on {replicas}x{shards} a rank needs about {memory}, of which {activations} are activations"));
+        for mesh in meshes {
+            let job = self.describe(&units, &training.data, device, mesh)?;
+            let [memory, activations] = [job.memory(self.shards(mesh)), job.activations].map(show);
+            report.note(format_args!(
+                "on {mesh} a rank needs about {memory}, of which {activations} are activations"
+            ));
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{ArgGroup, value_parser};
-use devicemesh::mesh::Shape;
-use devicemesh::models::Lora;
+use devicemesh::mesh::Parallelism;
+use devicemesh::models::{Lora, Staging};
 use devicemesh::train::{Adapter, DataConfig};
 
 use super::run::{Flags, Outcome, Tuning};
@@ -23,10 +23,14 @@ pub struct Args {
     /// Check everything but the weights' values, show a sample, estimate the memory, and train nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Replicas x shards, or auto to ask the planner. DDP makes replicas of all ranks [default: the launcher's ranks, else
-    /// all GPUs, else 1x2]
-    #[arg(long, value_name = "RxS")]
+    /// Sizes such as pp=2,shard=4, with any of pp, replicate, shard, cp and tp; or replicas x shards, such as 2x4; or
+    /// auto, for the planner's choice of those two. DDP makes replicas of shards [default: the launcher's ranks, else all GPUs,
+    /// else 1x2]
+    #[arg(long, value_name = "SIZES")]
     pub mesh: Option<MeshChoice>,
+    /// The stages on each rank of a pipeline. More leave a smaller bubble, and keep more activations
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    interleave: u16,
     #[command(flatten)]
     pub flags: Flags,
     /// As --recompute, for only the first N layers
@@ -84,14 +88,14 @@ pub struct Args {
 #[derive(Clone)]
 pub enum MeshChoice {
     Auto,
-    Shape(Shape),
+    Sizes(Parallelism),
 }
 
 impl FromStr for MeshChoice {
     type Err = devicemesh::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Shape) }
+        if text == "auto" { Ok(Self::Auto) } else { text.parse().map(Self::Sizes) }
     }
 }
 
@@ -100,6 +104,9 @@ impl Args {
     pub fn check(&self) -> Outcome {
         self.flags.expect_outside_out("--checkpoint", self.flags.checkpoint.as_deref())?;
         self.flags.expect_outside_out("--metrics", self.metrics.as_deref())?;
+        if self.interleave > 1 && self.sizes().is_none_or(|sizes| sizes.pp == 1) {
+            Err("--interleave needs a pipeline, such as --mesh pp=2")?;
+        }
         if !self.weights.is_empty() && self.tuning.epochs.is_some() && self.flags.steps.is_none() {
             Err("files that are mixed by --weights have no --epochs; give --steps")?;
         }
@@ -113,11 +120,18 @@ impl Args {
         self.tokenizer.as_deref().or(with_adapter)
     }
 
-    pub fn shape(&self) -> Option<&Shape> {
-        match &self.mesh {
-            Some(MeshChoice::Shape(shape)) => Some(shape),
+    pub fn sizes(&self) -> Option<Parallelism> {
+        match self.mesh {
+            Some(MeshChoice::Sizes(sizes)) => Some(sizes),
             _ => None,
         }
+    }
+
+    /// For samples of so many tokens, on average.
+    pub fn staging(&self, length: usize) -> Staging {
+        let mut staging = Staging::default();
+        (staging.interleave, staging.length) = (self.interleave.into(), length);
+        staging
     }
 
     pub fn recomputed_layers(&self) -> usize {

@@ -14,7 +14,8 @@ use devicemesh::checkpoint::Export;
 use devicemesh::device::gpu_count;
 use devicemesh::launch::{self, Exit};
 use devicemesh::model::Units;
-use devicemesh::models::{Decoder, Lora};
+use devicemesh::models::{Decoder, Lora, PackedBatch, Partition};
+use devicemesh::nn::TokenLosses;
 use devicemesh::train::{Adapter, Dataset, ModelFolder, Sample};
 use devicemesh::{DataParallel, DeviceKind, DeviceMesh, World};
 
@@ -41,8 +42,8 @@ impl Args {
 
     /// The ranks that it starts, if no launcher has.
     fn ranks(&self) -> usize {
-        match (self.shape(), self.flags.device) {
-            (Some(shape), _) => shape.size(),
+        match (self.sizes(), self.flags.device) {
+            (Some(sizes), _) => sizes.size(),
             (None, Some(DeviceKind::Cpu)) => CPU_RANKS,
             (None, _) => gpu_count().unwrap_or(CPU_RANKS),
         }
@@ -52,6 +53,11 @@ impl Args {
     fn prepare(&self, mut settings: Settings) -> Outcome<Job<'_>> {
         self.check()?;
         let (adapter, folder) = (self.adapter()?, ModelFolder::open(&self.flags.model)?);
+        Partition::new(
+            folder.config().architecture(),
+            self.sizes().unwrap_or_default(),
+            self.staging(1),
+        )?;
         let folder = self.tokenizer().into_iter().try_fold(folder, ModelFolder::with_tokenizer)?;
         let mut shown = Tokenising::new();
         let files = self.data.iter().chain(&self.validate);
@@ -89,24 +95,24 @@ struct Inputs {
 impl Job<'_> {
     fn train(&self, world: &World) -> Outcome {
         let (args, flags) = (self.args, &self.args.flags);
-        let mut mesh = run::make_mesh(world, flags, args.shape())?;
+        let mut mesh = run::make_mesh(world, flags, args.sizes())?;
         let mut report = Report::new(&mesh)?;
         run::fetch_auxiliary_files(&self.folder, flags, &report);
         let Inputs { data, validation, prompt, decoder, units } =
             self.read_inputs(&mesh, &report)?;
         if let Some(MeshChoice::Auto) = args.mesh {
-            mesh = memory::plan(&mesh, args, (&decoder, &units), &data, &report)?;
+            mesh = self.choose_mesh(&mesh, &units, &data, &report)?;
             report = Report::new(&mesh)?;
         }
-        let training = self.training(data);
+        let training = self.training(&mesh, data);
         let watch = Watch::new(&mesh, args, validation)?;
         let program = Started { job: self, training, report, decoder, watch, prompt };
         run::with_strategy(&mesh, units, flags, args.tuning.seed, program)
     }
 
-    fn training(&self, data: Dataset) -> Training<'_> {
+    fn training<'a>(&'a self, mesh: &'a DeviceMesh, data: Dataset) -> Training<'a> {
         let Args { flags, tuning, .. } = self.args;
-        Training { flags, tuning, settings: Some(&self.settings), folder: &self.folder, data }
+        Training { mesh, flags, tuning, settings: Some(&self.settings), folder: &self.folder, data }
     }
 
     fn read_inputs(&self, mesh: &DeviceMesh, report: &Report) -> Outcome<Inputs> {
@@ -127,7 +133,8 @@ impl Job<'_> {
             .map(|text| Prompt::new(text, folder, data.has_chats()))
             .transpose()?;
 
-        let (decoder, mut units) = Decoder::new(mesh, folder.config())?;
+        let (decoder, mut units) =
+            Decoder::staged(mesh, folder.config(), args.staging(mean_length(&data)?))?;
         let mut decoder = decoder.recompute(args.recomputed_layers());
         if let Some(adapter) = &self.adapter {
             decoder = decoder.with_lora(&mut units, adapter.lora())?;
@@ -189,8 +196,8 @@ impl<Model: DataParallel> Network for Trainee<'_, Model> {
         Ok(())
     }
 
-    fn learn(&self, samples: &[Sample]) -> Outcome<f64> {
-        Ok(self.decoder.learn(self.model, &Sample::pack(samples))?.sum()?)
+    fn learn(&self, microbatches: &[Vec<Sample>]) -> Outcome<f64> {
+        Ok(sum(self.decoder.learn_microbatches(self.model, &pack(microbatches))?)?)
     }
 
     fn before_steps(&mut self, done: u64) -> Outcome {
@@ -204,8 +211,9 @@ impl<Model: DataParallel> Network for Trainee<'_, Model> {
     }
 
     fn after_step(&mut self, step: u64, is_last: bool, report: &mut Report) -> Outcome {
-        let evaluate =
-            |samples: &[Sample]| self.decoder.evaluate(self.model, &Sample::pack(samples))?.sum();
+        let evaluate = |microbatches: &[Vec<Sample>]| {
+            sum(self.decoder.evaluate_microbatches(self.model, &pack(microbatches))?)
+        };
         self.watch.validate((step, is_last), evaluate, report)
     }
 
@@ -224,4 +232,16 @@ impl<Model: DataParallel> Network for Trainee<'_, Model> {
         report.note(format_args!("the {kind} is in {out:?}"));
         Ok(())
     }
+}
+
+fn pack(microbatches: &[Vec<Sample>]) -> Vec<PackedBatch> {
+    microbatches.iter().map(|samples| Sample::pack(samples)).collect()
+}
+
+fn sum(losses: Vec<TokenLosses>) -> devicemesh::Result<f64> {
+    losses.iter().map(TokenLosses::sum).sum()
+}
+
+fn mean_length(data: &Dataset) -> Outcome<usize> {
+    Ok((data.summary()?.tokens as f64 / data.samples() as f64) as usize)
 }

@@ -7,7 +7,7 @@ use devicemesh::train::{Dataset, Loader, Metrics, Sample};
 
 use super::Args;
 use super::picture::Picture;
-use super::run::{Outcome, Report, Step, seven_digits, trained_tokens};
+use super::run::{Outcome, Report, Step, pipeline_ranks, seven_digits, trained_tokens};
 
 const LOSS: &str = "loss";
 const VALIDATION_LOSS: &str = "validation_loss";
@@ -28,7 +28,7 @@ impl<'a> Watch<'a> {
             .transpose()?;
         let validation = loader.map(|loader| {
             let batches = loader.batches_until(1);
-            (loader.microbatches(args.flags.accumulate), batches)
+            (loader.microbatches(args.flags.microbatches(pipeline_ranks(mesh))), batches)
         });
         Ok(Self {
             args,
@@ -65,11 +65,11 @@ impl<'a> Watch<'a> {
     }
 
     /// Validates the weights after this `step`, if that is due and the metrics do not have it. `evaluate` returns the sum of
-    /// the losses of some samples.
+    /// the losses of some microbatches.
     pub fn validate(
         &mut self,
         (step, is_last): (u64, bool),
-        evaluate: impl Fn(&[Sample]) -> devicemesh::Result<f64>,
+        evaluate: impl Fn(&[Vec<Sample>]) -> devicemesh::Result<f64>,
         report: &mut Report,
     ) -> Outcome {
         let is_due =
@@ -84,9 +84,9 @@ impl<'a> Watch<'a> {
         }
         let (mut sum, mut count) = (0.0, 0);
         for _ in 0..*batches {
-            for samples in loader.next_share()?.microbatches {
-                (sum, count) = (sum + evaluate(&samples)?, count + trained_tokens(&samples));
-            }
+            let microbatches = loader.next_share()?.microbatches;
+            sum += evaluate(&microbatches)?;
+            count += microbatches.iter().map(|samples| trained_tokens(samples)).sum::<usize>();
         }
         let loss = report.mean(sum, count)?;
         report.note(format_args!("validation {step} loss {}", seven_digits(loss)));

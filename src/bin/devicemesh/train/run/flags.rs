@@ -36,9 +36,10 @@ pub struct Flags {
     /// Take the samples in order
     #[arg(long)]
     pub no_shuffle: bool,
-    /// Take each step's batch in so many parts, which saves memory and gives the same result
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = from(1))]
-    pub accumulate: usize,
+    /// Take each step's batch in so many parts, which saves memory and gives the same result. They are a pipeline's
+    /// microbatches [default: 1; in a pipeline, 4 for each of its ranks]
+    #[arg(long, value_name = "N", value_parser = from(1))]
+    accumulate: Option<usize>,
     /// Keep no activations inside a layer, and compute them again in backward
     #[arg(long)]
     pub recompute: bool,
@@ -75,6 +76,11 @@ fn from(least: u64) -> RangedU64ValueParser<usize> {
 impl Flags {
     pub fn dtype(&self) -> DType {
         if self.bf16 { DType::BF16 } else { DType::F32 }
+    }
+
+    /// The most parts of a rank's share of a batch, in a pipeline of `pp` ranks.
+    pub fn microbatches(&self, pp: usize) -> usize {
+        self.accumulate.unwrap_or(if pp > 1 { 4 * pp } else { 1 })
     }
 
     pub fn data_config(&self) -> DataConfig {

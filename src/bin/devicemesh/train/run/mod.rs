@@ -15,7 +15,7 @@ mod tuning;
 use std::error::Error;
 use std::io::{self, Write};
 
-use devicemesh::mesh::Shape;
+use devicemesh::mesh::Parallelism;
 use devicemesh::model::Units;
 use devicemesh::train::{ModelFolder, Sample};
 use devicemesh::{DataParallel, Ddp, DdpConfig, DeviceMesh, Hsdp, HsdpConfig, World};
@@ -41,9 +41,9 @@ pub trait Network {
     /// Loads the weights that a new run starts from.
     fn load(&self) -> Outcome;
 
-    /// Takes a rank's samples, of which there may be none, through forward and backward. It counts the trained tokens, and
-    /// returns the sum of their losses.
-    fn learn(&self, samples: &[Sample]) -> Outcome<f64>;
+    /// Takes a rank's microbatches, which may be empty, through forward and backward. It counts the trained tokens, and
+    /// returns the sum of the losses that this rank has computed.
+    fn learn(&self, microbatches: &[Vec<Sample>]) -> Outcome<f64>;
 
     /// `done` steps came before this start.
     fn before_steps(&mut self, _done: u64) -> Outcome {
@@ -80,23 +80,20 @@ pub fn fetch_auxiliary_files(folder: &ModelFolder, flags: &Flags, report: &Repor
     }
 }
 
-/// With no `shape`, each host is a replica that is sharded over its ranks.
-pub fn make_mesh(world: &World, flags: &Flags, shape: Option<&Shape>) -> Outcome<DeviceMesh> {
+/// With no `sizes`, each host is a replica that is sharded over its ranks.
+pub fn make_mesh(world: &World, flags: &Flags, sizes: Option<Parallelism>) -> Outcome<DeviceMesh> {
     let device = flags.device.map_or_else(|| world.best_device(), Ok)?;
     if flags.device.is_none() && world.rank() == 0 {
         let _ = writeln!(io::stderr(), "using device {device}; choose with --device");
     }
-    Ok(match shape {
-        Some(shape) => DeviceMesh::new(device, shape, dimensions_of(shape)?)?,
+    Ok(match sizes {
+        Some(sizes) => DeviceMesh::from_layout(world, device, sizes.layout()?)?,
         None => DeviceMesh::over_hosts(device, DIMENSIONS)?,
     })
 }
 
-pub fn dimensions_of(shape: &Shape) -> Outcome<&'static [&'static str]> {
-    match shape.as_ref().len() {
-        count @ (1 | 2) => Ok(&DIMENSIONS[2 - count..]),
-        _ => Err(format!("--mesh takes replicas x shards, such as 2x4, not {shape}"))?,
-    }
+pub fn pipeline_ranks(mesh: &DeviceMesh) -> usize {
+    mesh.dim_size("pp").unwrap_or(1)
 }
 
 /// Runs the `program` on a model of these `units`.

@@ -15,6 +15,8 @@ const FIGURES: usize = 5;
 
 pub struct Report {
     everyone: Group,
+    /// How many ranks work on the same samples. Each counts their tokens, and has a part of their loss.
+    ranks_of_a_sample: f64,
     /// This rank's figures, and those of all ranks.
     own: Buffer,
     gathered: Buffer,
@@ -52,7 +54,8 @@ pub struct Step {
 impl Report {
     pub fn new(mesh: &DeviceMesh) -> Result<Self> {
         Ok(Self {
-            everyone: mesh.flatten(0..mesh.ndim())?.group(0)?.clone(),
+            everyone: mesh.whole_group()?,
+            ranks_of_a_sample: (mesh.size() / mesh.data_rank().1) as f64,
             own: Buffer::zeros(mesh.device(), DType::F64, FIGURES)?,
             gathered: Buffer::zeros(mesh.device(), DType::F64, FIGURES * mesh.size())?,
         })
@@ -92,15 +95,17 @@ impl Report {
         let waiting = (own.waited.as_secs_f64() / seconds).min(1.0);
         let [losses, trained, tokens, waiting, peaks] =
             self.gather([own.loss, own.trained_tokens as f64, own.tokens as f64, waiting, peak])?;
-        let (loss, peak) = (sum(&losses) / sum(&trained), peaks.into_iter().fold(0.0, f64::max));
-        if sum(&trained) == 0.0 {
+        let [trained, tokens] =
+            [trained, tokens].map(|counts| sum(&counts) / self.ranks_of_a_sample);
+        let (loss, peak) = (sum(&losses) / trained, peaks.into_iter().fold(0.0, f64::max));
+        if trained == 0.0 {
             self.note(format_args!("batch {number} has no trained token, and is skipped"));
         } else {
             let [loss, norm] = [loss, grad_norm.into()].map(seven_digits);
             self.note(format_args!("step {number} loss {loss} grad_norm {norm}"));
         }
 
-        let (rate, left) = (sum(&tokens) / seconds, (last - number) as f64 * seconds);
+        let (rate, left) = (tokens / seconds, (last - number) as f64 * seconds);
         let speed = format!("{number}/{last} in {seconds:.2} s, {rate:.0} tokens/s");
         let outlook = format!("{left:.0} s left, peak {peak:.0} MiB");
         if launch::stderr_is_terminal() {
@@ -121,9 +126,10 @@ impl Report {
         })
     }
 
-    /// The mean of all ranks' terms, of which this rank has `count`.
+    /// The mean loss of all ranks' tokens. This rank's samples have `count` of them.
     pub fn mean(&mut self, total: f64, count: usize) -> Result<f64> {
-        self.gather([total, count as f64]).map(|[totals, counts]| sum(&totals) / sum(&counts))
+        let [totals, counts] = self.gather([total, count as f64])?;
+        Ok(sum(&totals) / (sum(&counts) / self.ranks_of_a_sample))
     }
 
     /// A pre-emption may end the reader of the output first. `println!` would then panic before the save.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use devicemesh::checkpoint::{Checkpoints, Preemption, Saving, State};
 use devicemesh::data::{SamplerConfig, Tail};
-use devicemesh::model::{GradientSync, Units};
+use devicemesh::model::Units;
 use devicemesh::train::{Dataset, Loader, ModelFolder};
 use devicemesh::{DType, DataParallel, DeviceMesh};
 
@@ -12,7 +12,7 @@ use super::imported::{self, Imported};
 use super::optimizers::Optimizers;
 use super::report::OwnStep;
 use super::resume::Resumed;
-use super::{Flags, Network, Outcome, Report, Settings, Tuning, trained_tokens};
+use super::{Flags, Network, Outcome, Report, Settings, Tuning, pipeline_ranks, trained_tokens};
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
@@ -20,6 +20,8 @@ const RATE: f64 = 1e-4;
 const STEPS: u64 = 20;
 
 pub struct Training<'a> {
+    /// All ranks of the run.
+    pub mesh: &'a DeviceMesh,
     pub flags: &'a Flags,
     pub tuning: &'a Tuning,
     /// What checkpoints record of the flags.
@@ -30,13 +32,8 @@ pub struct Training<'a> {
 
 impl Training<'_> {
     /// Makes the checks that need no weights, and returns the number of the last step, if that is known before a resume.
-    pub fn rehearse(
-        &self,
-        mesh: &DeviceMesh,
-        units: &Units,
-        report: &Report,
-    ) -> Outcome<Option<u64>> {
-        let loader = self.loader(mesh)?;
+    pub fn rehearse(&self, units: &Units, report: &Report) -> Outcome<Option<u64>> {
+        let loader = self.loader()?;
         let latest = self
             .flags
             .checkpoint
@@ -63,15 +60,14 @@ impl Training<'_> {
         network: &mut impl Network,
         report: &mut Report,
     ) -> Outcome {
-        let (flags, mesh) = (self.flags, model.mesh());
-        if flags.batch < mesh.size() {
-            let (batch, ranks) = (flags.batch, mesh.size());
+        let (flags, mesh) = (self.flags, self.mesh);
+        let (batch, (_, ranks)) = (flags.batch, mesh.data_rank());
+        if batch < ranks {
             report.warn(format_args!(
                 "--batch {batch} leaves some of the {ranks} ranks with no sample"
             ));
         }
-        let (mut loader, mut optimizers) =
-            (self.loader(mesh)?, Optimizers::new(model, self.tuning)?);
+        let (mut loader, mut optimizers) = (self.loader()?, Optimizers::new(model, self.tuning)?);
         let has_frozen = has_frozen(model.units());
         let checkpoints = flags.checkpoint.as_ref().map(|path| {
             let series = Checkpoints::new(path).keep(KEPT);
@@ -158,19 +154,11 @@ impl Training<'_> {
         let share = loader.next_share()?;
         let mut own = OwnStep { number, lr, waited: start.elapsed(), ..OwnStep::default() };
         if share.has_trained_tokens {
-            for (left, samples) in (0..share.microbatches.len()).rev().zip(&share.microbatches) {
-                model.set_gradient_sync(if left == 0 {
-                    GradientSync::Full
-                } else {
-                    GradientSync::WithinShard
-                });
-                own.loss += network.learn(samples)?;
+            own.loss = network.learn(&share.microbatches)?;
+            for samples in &share.microbatches {
+                let sequences = samples.iter().flat_map(|sample| &sample.sequences);
+                own.tokens += sequences.map(|sequence| sequence.tokens.len()).sum::<usize>();
                 own.trained_tokens += trained_tokens(samples);
-                own.tokens += samples
-                    .iter()
-                    .flat_map(|it| &it.sequences)
-                    .map(|it| it.tokens.len())
-                    .sum::<usize>();
             }
             own.grad_norm = model.clip_grad_norm(self.tuning.max_norm())?;
             if !own.grad_norm.is_finite() {
@@ -188,12 +176,12 @@ impl Training<'_> {
         })
     }
 
-    fn loader(&self, mesh: &DeviceMesh) -> Outcome<Loader> {
+    fn loader(&self) -> Outcome<Loader> {
         let order = SamplerConfig::default().seed(self.tuning.seed);
         let order = if self.flags.no_shuffle { order.in_order() } else { order };
         let order = if self.tuning.epochs.is_some() { order.tail(Tail::Short) } else { order };
-        Ok(Loader::new(mesh, &self.data, self.flags.batch, order)?
-            .microbatches(self.flags.accumulate))
+        Ok(Loader::new(self.mesh, &self.data, self.flags.batch, order)?
+            .microbatches(self.flags.microbatches(pipeline_ranks(self.mesh))))
     }
 
     /// The `loader` is at the batch that follows the steps that are `done`.
