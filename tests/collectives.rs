@@ -459,6 +459,7 @@ fn buffers_in_real_processes_match_the_reference() -> Result<()> {
 /// several windows.
 fn run_across_hosts(world: &World) -> Outcome {
     run_many(world, "cpu", 8)?;
+    crate::parallel::exchange::random_transfers(world, "cpu")?;
     let (ranks, mut calls) = every_type_and_operation(WORLD, Home::Buffer);
     calls.extend(KINDS.map(|kind| {
         let len = if matches!(kind, AllReduce | Broadcast) { 600_001 } else { 70_001 };

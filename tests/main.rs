@@ -25,6 +25,7 @@ mod mesh;
 mod misuse;
 mod models;
 mod nn;
+mod parallel;
 mod placement;
 #[cfg(feature = "cli")]
 mod plan;

@@ -82,3 +82,44 @@ fn its_memory_is_within_a_tenth_of_the_measured() {
         assert!((0.9..1.1).contains(&ratio), "{mesh} {measured}");
     }
 }
+
+#[test]
+fn with_a_length_it_adds_the_dimensions_that_the_model_needs() -> crate::common::Outcome {
+    let folder = tempfile::tempdir()?;
+    let llama_70b = r#"{"model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
+        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}"#;
+    std::fs::write(folder.path().join("config.json"), llama_70b)?;
+    let flags =
+        |more: &str| format!("--model {} --memory 80GiB --bf16 {more}", folder.path().display());
+    let meshes = |more: &str| -> Vec<Value> {
+        let ended = devicemesh(&format!("plan {} --json", flags(more)));
+        ended.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
+    let sizes = |mesh: &Value| {
+        mesh["mesh"].as_str().unwrap().parse::<devicemesh::mesh::Parallelism>().unwrap()
+    };
+
+    let usual = meshes("--hosts 16 --seq-len 8192");
+    assert!(
+        usual
+            .iter()
+            .all(|mesh| sizes(mesh).size() == 128
+                && (mesh["bubble"] == 0.0) == (sizes(mesh).pp == 1))
+    );
+    assert!(
+        usual
+            .iter()
+            .filter(|mesh| sizes(mesh).is_data_parallel())
+            .all(|mesh| mesh["fits"] == false)
+    );
+    let best = sizes(&usual[0]);
+    assert!(usual[0]["recommended"] == true && best.pp > 1 && best.tp <= 8, "{}", usual[0]);
+    assert_says(
+        &flags("--hosts 16 --seq-len 8192"),
+        &format!("--mesh {best} --seq-len 8192 --batch 512 --accumulate"),
+    );
+    assert_says(&flags("--hosts 16 --seq-len 8192"), "for 70,553,706,496 parameters");
+    assert!(sizes(&meshes("--hosts 32 --seq-len 131072 --batch 16")[0]).cp > 1);
+    assert_says(&flags("--seq-len 8192"), "No mesh fits in 80.0 GiB. Try --recompute, more hosts");
+    Ok(())
+}

@@ -70,6 +70,17 @@ impl<'a, S: Stages> Run<'a, S> {
     }
 
     fn follow(&mut self, actions: &[Action], purpose: Purpose) -> Result<()> {
+        // Ranks with different schedules could wait for each other before any transfer shows the difference.
+        let plan = format!(
+            "({} microbatches through {} stages)",
+            self.schedule.microbatches,
+            self.schedule.stages()
+        );
+        let compared = self.group.map(|group| {
+            group.start(Pending::ready(()), move |channel, ()| {
+                channel.run(Call::bare(Kind::Barrier).of_unit(&plan))
+            })
+        });
         let is_forward = |action: &Action| matches!(action, Action::Compute(Pass::Forward, _));
         let last_forward = actions.iter().rposition(is_forward);
         for (at, &action) in actions.iter().enumerate() {
@@ -88,7 +99,7 @@ impl<'a, S: Stages> Run<'a, S> {
                 }
             }
         }
-        Ok(())
+        compared.map_or(Ok(()), Pending::wait)
     }
 
     fn compute(&mut self, pass: Pass, task: Task, kind: PipelineTask) -> Result<()> {
@@ -129,7 +140,7 @@ impl<'a, S: Stages> Run<'a, S> {
         }
         let data =
             self.inputs.remove(&(pass, task)).expect("a send follows the pass that makes its data");
-        let (to, label) = (self.schedule.rank_of(task), self.label(pass, task));
+        let (to, label) = (self.schedule.rank_of(task), label(pass, task));
         self.sends.push_back(self.transfers().start(data, move |channel, data| {
             channel.run(Call::send(data.view(), to).of_unit(&label))
         }));
@@ -140,7 +151,7 @@ impl<'a, S: Stages> Run<'a, S> {
         let (group, (shape, dtype)) = (self.transfers(), self.stages.input(boundary(pass, task))?);
         let room = Pending::ready(Matrix::blank(group.device(), dtype, shape)?);
         let from = self.schedule.before(pass, task).map(|task| self.schedule.rank_of(task));
-        let label = self.label(pass, task);
+        let label = label(pass, task);
         let data = group.start(room, move |channel, room| {
             channel.run(
                 Call::in_place(Kind::Transfer { to: None, from }, room.view_mut()).of_unit(&label),
@@ -148,12 +159,6 @@ impl<'a, S: Stages> Run<'a, S> {
         });
         self.inputs.insert((pass, task), data);
         Ok(())
-    }
-
-    /// Both ends of a transfer compare it, so ranks that follow different schedules get an error.
-    fn label(&self, pass: Pass, Task { stage, microbatch }: Task) -> String {
-        let Schedule { microbatches, .. } = self.schedule;
-        format!("({} of microbatch {microbatch} of {microbatches} in stage {stage})", pass.name())
     }
 
     fn wait(&self, transfer: Pending<Matrix>) -> Result<Matrix> {
@@ -174,4 +179,9 @@ fn span(group: &Group, pass: Pass, Task { stage, microbatch }: Task) -> Span<'_>
     let span = tracing::debug_span!("stage", rank = group.world().rank(), ?pass, stage, microbatch);
     let name = || format!("{} {microbatch} in stage {stage}", pass.name());
     Span::on_compute_track(group.world(), span, group.device(), "stage", name)
+}
+
+/// The name of a transfer in errors and in the timeline.
+fn label(pass: Pass, Task { stage, microbatch }: Task) -> String {
+    format!("({} {microbatch} in stage {stage})", pass.name())
 }

@@ -7,6 +7,7 @@ mod graphs;
 mod misuse;
 mod model;
 mod operations;
+mod parallel;
 mod precision;
 mod schedule;
 mod transformer;

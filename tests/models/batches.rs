@@ -1,12 +1,11 @@
 //! Packed and masked batches, recomputation, and bad input.
 
 use devicemesh::ErrorKind::Invalid;
-use devicemesh::mesh::Layout;
 use devicemesh::models::{Decoder, PackedBatch};
-use devicemesh::{DataParallel, DeviceMesh, Result};
+use devicemesh::{DataParallel, Result};
 
 use super::{load, small, tokens};
-use crate::common::{assert_error, on_threads};
+use crate::common::assert_error;
 use crate::training::support::{Strategy, assert_close, descend, fine, on_mesh, weights};
 
 #[test]
@@ -82,16 +81,6 @@ fn a_bad_batch_is_refused_and_leaves_the_step_as_it_was() {
             Invalid,
             "divide_by_count",
         );
-        Ok(())
-    });
-}
-
-#[test]
-fn a_mesh_that_would_split_the_model_is_refused() {
-    on_threads(2, |world| {
-        let mesh =
-            DeviceMesh::from_layout(world, "cpu", Layout::new([1, 2])?.named(["shard", "tp"])?)?;
-        assert_error(Decoder::new(&mesh, &small(8)?), Invalid, r#"the 2 ranks of dimension "tp""#);
         Ok(())
     });
 }

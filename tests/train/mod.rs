@@ -4,6 +4,7 @@ mod chat;
 mod command;
 mod data;
 mod hub;
+mod meshes;
 mod mock_hub;
 mod runs;
 mod tokens;
