@@ -37,14 +37,14 @@ def product_gflops(library: str, tokens: int) -> float:
 
 
 class Layer(nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, width: int, mlp_width: int, heads: int, key_heads: int) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(WIDTH, 1e-6), nn.RMSNorm(WIDTH, 1e-6)
-        heads = HEADS, KEY_HEADS, KEY_HEADS
-        self.projections = nn.ModuleList(nn.Linear(WIDTH, count * HEAD_WIDTH, bias=False) for count in heads)
-        self.output = nn.Linear(HEADS * HEAD_WIDTH, WIDTH, bias=False)
-        self.gate, self.up = (nn.Linear(WIDTH, MLP_WIDTH, bias=False) for _ in range(2))
-        self.down = nn.Linear(MLP_WIDTH, WIDTH, bias=False)
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
+        counts = heads, key_heads, key_heads
+        self.projections = nn.ModuleList(nn.Linear(width, count * HEAD_WIDTH, bias=False) for count in counts)
+        self.output = nn.Linear(heads * HEAD_WIDTH, width, bias=False)
+        self.gate, self.up = (nn.Linear(width, mlp_width, bias=False) for _ in range(2))
+        self.down = nn.Linear(mlp_width, width, bias=False)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         def turned(heads: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,7 @@ class Llama(nn.Module):  # type: ignore[misc]
     def __init__(self, layers: int) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(VOCABULARY, WIDTH), nn.RMSNorm(WIDTH, 1e-6)
-        self.layers = nn.ModuleList(Layer() for _ in range(layers))
+        self.layers = nn.ModuleList(Layer(WIDTH, MLP_WIDTH, HEADS, KEY_HEADS) for _ in range(layers))
         nn.init.normal_(self.embedding.weight, std=0.02)
 
     def forward(self, tokens: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:

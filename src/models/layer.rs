@@ -198,8 +198,8 @@ impl Layer {
         let [d_queries, d_keys, d_values] = with_all_keys(&qkv, at, |inputs| {
             self.heads.attention().backward(inputs, &at.sequences, &attended, &d_attended)
         })?;
-        let d_qkv =
-            [d_queries, at.context.reduce_scatter(d_keys)?, at.context.reduce_scatter(d_values)?];
+        let d_keys = at.context.reduce_scatter(d_keys)?;
+        let d_qkv = [d_queries, d_keys, at.context.reduce_scatter(d_values)?];
         let normed = at.tensor.gather_owned(self.attention_norm.forward(params, &x)?)?;
         let mut d_normed = Matrix::zeros(x.device(), normed.shape())?.into_dtype(x.dtype())?;
         for ((projection, kept), dy) in self.projections.iter().zip(&qkv).zip(d_qkv) {
@@ -229,7 +229,8 @@ fn with_all_keys<T>(
     at: &Positions,
     attend: impl FnOnce([&Matrix; 3]) -> Result<T>,
 ) -> Result<T> {
-    let (keys, values) = (at.context.gather(&keys.matrix)?, at.context.gather(&values.matrix)?);
+    let keys = at.context.gather(&keys.matrix)?;
+    let values = at.context.gather(&values.matrix)?;
     attend([&queries.matrix, &keys, &values])
 }
 
