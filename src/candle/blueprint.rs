@@ -135,7 +135,8 @@ impl Blueprint {
 
     /// Makes [column-parallel](TensorParallel::column) the linear layers whose names are `chosen`, among those added so
     /// far. A layer's name is that of its weight without `.weight`. Constructors still ask for the whole shapes, and
-    /// get this rank's parts. [`ops::all_gather`](super::ops::all_gather) makes such a layer's input.
+    /// get this rank's parts. [`ops::all_gather`](super::ops::all_gather) makes such a layer's input. A head for
+    /// [`ops::head_loss`](super::ops::head_loss) and an [`Embedding`](super::Embedding) stay whole, and take a rank's own tokens.
     ///
     /// If none is chosen, building a strategy from the units is an error.
     pub fn column(&mut self, tensor: &TensorParallel, chosen: impl Fn(&str) -> bool, block: usize) {

@@ -25,6 +25,9 @@ use crate::hash::{random, stable_hash};
 ///   that runs twice gets two masks
 ///
 /// The input's first dimension has one row for each sample, or the same number of consecutive rows for each.
+///
+/// Under tensor or context parallelism it cannot tell which part of a sample it has. Those ranks then draw independent
+/// masks, which are not those of one process.
 #[derive(Clone)]
 pub struct Dropout {
     probability: f32,
@@ -57,7 +60,10 @@ impl Dropout {
         };
         let key = scope.dropout_key(|| {
             let engine = scope.trainer.engine();
-            Ok(samples.next_key(engine.seed(), engine.steps()?, name))
+            let splitting =
+                engine.units().layer_group().into_iter().chain(&engine.units().context_group);
+            let key = samples.next_key(engine.seed(), engine.steps()?, name);
+            Ok(splitting.fold(key, |key, group| random(key, group.rank() as u64)))
         })?;
         if x.elem_count() == 0 {
             return Ok(x.clone());

@@ -41,6 +41,7 @@ impl Module for Embedding {
                 return candle_nn::Embedding::new(table.clone(), self.width).forward(ids);
             }
         };
+        table.expect_whole("an embedding")?;
         let trainer = &table.scope.trainer;
         let (device, shape) =
             (trainer.model().mesh().device(), [ids.dims(), &[self.width]].concat());

@@ -248,7 +248,7 @@ impl SimpleBackend for ScopeBackend {
         if !tensors.contains_key(name) {
             let tensor = match source {
                 Source::Param(param) if scope.model().units().param(param)?.is_left_out => {
-                    Tensor::zeros(shape, dtype, scope.trainer.device())?
+                    ParamRef::new(Arc::clone(scope), param)?.zeros_in_its_place()?
                 }
                 Source::Param(param) => {
                     ParamRef::new(Arc::clone(scope), param)?.copy_with_hook()?

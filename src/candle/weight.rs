@@ -8,11 +8,11 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Shape, Tensor};
+use candle_core::{Result, Shape, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
 use super::blueprint::Source;
-use super::node::node;
+use super::node::{node, storage_of};
 use super::scope::Scope;
 use super::trainer::Gradients;
 use super::{backward, bridge};
@@ -53,6 +53,26 @@ impl ParamRef {
     pub fn new(scope: Arc<Scope>, param: ParamId) -> Result<Self> {
         let shape = scope.trainer.model().units().param(param)?.shape().into();
         Ok(Self { scope, param, shape })
+    }
+
+    /// Fails if other ranks have parts of it. `user` completes "... cannot take".
+    pub fn expect_whole(&self, user: &str) -> Result<()> {
+        let param = self.scope.trainer.model().units().param(self.param)?;
+        if param.is_split {
+            bail!(
+                "{user} cannot take {:?}, which is split over ranks; leave that weight whole",
+                param.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// Zeros in place of a bias that another rank adds. They have its history, so that all ranks run the same backwards.
+    pub fn zeros_in_its_place(self) -> Result<Tensor> {
+        let trainer = &self.scope.trainer;
+        let zeros = Tensor::zeros(&self.shape, trainer.dtype(), trainer.device())?;
+        let Some(anchor) = self.register_use()? else { return Ok(zeros) };
+        node([anchor; 2], storage_of(&zeros)?, zeros.dims(), |_, _| Ok(None))
     }
 
     pub fn read<T>(&self, read: impl FnOnce(View<'_>) -> Result<T>) -> Result<T> {

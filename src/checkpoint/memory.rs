@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::device::{Buffer, DType, View, ViewMut};
 use crate::error::Result;
 use crate::mesh::{Placement, TensorPart};
-use crate::model::{DataParallel, OptimizerState, Param, Sharding, Slice, within};
+use crate::model::{DataParallel, NamedBuffer, OptimizerState, Param, Sharding, Slice, within};
 
 /// One safetensors file: a unit's weights, one slot of a unit's optimizer state, or the buffers.
 pub(super) struct TensorFile {
@@ -120,21 +120,23 @@ impl<'a> Memory<'a> {
             owner: units.owner(units.flats()[flat].unit),
             tensors: units.params_in(flat).map(Tensor::from).collect(),
         };
-        let buffers = units.buffers().iter().map(|buffer| Tensor {
+        let tensor = |buffer: &NamedBuffer| Tensor {
             name: buffer.name.clone(),
             placement: Placement::Whole,
             part: TensorPart::whole(&buffer.shape),
             range: buffer.range.clone(),
             is_trained: true,
-        });
-        let buffers = units.buffers().last().map(|last| Section {
-            home: Home::Buffers,
-            dtype: DType::F32,
-            len: last.range.end,
-            slice: Slice { group: None, range: 0..last.range.end },
-            owner: 0,
-            tensors: buffers.collect(),
-        });
+        };
+        let len = units.buffers().last().map_or(0, |last| last.range.end);
+        let buffers =
+            units.buffers().chunk_by(|a, b| a.holder == b.holder).map(|of_stage| Section {
+                home: Home::Buffers,
+                dtype: DType::F32,
+                len,
+                slice: Slice { group: None, range: 0..len },
+                owner: of_stage[0].holder.unwrap_or(0),
+                tensors: of_stage.iter().map(tensor).collect(),
+            });
         let files = units.units().iter().map(|unit| unit.flats.clone().map(section).collect());
         let chosen = files.chain([Vec::from_iter(buffers)]).map(|mut sections| {
             sections.retain_mut(|section| {

@@ -110,8 +110,8 @@ pub struct Batch {
 }
 
 impl Sampler {
-    /// Deals up to 2^48 `samples` to all ranks of `mesh`, in global batches of up to 2^24. Pass the slice
-    /// of a mesh whose ranks get different data. All of them call it, and compare their arguments.
+    /// Deals up to 2^48 `samples` to all ranks of `mesh`, in global batches of up to 2^24. Ranks that are
+    /// one [data-parallel rank](DeviceMesh::data_rank) get the same samples. All of them call it, and compare their arguments.
     pub fn new(
         mesh: &DeviceMesh,
         samples: usize,
@@ -141,7 +141,7 @@ impl Sampler {
             place: Place { samples: samples as u64, seed, epoch: 0, dealt: 0 },
             batch: batch as u64,
             tail,
-            share: [mesh.place() as u64, mesh.size() as u64],
+            share: <[usize; 2]>::from(mesh.data_rank()).map(|number| number as u64),
         })
     }
 

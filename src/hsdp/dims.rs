@@ -2,7 +2,7 @@
 
 use crate::comm::Group;
 use crate::error::{Result, ensure};
-use crate::mesh::{CP, DeviceMesh, PP, REPLICATE, SHARD, TP};
+use crate::mesh::{CP, DeviceMesh, PP, REPLICATE, TP};
 use crate::model::{self, Groups, Units};
 
 /// The part of a mesh that HSDP works on.
@@ -19,17 +19,18 @@ impl Dims {
         let mut kept = model::data_dims(whole, units)?;
         if whole.ndim() > 2 {
             kept.retain(|&dim| {
-                whole.shape()[dim] > 1 || !(is_called(dim, PP) || is_called(dim, TP))
+                whole.shape()[dim] > 1 || ![PP, CP, TP].into_iter().any(|name| is_called(dim, name))
             });
         }
         let mesh = whole.slice_or_alone(&kept)?;
-        let context = kept.iter().position(|&dim| is_called(dim, CP));
+        let context =
+            mesh.groups()?.iter().position(|group| Some(group) == units.context_group.as_ref());
         let others = Vec::from_iter((0..mesh.ndim()).filter(|&dim| Some(dim) != context));
         ensure!(
             others.len() <= 2,
             "HSDP needs a mesh of 1 or 2 dimensions, but got {mesh:?}; pass a slice of it, \
-             such as `mesh.slice([\"replicate\", \"shard\"])?`. A dimension called \"cp\", and those \
-             over which the model is split or has stages, do not count"
+             such as `mesh.slice([\"replicate\", \"shard\"])?`. Those over which \
+             the model is split, has stages or spreads its tokens do not count"
         );
         let mut shard = match (chosen, &others[..]) {
             (Some(chosen), _) => {
@@ -44,17 +45,12 @@ impl Dims {
             (None, &[first, second]) => {
                 vec![others[guess_shard_dim(&mesh.slice([first, second])?)]]
             }
-            (None, &[only]) if context.is_some() => {
-                Vec::from_iter(mesh.layout().label(only).contains(SHARD).then_some(only))
-            }
             (None, &[only]) if whole.ndim() > 1 && mesh.layout().label(only) == REPLICATE => {
                 Vec::new()
             }
             (None, _) => others.clone(),
         };
-        if chosen.is_none() || mesh.ndim() > 2 {
-            shard.extend(context.filter(|dim| !shard.contains(dim)));
-        }
+        shard.extend(context.filter(|dim| !shard.contains(dim)));
         Ok(Self { mesh, shard })
     }
 

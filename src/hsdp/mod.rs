@@ -56,7 +56,8 @@ impl Hsdp {
     /// opposite, as `"shard"` or `"dp_shard"` for the first would. Names that only hint at it, as `"fsdp"` does,
     /// earn a warning through `tracing`. A 1-D mesh only shards, which is plain FSDP.
     ///
-    /// The mesh may have further dimensions. One called `"cp"` shards too. Those over which the model is split, or
+    /// The mesh may have further dimensions. One over which the model [spreads its tokens](crate::nn::ContextParallel) shards too.
+    /// Those over which the model is split, or
     /// has stages, are left out of the model's [mesh](DataParallel::mesh).
     pub fn new(mesh: &DeviceMesh, units: Units, config: HsdpConfig) -> Result<Self> {
         Self::on(&Dims::new(mesh, &units, None)?, units, config)

@@ -17,6 +17,6 @@ pub use device_mesh::DeviceMesh;
 pub use dim::Dim;
 pub use layout::Layout;
 pub use parallelism::Parallelism;
-pub(crate) use parallelism::{CP, PP, REPLICATE, SHARD, TP};
+pub(crate) use parallelism::{CP, PP, REPLICATE, TP};
 pub use placement::{Placement, Run, TensorPart};
 pub use shape::Shape;

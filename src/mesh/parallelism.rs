@@ -9,7 +9,7 @@ use crate::error::{Error, Result, ensure, error};
 
 pub(crate) const PP: &str = "pp";
 pub(crate) const REPLICATE: &str = "replicate";
-pub(crate) const SHARD: &str = "shard";
+const SHARD: &str = "shard";
 pub(crate) const CP: &str = "cp";
 pub(crate) const TP: &str = "tp";
 

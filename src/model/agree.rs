@@ -67,6 +67,14 @@ pub(crate) fn agree(
         );
     }
 
+    if let Some(group) = &units.context_group {
+        ensure!(
+            group.ranks().iter().all(|&rank| mesh.layout().contains(rank)),
+            "the model's tokens are spread over {group:?}, so the strategy must sum its gradients over those ranks; \
+             build it on the whole mesh, not on {mesh:?}"
+        );
+    }
+
     let number = world.models_built().load(Ordering::Relaxed) + 1;
     let mut proposal = Proposal { number, ..Proposal::default() };
     // Equal proposals travel once, so the other ranks leave out what would not count.
@@ -160,7 +168,8 @@ fn describe(units: &Units) -> impl Iterator<Item = String> {
     let holders =
         units.units().iter().map(move |unit| format!("unit {:?}{}", unit.name, on(&unit.holders)));
     let summed = units.layer_group().map(|_| "tensor-parallel layers".to_owned());
-    params.chain(buffers).chain(holders).chain(summed)
+    let spread = units.context_group.as_ref().map(|_| "context parallelism".to_owned());
+    params.chain(buffers).chain(holders).chain(summed).chain(spread)
 }
 
 fn random_run() -> Result<u128> {

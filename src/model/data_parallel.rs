@@ -211,8 +211,7 @@ pub trait DataParallel: Sealed + Send + Sync {
         self.engine().buffers().lend(buffer)
     }
 
-    /// The model's data-parallel ranks: the mesh that it was built on, without the dimensions over which it is
-    /// split or has stages.
+    /// The mesh that the model was built on, without the dimensions over which it is split or has stages.
     fn mesh(&self) -> &DeviceMesh {
         &self.engine().sharding().mesh
     }

@@ -53,4 +53,4 @@ pub(crate) use self::settings::{Divisor, Settings, shared_setters};
 pub(crate) use self::sharding::{Groups, Sharding, Slice};
 pub(crate) use self::store::{Keep, Store};
 pub use self::units::Units;
-pub(crate) use self::units::aligned;
+pub(crate) use self::units::{MAX_UNIT_LEN, NamedBuffer, aligned};

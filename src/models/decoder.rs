@@ -6,7 +6,7 @@ use super::{Architecture, DecoderConfig, PackedBatch, Partition, Staging};
 use crate::error::{Result, ensure};
 use crate::mesh::{DeviceMesh, Parallelism};
 use crate::model::{DataParallel, Init, UnitId, Units};
-use crate::nn::{Embedding, Linear, RmsNorm, TensorParallel, TokenLosses};
+use crate::nn::{ContextParallel, Embedding, Linear, RmsNorm, TensorParallel, TokenLosses};
 use crate::pipeline::Pipeline;
 
 /// A language model of the Llama family. It holds the ids of its parameters, and a strategy holds their values.
@@ -23,6 +23,7 @@ pub struct Decoder {
     pub(super) partition: Partition,
     pub(super) pipeline: Pipeline,
     pub(super) tensor: TensorParallel,
+    pub(super) context: ContextParallel,
     pub(super) embedding_unit: UnitId,
     pub(super) embedding: Embedding,
     pub(super) layers: Vec<Layer>,
@@ -96,6 +97,7 @@ impl Decoder {
             partition,
             pipeline,
             tensor,
+            context: ContextParallel::new(mesh, &mut units),
             embedding_unit,
             embedding,
             layers,

@@ -5,7 +5,7 @@ use crate::device::DType;
 use crate::error::{Result, ensure, error};
 use crate::hsdp::{Hsdp, HsdpConfig};
 use crate::model::{DataParallel, Grads, Init, Param, Params, Units};
-use crate::nn::{Dropout, Linear, LoraLinear, Matrix, Randomness};
+use crate::nn::{ContextParallel, Dropout, Linear, LoraLinear, Matrix, Randomness};
 
 /// The settings of LoRA, with PEFT's meanings and defaults.
 #[derive(Clone, Debug, PartialEq)]
@@ -119,6 +119,7 @@ impl Decoder {
             }
         }
 
+        ContextParallel::new(&self.mesh, &mut units);
         let merged = Hsdp::new(model.mesh(), units, HsdpConfig::default())?;
         let read = |param| {
             let values = model.read(param)?;

@@ -6,6 +6,7 @@ use super::Architecture;
 use crate::device::{DType, DeviceKind};
 use crate::error::{Result, ensure};
 use crate::mesh::Parallelism;
+use crate::model::MAX_UNIT_LEN;
 use crate::nn::most_scored_rows;
 use crate::pipeline::{Schedule, balance};
 
@@ -79,6 +80,11 @@ impl Partition {
             layers / pp
         );
         let mut partition = Self { model: model.clone(), mesh, staging, stages: Vec::new() };
+        let size = partition.layer_size();
+        ensure!(
+            size <= MAX_UNIT_LEN,
+            "a rank's part of one of this model's layers is past 2^40 elements"
+        );
         let costs = [vec![partition.layer_cost(); layers], vec![partition.head_cost()]].concat();
         partition.stages = balance(&costs, pp * interleave)?;
         partition.stages[pp * interleave - 1].end = layers;
@@ -116,12 +122,12 @@ impl Partition {
         [residuals, 6.0 * to_others(cp) * self.widths().keys as f64]
     }
 
-    /// About the most bytes that a rank needs for activations, with microbatches of so many `tokens`. The model's first
-    /// `recomputed` layers keep only their input.
+    /// About the most bytes that a rank needs for activations, in a step of so many `microbatches` of so many `tokens`.
+    /// The model's first `recomputed` layers keep only their input.
     pub fn activation_bytes(
         &self,
         rank: usize,
-        tokens: usize,
+        [microbatches, tokens]: [usize; 2],
         recomputed: usize,
         dtype: DType,
         device: DeviceKind,
@@ -138,8 +144,8 @@ impl Partition {
         let layers = self.stages_of(rank).cloned().flatten();
         let kept: f64 = layers.map(|index| if index < recomputed { input } else { layer }).sum();
         let interleave = self.staging.interleave;
-        let in_flight =
-            Schedule::new(pp, interleave, 2 * pp).map_or(2 * pp, |it| it.most_in_flight(rank));
+        let in_flight = Schedule::new(pp, interleave, microbatches)
+            .map_or(2 * pp * interleave, |it| it.most_in_flight(rank));
         // One layer's backward takes about twice what a layer keeps, and what it gathers.
         let mut working = 2.0 * layer;
         working += if tp > 1 { 3.0 * own * width as f64 } else { 0.0 };

@@ -6,9 +6,7 @@ use super::{Decoder, PackedBatch};
 use crate::device::DType;
 use crate::error::Result;
 use crate::model::DataParallel;
-use crate::nn::{
-    HeadLoss, Matrix, Randomness, Sequences, Targets, TokenLosses, TokenSplit, Tokens,
-};
+use crate::nn::{HeadLoss, Matrix, Randomness, Sequences, Targets, TokenLosses, Tokens};
 use crate::pipeline::{Stages, Task};
 
 pub(super) struct Microbatches<'a, M> {
@@ -51,7 +49,7 @@ impl<'a, M: DataParallel> Microbatches<'a, M> {
             decoder.expect_known(batch.inputs.iter().chain(batch.targets.iter().flatten()))?;
             let (device, sequences) =
                 (model.mesh().device(), Sequences::new(batch.lengths.iter().copied())?);
-            let context = TokenSplit::over_context(&decoder.mesh, &sequences)?;
+            let context = decoder.context.tokens(&sequences)?;
             let own = || context.own().iter().cloned().flatten();
             let tokens = Tokens::new(device, own().map(|row| batch.inputs[row]))?;
             let targets = Targets::new(device, own().map(|row| batch.targets[row]))?;

@@ -68,6 +68,13 @@ impl Dropout {
         })
     }
 
+    /// For an input that has only some of a token's columns, from `column` on, as a
+    /// [column-parallel](super::TensorParallel::column) layer gives. The masks are then parts of one process's.
+    #[must_use]
+    pub fn with_first_column(self, column: usize) -> Self {
+        Self { first_column: column, ..self }
+    }
+
     /// Applies this layer's mask.
     pub fn forward(&self, x: &Matrix, randomness: &Randomness) -> Result<Matrix> {
         let (keys, [_, columns]) = (randomness.keys.view(), x.shape());
@@ -95,7 +102,7 @@ vectorised! {
         for ((y, x), row_key) in y.chunks_exact_mut(columns).zip(x.chunks_exact(columns)).zip(keys) {
             let key = random(row_key.cast_unsigned(), dropout.key);
             for (column, (y, x)) in y.iter_mut().zip(x).enumerate() {
-                let column = dropout.first_column + column;
+                let column = dropout.first_column.wrapping_add(column);
                 *y = if random(key, column as u64) < dropout.threshold { 0.0 } else { x * dropout.scale };
             }
         }

@@ -56,7 +56,7 @@ impl LoraLinear {
     /// The same layer, with dropout on the adapter's input.
     #[must_use]
     pub fn with_dropout(self, dropout: Dropout) -> Self {
-        Self { dropout: Some(Dropout { first_column: self.first_input, ..dropout }), ..self }
+        Self { dropout: Some(dropout.with_first_column(self.first_input)), ..self }
     }
 
     /// The layers `A` and `B`.

@@ -36,6 +36,7 @@
 
 mod activation;
 mod attention;
+mod context_parallel;
 mod convert;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -65,6 +66,7 @@ mod tokens;
 
 pub use self::activation::{Activation, SwiGlu};
 pub use self::attention::{Attended, Attention};
+pub use self::context_parallel::ContextParallel;
 pub use self::dropout::{Dropout, Randomness};
 pub use self::embedding::Embedding;
 pub use self::factor::Factor;

@@ -8,7 +8,6 @@ use super::{Matrix, Sequences, Tokens, kernels};
 use crate::comm::{Call, Group, Kind, ReduceOp};
 use crate::device::kernels::{copy, zero};
 use crate::error::Result;
-use crate::mesh::{CP, DeviceMesh};
 
 /// Which tokens of a batch each rank has. No two ranks' counts differ by more than one.
 ///
@@ -47,31 +46,6 @@ impl Deref for Gathered<'_> {
 }
 
 impl TokenSplit {
-    /// Spreads `sequences` over the mesh's dimension `"cp"`, for context parallelism. Compute with the rows of
-    /// [`own`](Self::own) alone, which are also attention's [queries](Sequences::with_queries), and gather its
-    /// keys and values.
-    ///
-    /// Each of n ranks gets one of the first n pieces of every sequence, and its mirror image among the last n.
-    /// So all have the same work in causal attention.
-    ///
-    /// ```
-    /// use devicemesh::nn::{Sequences, TokenSplit};
-    /// use devicemesh::{DeviceMesh, World, mesh::Layout};
-    ///
-    /// let own = World::on_threads(2, |world| {
-    ///     let mesh = DeviceMesh::from_layout(&world, "cpu", Layout::new([2])?.named(["cp"])?)?;
-    ///     TokenSplit::over_context(&mesh, &Sequences::new([8, 4])?).map(|split| split.own().to_vec())
-    /// })?;
-    /// assert_eq!(own, [Ok(vec![0..2, 6..9, 11..12]), Ok(vec![2..6, 9..11])]);
-    /// # Ok::<(), devicemesh::Error>(())
-    /// ```
-    pub fn over_context(mesh: &DeviceMesh, sequences: &Sequences) -> Result<Self> {
-        let Some(group) = mesh.working_group(CP) else {
-            return Self::in_order(None, sequences.tokens());
-        };
-        Self::of_pieces(group, sequences.tokens(), mirrored(sequences.ranges(), group.size()))
-    }
-
     /// Gives each member one range of the tokens.
     pub(crate) fn in_order(group: Option<&Group>, tokens: usize) -> Result<Self> {
         let Some(group) = group else {
@@ -92,7 +66,7 @@ impl TokenSplit {
     }
 
     /// `pieces` are all tokens in order, each piece with its member.
-    fn of_pieces(
+    pub(super) fn of_pieces(
         group: &Group,
         tokens: usize,
         pieces: impl IntoIterator<Item = (usize, Range<usize>)>,
@@ -180,49 +154,8 @@ impl TokenSplit {
     }
 }
 
-/// Cuts each sequence into two pieces for each member. The tokens that are left over go to the members in turn.
-fn mirrored(
-    sequences: impl Iterator<Item = Range<usize>>,
-    members: usize,
-) -> Vec<(usize, Range<usize>)> {
-    let (mut pieces, mut turn) = (Vec::new(), 0);
-    for sequence in sequences {
-        let (len, left_over) = (sequence.len() / (2 * members), sequence.len() % (2 * members));
-        let (early, late) =
-            ((0..members).map(|it| (it, 0)), (0..members).rev().map(|it| (it, members)));
-        let mut start = sequence.start;
-        for (member, earlier_turns) in early.chain(late) {
-            let its_turn = earlier_turns + (member + members - turn) % members;
-            let end = start + len + usize::from(its_turn < left_over);
-            pieces.extend((start < end).then_some((member, start..end)));
-            start = end;
-        }
-        turn = (turn + left_over) % members;
-    }
-    pieces
-}
-
 impl fmt::Debug for TokenSplit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "TokenSplit({} of {} tokens)", self.rows(), self.tokens)
-    }
-}
-
-#[test]
-fn members_get_like_numbers_of_tokens_and_like_causal_work() {
-    for (seed, members) in (0..60).zip((1..=7).cycle()) {
-        let lengths =
-            (0..1 + seed % 5).map(|index| (crate::hash::random(seed, index) % 3000) as usize);
-        let sequences = Sequences::new(lengths.chain([2000, 1, 0])).unwrap();
-        let (pieces, positions) =
-            (mirrored(sequences.ranges(), members), Vec::from_iter(sequences.positions()));
-        assert!(pieces.iter().flat_map(|(_, piece)| piece.clone()).eq(0..sequences.tokens()));
-        let (mut tokens, mut keys) = (vec![0; members], vec![0; members]);
-        for (member, piece) in pieces {
-            tokens[member] += piece.len();
-            keys[member] += piece.map(|token| positions[token] + 1).sum::<usize>();
-        }
-        let spread = |counts: &[usize]| counts.iter().max().unwrap() - counts.iter().min().unwrap();
-        assert!(spread(&tokens) <= 1 && spread(&keys) < keys[0] / 50, "{tokens:?} and {keys:?}");
     }
 }

@@ -124,3 +124,28 @@ fn an_all_reduce_has_a_backward_and_a_rank_with_no_token_is_refused() {
         Ok(())
     });
 }
+
+#[test]
+fn a_row_bias_trains_alone_and_a_split_head_is_refused() {
+    on_sizes("tp=2", |mesh| {
+        let (tensor, mut blueprint) = (TensorParallel::new(mesh), Blueprint::new());
+        let row = blueprint.block("row", |vb| Linear::new(2, 1, vb.pp("row")))?;
+        let head = blueprint.block("head", |vb| Linear::no_bias(1, 4, vb.pp("head")))?;
+        blueprint.row(&tensor, |name| name == "row", 1);
+        blueprint.column(&tensor, |name| name == "head", 1);
+        blueprint.freeze(|name| name != "row.bias");
+        let model = fine().build(mesh, blueprint.units())?;
+        let (trainer, tokens) = (Trainer::new(&model)?, tensor.tokens(6)?);
+        let x = Tensor::new(&[[1.0_f32]; 6], trainer.device())?;
+        let y = trainer
+            .run(&row, [&x], move |row, [x]| ops::reduce_scatter(&tokens, &row.forward(x)?))?;
+        trainer.backward(&y.sum_all()?)?;
+        assert_eq!(model.clip_grad_norm(1.0)?, 6.0);
+
+        let targets = Tensor::new(&[0_u32; 6], trainer.device())?;
+        let loss =
+            trainer.run(&head, [&x], move |head, [x]| ops::head_loss(head, x, &targets, 0.0));
+        assert_says(loss, r#"head_loss cannot take "head.weight", which is split"#);
+        Ok(())
+    });
+}

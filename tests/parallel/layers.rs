@@ -1,13 +1,18 @@
 //! The split layers by themselves.
 
 use devicemesh::ErrorKind::Invalid;
+use devicemesh::data::{Sampler, SamplerConfig};
 use devicemesh::model::{Init, Units};
-use devicemesh::nn::{Attention, HeadLoss, Linear, Matrix, Targets, TensorParallel};
+use devicemesh::nn::{
+    Attention, ContextParallel, HeadLoss, Linear, Matrix, Targets, TensorParallel,
+};
 use devicemesh::{DataParallel, DeviceMesh, Result};
 
 use super::{alone, on_sizes};
 use crate::common::assert_error;
-use crate::training::support::{assert_close, descend, hsdp, noise, weights};
+use crate::training::support::{
+    assert_close, backward, descend, hsdp, noise, read, vectors, weights,
+};
 
 /// The losses, the gradient of the input, and the weights after a step.
 fn head_loss(mesh: &DeviceMesh) -> Result<Vec<f32>> {
@@ -65,6 +70,26 @@ fn a_collective_that_is_left_out_shows_in_the_shapes() {
             "must have shape [6, 2]",
         );
         assert_error(tensor.heads(Attention::causal(1, 1, 4)), Invalid, "tp can be from 1 to 1");
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_share_samples_get_the_same_and_their_gradients_add_up() {
+    on_sizes("shard=2,cp=2,tp=2", |mesh| {
+        let (mut units, [whole]) = vectors([1]);
+        let (tensor, unit) = (TensorParallel::new(mesh), units.param(whole)?.unit());
+        let split = Linear::no_bias(&mut units, unit, "split", 1, 2);
+        tensor.column(&mut units, split, 1);
+        ContextParallel::new(mesh, &mut units);
+        let model = hsdp(mesh, units)?;
+        backward(&model, whole, &[1.0])?;
+        descend(&model)?;
+        // The sum over cp and tp, and the mean over shard.
+        assert_eq!(read(&model, whole)?, [1.0 - 4.0]);
+
+        let batch = Sampler::new(mesh, 8, 4, SamplerConfig::default().in_order())?.next().unwrap();
+        assert_eq!(batch.indices, [[0, 1], [2, 3]][mesh.dim_rank("shard")?]);
         Ok(())
     });
 }

@@ -97,3 +97,29 @@ fn ranks_with_different_numbers_of_microbatches_are_told_so() {
         assert_error(result, Mismatch, "(3 microbatches through 2 stages)");
     }
 }
+
+#[test]
+fn a_strategy_that_would_not_sum_over_cp_is_refused() {
+    on_sizes("shard=2,cp=2", |mesh| {
+        let (_, units) =
+            Decoder::new(mesh, &DecoderConfig::from_json(&Recipe::default().config.to_string())?)?;
+        assert_error(
+            hsdp(&mesh.slice(["replicate", "shard"])?, units),
+            Invalid,
+            "build it on the whole mesh",
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_layer_past_the_limit_of_a_unit_is_refused() -> Outcome {
+    let config = r#"{"model_type": "llama", "hidden_size": 16777216, "num_attention_heads": 16777216, "head_dim": 65536}"#;
+    let config = DecoderConfig::from_json(config)?;
+    assert_error(
+        Partition::new(config.architecture(), "1".parse()?, Staging::default()),
+        Invalid,
+        "past 2^40",
+    );
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! A pipeline of a user's own stages.
 
 use devicemesh::ErrorKind::{Invalid, RankFailed};
+use devicemesh::checkpoint::{Checkpoints, State};
 use devicemesh::mesh::Layout;
 use devicemesh::model::{BufferId, Init, UnitId, Units};
 use devicemesh::nn::{Linear, Loss, Matrix};
@@ -10,7 +11,7 @@ use serde_json::Value;
 use tempfile::tempdir;
 
 use super::on_sizes;
-use crate::common::{Outcome, assert_error, job_with};
+use crate::common::{Outcome, assert_error, job_with, on_threads};
 use crate::training::support::{descend, hsdp, noise, weights};
 
 const WIDTH: usize = 3;
@@ -168,5 +169,26 @@ fn a_unit_is_gathered_once_and_reduced_once_and_the_timeline_has_stages_and_bubb
             "{picture}"
         );
     }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_has_each_buffer_as_its_own_stage_left_it() -> Outcome {
+    let folder = tempdir()?;
+    on_threads(2, |world| {
+        let mesh = DeviceMesh::from_layout(world, "cpu", Layout::new([2])?.named(["pp"])?)?;
+        let (mut saved, loaded, series) =
+            (Chain::new(&mesh, 2)?, Chain::new(&mesh, 2)?, Checkpoints::new(folder.path()));
+        saved.pipeline.clone().evaluate(&saved.model.clone(), &mut saved, 2)?;
+        series.start_save(0, State::of(&saved.model))?.wait()?;
+        series.resume(State::of(&loaded.model))?;
+        for (stage, &(.., rows_seen)) in loaded.layers.iter().enumerate() {
+            assert_eq!(
+                loaded.model.buffer(rows_seen)?.view().to_vec::<f32>()?,
+                [(3 * (stage + 1)) as f32]
+            );
+        }
+        Ok(())
+    });
     Ok(())
 }

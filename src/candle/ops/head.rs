@@ -20,6 +20,9 @@ pub fn head_loss(head: &Linear, x: &Tensor, targets: &Tensor, z_loss: f32) -> Re
     else {
         bail!("an input of shape {:?} does not fit targets of shape {:?}", x.dims(), targets.dims())
     };
+    if let Weight::Lent(weight) = &head.weight {
+        weight.expect_whole("head_loss")?;
+    }
     let id = |id: i64| (id >= 0).then(|| u32::try_from(id).unwrap_or(u32::MAX));
     let ids = bridge::ids_on_host(targets)?.into_iter().map(id);
     let x_dense = x.detach().contiguous()?;

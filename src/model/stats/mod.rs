@@ -169,7 +169,10 @@ impl StepStats {
     fn fill(&mut self, progress: &Progress, buffers: &Buffers) -> Result<()> {
         let Sharding { mesh, units, settings, .. } = &*self.sharding;
         let scale = match settings.divisor {
-            Divisor::Ranks => (mesh.size() as f64).recip(),
+            // Context-parallel ranks have terms of one loss.
+            Divisor::Ranks => {
+                ((mesh.size() / units.context_group.as_ref().map_or(1, Group::size)) as f64).recip()
+            }
             Divisor::Fixed(divisor) => divisor.recip(),
             Divisor::Count => f64::NAN,
         };

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::model::Param;
 
 /// The most elements in one unit: far above any device's memory, and far below an overflow.
-const MAX_UNIT_LEN: usize = 1 << 40;
+pub(crate) const MAX_UNIT_LEN: usize = 1 << 40;
 
 /// The elements in 16 bytes of `bf16`. NCCL, cuBLAS and our kernels load 16 bytes at a time only
 /// from addresses that are a multiple of that.

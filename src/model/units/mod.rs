@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use smallvec::SmallVec;
 
 use self::flat::end_of;
-pub(crate) use self::flat::{FlatKind, FlatParam, aligned};
+pub(crate) use self::flat::{FlatKind, FlatParam, MAX_UNIT_LEN, aligned};
 use super::{BufferId, Init, Param, ParamId, UnitId};
 use crate::comm::Group;
 use crate::device::DType;
@@ -51,6 +51,8 @@ pub struct Units {
     pub(crate) tensor_group: Option<Group>,
     /// Whether each of those ranks has only a term of the gradient of a parameter that is not split.
     has_partial_gradients: bool,
+    /// The ranks over which each sequence's tokens are spread, if there are several.
+    pub(crate) context_group: Option<Group>,
     /// The ranks that hold the stages of a pipeline, if there are several.
     pub(crate) pipeline_group: Option<Group>,
     mistake: Option<Error>,
@@ -95,6 +97,7 @@ impl Units {
             buffers: Vec::new(),
             tensor_group: None,
             has_partial_gradients: false,
+            context_group: None,
             pipeline_group: None,
             mistake: None,
         }

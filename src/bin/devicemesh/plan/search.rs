@@ -74,7 +74,13 @@ impl Search<'_> {
         let dtype = if self.job.bf16 { DType::BF16 } else { DType::F32 };
         let recomputed = if self.recompute { usize::MAX } else { 0 };
         let activations = |rank| {
-            partition.activation_bytes(rank, self.length, recomputed, dtype, DeviceKind::Cuda)
+            partition.activation_bytes(
+                rank,
+                [microbatches, self.length],
+                recomputed,
+                dtype,
+                DeviceKind::Cuda,
+            )
         };
         let (stages, shards) =
             (self.job.stages(self.model, (&partition, mesh), activations)?, mesh.shard * mesh.cp);

@@ -41,9 +41,9 @@ impl Job<'_> {
             }
         }
         // A full microbatch that has the largest sample.
-        let others =
-            flags.batch.div_ceil(mesh.replicate * mesh.shard).div_ceil(flags.microbatches(mesh.pp))
-                - 1;
+        let share = flags.batch.div_ceil(mesh.replicate * mesh.shard);
+        let microbatches = flags.microbatches(mesh.pp).min(share);
+        let others = share.div_ceil(microbatches) - 1;
         let tokens = data.summary()?.largest + others * mean_length(data)?;
         let whole = plan::Job {
             units: sizes,
@@ -58,7 +58,7 @@ impl Job<'_> {
         let activations = |rank| {
             partition.activation_bytes(
                 rank,
-                tokens,
+                [microbatches, tokens],
                 args.recomputed_layers(),
                 flags.dtype(),
                 device,
