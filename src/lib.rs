@@ -10,7 +10,8 @@
 //! | [`DataParallel`] | What a training loop and an [`Optimizer`] see of a strategy: [`Ddp`] or [`Hsdp`] |
 //!
 //! [`data`] deals out samples, and [`checkpoint`] saves and resumes a run. [`nn`] has the layers of a transformer, and
-//! [`models`] a decoder of the Llama family.
+//! [`models`] a decoder of the Llama family. Dimensions called `"tp"`, `"cp"` and `"pp"` work through [`nn::TensorParallel`],
+//! [`nn::ContextParallel`] and [`pipeline`].
 //!
 //! ```standalone_crate
 //! use devicemesh::{DeviceMesh, ReduceOp, launch};
@@ -81,6 +82,8 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/launching.md")]
 #[doc = include_str!("../docs/cluster.md")]
 #[doc = include_str!("../docs/hsdp-tp.md")]
+#[doc = include_str!("../docs/context.md")]
+#[doc = include_str!("../docs/pipelines.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "cuda"))]
