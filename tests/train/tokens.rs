@@ -168,3 +168,14 @@ fn the_tokenizers_class_counts_for_llamas_alone() -> Outcome {
     assert_eq!(tokenizer(&place, "model")?.encode("a mesh")?, plain);
     Ok(())
 }
+
+#[test]
+fn special_tokens_that_only_the_config_has_get_the_ids_that_transformers_gives() -> Outcome {
+    let place = Workplace::new()?;
+    let tokens =
+        json!({"cls_token": "<C>", "mask_token": "<M>", "pad_token": "<P>", "unk_token": "<U>"});
+    place.edit("model/tokenizer_config.json", tokens);
+    place.edit("model/config.json", json!({"vocab_size": 302}));
+    assert_eq!(tokenizer(&place, "model")?.encode("<U><P><C><M>")?, [298, 299, 300, 301]);
+    Ok(())
+}

@@ -21,7 +21,7 @@ use crate::train::tokenizer::TokenizerFiles;
 use crate::train::{ModelFolder, Tokenizer};
 
 /// It goes up with any change to the cached files' format, or to the tokens that a record gives.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 pub(super) struct Scanner<'a> {
     cache: PathBuf,

@@ -109,8 +109,7 @@ impl<'a> TokenizerFiles<'a> {
             }
         }
         let known = inner.get_added_vocabulary().get_vocab().clone();
-        let special = settings.named.values().chain(&settings.unnamed);
-        let new = special.filter(|token| !known.contains_key(&token.content));
+        let new = settings.special_tokens().filter(|token| !known.contains_key(&token.content));
         inner.add_tokens(new.cloned()).map_err(unusable)?;
 
         let document = inner.encode_fast("a", true).map_err(unusable)?;

@@ -121,6 +121,22 @@ impl Settings {
             template,
         })
     }
+
+    /// In the order in which `transformers` gives ids to those that `tokenizer.json` lacks.
+    pub fn special_tokens(&self) -> impl Iterator<Item = &AddedToken> {
+        const USUAL: [&str; 7] = [
+            "bos_token",
+            "eos_token",
+            "unk_token",
+            "sep_token",
+            "pad_token",
+            "cls_token",
+            "mask_token",
+        ];
+        let others = self.named.iter().filter(|(name, _)| !USUAL.contains(&name.as_str()));
+        let usual = USUAL.into_iter().filter_map(|name| self.named.get(name));
+        usual.chain(others.map(|(_, token)| token)).chain(&self.unnamed)
+    }
 }
 
 /// A token that is given as its text, or as an object with its options.
