@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from . import output, python_with, require
-from .decoder import Cost, cost, on_text, peer, steps, train, workplace
+from .decoder import Cost, cost, on_text, peak_mib, peer, steps, train, workplace
 
 TOKENS = 1024
 # It has 99.8M parameters. PyTorch's pipelines cannot tie weights.
@@ -61,7 +61,11 @@ def pytorch_seconds(kind: str) -> float:
 
 def split_activations(_sample: bool) -> None:
     def activations(mesh: str) -> float:
-        few, many = (our_cost(f"--mesh {mesh} --batch 1 --steps 2", tokens).mib for tokens in (4, 4096))
+        with llama() as folder:
+            runs = (
+                from_scratch(folder, f"--mesh {mesh} --batch 1 --steps 2", tokens) for tokens in (4, 4096)
+            )
+            few, many = map(peak_mib, runs)
         return many - few
 
     whole = activations("1")
@@ -86,7 +90,7 @@ def planned_memory(_sample: bool) -> None:
             command = from_scratch(folder, f"{flags} --steps 2")
             said = re.search(r"a rank needs about ([\d.]+) (MiB|GiB)", output(*command, "--dry-run"))
             assert said is not None
-            planned, measured = float(said[1]) * (1024 if said[2] == "GiB" else 1), cost(command).mib
+            planned, measured = float(said[1]) * (1024 if said[2] == "GiB" else 1), peak_mib(command)
         require(
             abs(planned / measured - 1) < 0.15, f"{flags}: planned {planned:.0f} MiB, measured {measured:.0f}"
         )
