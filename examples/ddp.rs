@@ -34,12 +34,13 @@ fn main() -> launch::Exit {
         .bucket_cap(bucket_cap)
         .optimize_ddp(!no_optimize_ddp)
         .param_dtype(training.param_dtype());
-    let replicas = training.mesh.size();
-    launch::run(replicas, |world| {
+    let config = if training.elastic { config.divide_by_count() } else { config };
+    training.launch(|world| {
+        let replicas = if training.elastic { world.size() } else { training.mesh.size() };
         let mesh = DeviceMesh::new(training.device.pick(world)?, [replicas], ["replicate"])?;
         let (network, units) = Network::describe();
         let model = Ddp::new(&mesh, units, config)?;
-        if mesh.rank() == 0 {
+        if mesh.rank() == 0 && !training.elastic {
             println!("{}", model.plan());
         }
         training.run(&network, &model)

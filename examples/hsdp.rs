@@ -24,17 +24,20 @@ fn main() -> launch::Exit {
         .with(fmt::layer().with_writer(std::io::stderr))
         .with(warnings)
         .init();
-    launch::run(training.mesh.size(), |world| {
-        let shape = &training.mesh;
-        let names: &[_] = match shape.as_ref() {
-            [_] => &["shard"],
-            [_, _] => &["replicate", "shard"],
-            _ => Err(format!("--mesh takes replicas x shards, such as 2x4, not {shape}"))?,
+    training.launch(|world| {
+        let (shape, config) =
+            (training.mesh.as_ref(), HsdpConfig::default().param_dtype(training.param_dtype()));
+        let (shape, names, config): (&[_], &[_], _) = match shape {
+            // This job is one row, and the number of rows that share a batch may change.
+            _ if training.elastic => (&[world.size()], &["shard"], config.divide_by_count()),
+            [_] => (shape, &["shard"], config),
+            [_, _] => (shape, &["replicate", "shard"], config),
+            _ => {
+                Err(format!("--mesh takes replicas x shards, such as 2x4, not {}", training.mesh))?
+            }
         };
         let mesh = DeviceMesh::new(training.device.pick(world)?, shape, names)?;
         let (network, units) = Network::describe();
-        let model =
-            Hsdp::new(&mesh, units, HsdpConfig::default().param_dtype(training.param_dtype()))?;
-        training.run(&network, &model)
+        training.run(&network, &Hsdp::new(&mesh, units, config)?)
     })
 }

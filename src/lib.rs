@@ -11,7 +11,7 @@
 //!
 //! [`data`] deals out samples, and [`checkpoint`] saves and resumes a run. [`nn`] has the layers of a transformer, and
 //! [`models`] a decoder of the Llama family. Dimensions called `"tp"`, `"cp"` and `"pp"` work through [`nn::TensorParallel`],
-//! [`nn::ContextParallel`] and [`pipeline`].
+//! [`nn::ContextParallel`] and [`pipeline`]. With [`elastic`], a run outlives the loss of a replica.
 //!
 //! ```standalone_crate
 //! use devicemesh::{DeviceMesh, ReduceOp, launch};
@@ -37,6 +37,7 @@ pub mod ddp;
 pub mod device;
 #[doc(hidden)]
 pub mod doctor;
+pub mod elastic;
 mod error;
 mod hash;
 pub mod hsdp;
@@ -49,6 +50,7 @@ pub mod nn;
 pub mod optim;
 mod os;
 pub mod pipeline;
+mod quorum;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod simulation;

@@ -4,7 +4,10 @@ use crate::comm::DeadlockWatch;
 use crate::comm::fingerprints::Fingerprints;
 use crate::error::Result;
 use crate::trace::Tracer;
-use crate::world::{CpuBackend, World, error_file};
+use crate::world::{CpuBackend, MakeService, World, error_file};
+
+/// The services that every job has.
+pub(crate) const CHECKS: &[MakeService] = &[Fingerprints::service, DeadlockWatch::service];
 
 impl World {
     /// The job of this process, as its launcher's variables describe it. The first call joins it,
@@ -23,12 +26,7 @@ impl World {
     /// # Ok::<(), devicemesh::Error>(())
     /// ```
     pub fn on_threads<T: Send>(size: usize, main: impl Fn(Self) -> T + Sync) -> Result<Vec<T>> {
-        let backend = if CpuBackend::from_env()? == CpuBackend::Tcp {
-            CpuBackend::Tcp
-        } else {
-            CpuBackend::Nearest
-        };
-        Self::on_threads_over(backend, size, main)
+        Self::on_threads_over(CpuBackend::without_mpi()?, size, main)
     }
 
     /// As [`on_threads`](Self::on_threads), whatever transport the environment asks for.
@@ -37,6 +35,6 @@ impl World {
         size: usize,
         main: impl Fn(Self) -> T + Sync,
     ) -> Result<Vec<T>> {
-        Self::of_threads(&[Fingerprints::service, DeadlockWatch::service], backend, size, main)
+        Self::of_threads(CHECKS, backend, size, main)
     }
 }

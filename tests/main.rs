@@ -13,6 +13,8 @@ mod collectives;
 mod common;
 #[cfg(all(feature = "cuda", feature = "cli"))]
 mod cuda;
+#[cfg(feature = "cli")]
+mod elastic;
 mod examples;
 mod failures;
 #[cfg(feature = "cli")]

@@ -16,7 +16,8 @@ impl DeviceFlag {
             return Ok(device);
         }
         let best = world.best_device()?;
-        if world.rank() == 0 {
+        let is_first_replica = std::env::var_os("DEVICEMESH_REPLICA").is_none_or(|it| it == "0");
+        if world.rank() == 0 && is_first_replica {
             eprintln!("using device {best}; choose with --device");
         }
         Ok(best)

@@ -1,5 +1,6 @@
 //! The task of the training examples: predict a text's next byte from the few before it.
 
+mod elastic;
 mod network;
 #[path = "../common/report.rs"]
 mod report;

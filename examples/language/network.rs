@@ -43,8 +43,14 @@ impl Network {
         (Self { table, embedding, blocks }, units)
     }
 
-    /// Each closure has one unit's whole weights, while communication goes on behind it.
-    pub fn forward_and_backward(&self, model: &impl DataParallel, batch: &Batch) -> Result<Loss> {
+    /// The gradients are those of the mean loss, times `weight`. Each closure has one unit's whole weights, while
+    /// communication goes on behind it.
+    pub fn forward_and_backward(
+        &self,
+        model: &impl DataParallel,
+        batch: &Batch,
+        weight: f32,
+    ) -> Result<Loss> {
         let (head, contexts) = (self.embedding.head(), &batch.contexts);
         let mut x = model.forward(self.table, |params| self.embed(params, contexts))?;
         let mut inputs = Vec::new();
@@ -55,11 +61,12 @@ impl Network {
         }
         let scores = model.forward(self.table, |params| head.forward(params, &x))?;
         let loss = Loss::cross_entropy(&scores, &batch.targets)?;
+        let mut dy = loss.gradient().try_clone()?;
+        dy.scale(weight)?;
 
         // The table is used twice, so its gradient leaves only after the second of these backwards.
-        let mut dx = model.backward(self.table, |params, grads| {
-            head.backward(params, grads, &x, loss.gradient())
-        })?;
+        let mut dx =
+            model.backward(self.table, |params, grads| head.backward(params, grads, &x, &dy))?;
         for ((unit, layer), (x, active)) in self.blocks.iter().zip(inputs).rev() {
             dx = model
                 .backward(unit, |params, grads| layer.backward(params, grads, &active, &dx))?;

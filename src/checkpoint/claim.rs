@@ -2,6 +2,9 @@
 //!
 //! A model *claims* a folder by a lock, which it holds until it is dropped or its process ends. Another model of the
 //! process takes the claim over by loading one of the folder's checkpoints, and then saving before the first does.
+//!
+//! The replicas of an elastic run share their lock, since one that is frozen never lets go. A *guard* keeps all but
+//! their leader from saving.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File, TryLockError};
@@ -13,9 +16,12 @@ use std::sync::{Arc, Weak};
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
 
+use super::access::Kept;
 use super::files::{self, attempt};
 use super::staging::{self, Lock};
 use crate::error::{Result, ensure, error};
+use crate::model::Engine;
+use crate::world::World;
 
 /// A model remembers only so many folders, since each claim is an open file.
 const MOST_FOLDERS: usize = 16;
@@ -38,7 +44,18 @@ struct Claim {
 
 /// The folders that a model has claimed or loaded from, oldest first. Only its first rank has any.
 #[derive(Default)]
-pub(super) struct Claims(VecDeque<Known>);
+pub(super) struct Claims {
+    known: VecDeque<Known>,
+    guard: Option<Guard>,
+}
+
+/// Fails unless this replica leads its run.
+pub(super) type Guard = Arc<dyn Fn() -> Result<()> + Send + Sync>;
+
+/// From now on, the model's checkpoints are begun and published only if `guard` succeeds on its first rank.
+pub(crate) fn set_guard(engine: &Engine, guard: impl Fn() -> Result<()> + Send + Sync + 'static) {
+    engine.attachment::<Mutex<Kept>>().lock().claims.guard = Some(Arc::new(guard));
+}
 
 struct Known {
     folder: FolderId,
@@ -54,15 +71,16 @@ pub(super) struct Permit {
     claim: Arc<Claim>,
     /// The run that the save belongs to, if the model has loaded from this folder.
     pub run: Option<u128>,
+    pub guard: Option<Guard>,
 }
 
 impl Claims {
     /// Claims a folder, which is made if need be. Its path is absolute.
-    pub fn claim(&mut self, path: &Path) -> Result<Permit> {
+    pub fn claim(&mut self, path: &Path, world: &World) -> Result<Permit> {
         files::create_folders(path)?;
         let (folder, mut claims) = (FolderId::of(path)?, CLAIMS.lock());
         claims.retain(|_, claim| claim.strong_count() > 0);
-        let known = self.0.iter().find(|known| known.folder == folder);
+        let known = self.known.iter().find(|known| known.folder == folder);
         let claim = match claims.get(&folder).and_then(Weak::upgrade) {
             Some(claim) => {
                 let given = claim.permits_given.load(Ordering::Relaxed);
@@ -73,7 +91,11 @@ impl Claims {
                 claim
             }
             None => Arc::new(Claim {
-                _lock: staging::lock(path)?,
+                _lock: if world.is_replica() {
+                    staging::lock_with_others(path)?
+                } else {
+                    staging::lock(path)?
+                },
                 permits_given: 0.into(),
                 has_permit_out: false.into(),
             }),
@@ -85,7 +107,7 @@ impl Claims {
         let permits_seen = claim.permits_given.fetch_add(1, Ordering::Relaxed) + 1;
         let run = known.and_then(|known| known.run);
         self.remember(Known { folder, claim: Some(Arc::clone(&claim)), permits_seen, run });
-        Ok(Permit { claim, run })
+        Ok(Permit { claim, run, guard: self.guard.clone() })
     }
 
     /// Notes that the model has loaded this checkpoint of a `run`.
@@ -94,16 +116,16 @@ impl Claims {
         let Some(folder) = parent else { return };
         let live = CLAIMS.lock().get(&folder).and_then(Weak::upgrade);
         let permits_seen = live.map_or(0, |claim| claim.permits_given.load(Ordering::Relaxed));
-        let own = self.0.iter().find(|known| known.folder == folder);
+        let own = self.known.iter().find(|known| known.folder == folder);
         let claim = own.and_then(|known| known.claim.clone());
         self.remember(Known { folder, claim, permits_seen, run: Some(run) });
     }
 
     fn remember(&mut self, latest: Known) {
-        self.0.retain(|known| known.folder != latest.folder);
-        self.0.push_back(latest);
-        if self.0.len() > MOST_FOLDERS {
-            self.0.pop_front();
+        self.known.retain(|known| known.folder != latest.folder);
+        self.known.push_back(latest);
+        if self.known.len() > MOST_FOLDERS {
+            self.known.pop_front();
         }
     }
 }

@@ -25,6 +25,17 @@ impl Folder<'_> {
 
     /// Removes what interrupted saves have left, and finds a name that is free.
     pub fn make_room(&self, step: u64) -> Result<Name> {
+        self.remove_leftovers()?;
+        self.free_name(step)
+    }
+
+    /// As [`make_room`](Self::make_room), where a save that was interrupted may yet wake up and write under its name.
+    pub fn make_room_under_new_name(&self, step: u64) -> Result<Name> {
+        let name = self.free_name(step)?;
+        self.remove_leftovers().map(|()| name)
+    }
+
+    fn remove_leftovers(&self) -> Result<()> {
         for suffix in [PARTIAL, OLD] {
             let leftovers =
                 self.list(suffix)?.into_iter().map(|name| with_suffix(&self.path(name), suffix));
@@ -34,6 +45,10 @@ impl Folder<'_> {
                 })
                 .for_each(|path| warn_of(staging::remove(&path)));
         }
+        Ok(())
+    }
+
+    fn free_name(&self, step: u64) -> Result<Name> {
         let mut name = Name { step, repeat: 0 };
         if let Some(latest) = self.latest()? {
             ensure!(

@@ -8,6 +8,7 @@ use crate::comm::ReduceOp;
 use crate::error::{Error, Result, error};
 use crate::launch::preemption_signals;
 use crate::mesh::DeviceMesh;
+use crate::world::World;
 
 /// Turns the SIGTERM that a scheduler sends ahead of pre-emption into an answer that all ranks share.
 ///
@@ -36,15 +37,8 @@ impl Preemption {
     /// All ranks of `mesh` call it. From then on those signals no longer end this process, and
     /// `devicemesh run` allows the job its timeout to end, in place of 5 seconds.
     pub fn watch(mesh: &DeviceMesh) -> Result<Self> {
-        // The launcher hears first, so that it allows the time to every rank that catches a signal.
-        mesh.world().expect_preemption()?;
-        let signalled = Arc::default();
-        for signal in preemption_signals() {
-            signal_hook::flag::register(signal.as_raw(), Arc::clone(&signalled))
-                .map_err(|cause| Error::system("catch the signals of a pre-emption", cause))?;
-        }
         Ok(Self {
-            signalled,
+            signalled: catch_signals(mesh.world())?,
             mesh: DeviceMesh::subset(mesh.world(), "cpu", mesh.layout().clone())?,
         })
     }
@@ -76,4 +70,16 @@ impl Preemption {
     pub fn unfinished(step: u64) -> Error {
         error!(Preempted, "the run is unfinished: it was pre-empted after step {step}")
     }
+}
+
+/// Returns a flag that the signals of a pre-emption set, in place of ending this process.
+pub(crate) fn catch_signals(world: &World) -> Result<Arc<AtomicBool>> {
+    // The launcher hears first, so that it allows the time to every rank that catches a signal.
+    world.expect_preemption()?;
+    let signalled = Arc::default();
+    for signal in preemption_signals() {
+        signal_hook::flag::register(signal.as_raw(), Arc::clone(&signalled))
+            .map_err(|cause| Error::system("catch the signals of a pre-emption", cause))?;
+    }
+    Ok(signalled)
 }

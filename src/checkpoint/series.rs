@@ -229,8 +229,11 @@ impl Checkpoints {
     fn permit(&self, access: &mut Access<'_>) -> Result<(PathBuf, Option<Permit>)> {
         ensure!(self.keep > 0, "at least one checkpoint must be kept");
         let path = attempt("find", &self.folder, path::absolute(&self.folder))?;
-        let permit =
-            access.peers.is_first().then(|| access.kept.claims.claim(&path)).transpose()?;
+        let permit = access
+            .peers
+            .is_first()
+            .then(|| access.kept.claims.claim(&path, &access.peers.world))
+            .transpose()?;
         Ok((path, permit))
     }
 }
@@ -239,8 +242,16 @@ impl Agreed {
     fn write(self, slices: &mut impl Slices, peers: &Peers) -> Result<PathBuf> {
         let Self { save, step, run, series, absolute_path, permit } = self;
         let folder = Folder(&absolute_path);
-        let begin =
-            |names: &[&str]| Staging::begin(folder.path(folder.make_room(step)?), names, permit);
+        let begin = |names: &[&str]| {
+            let guard = permit.as_ref().and_then(|permit| permit.guard.clone());
+            let name = match &guard {
+                Some(guard) => guard().and_then(|()| folder.make_room_under_new_name(step))?,
+                None => folder.make_room(step)?,
+            };
+            let mut staging = Staging::begin(folder.path(name), names, permit)?;
+            staging.guard = guard;
+            Ok(staging)
+        };
         // A whole checkpoint may be the only copy of the base that a partial one needs.
         let may_go = |old: &Manifest| {
             old.run_id() == Some(run) && (series.base.is_none() || old.base.is_some())

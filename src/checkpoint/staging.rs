@@ -10,6 +10,7 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::claim::Guard;
 use super::files::{self, attempt, stays_inside};
 use super::manifest::{self, Manifest};
 use crate::error::{Error, Result, error};
@@ -28,6 +29,7 @@ pub(super) struct Staging {
     list: String,
     is_finished: Cell<bool>,
     _lock: Box<dyn Any>,
+    pub guard: Option<Guard>,
 }
 
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
@@ -47,9 +49,18 @@ impl Drop for Lock {
 
 /// Makes a folder if need be, and keeps other jobs from saving in it for as long as the result lives.
 pub(super) fn lock(folder: &Path) -> Result<Lock> {
+    lock_by(folder, File::try_lock)
+}
+
+/// As [`lock`], but lets in others who call this.
+pub(super) fn lock_with_others(folder: &Path) -> Result<Lock> {
+    lock_by(folder, File::try_lock_shared)
+}
+
+fn lock_by(folder: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> Result<Lock> {
     files::create_folders(folder)?;
     let lock = attempt("open", folder, File::open(folder))?;
-    match lock.try_lock() {
+    match try_lock(&lock) {
         Err(TryLockError::WouldBlock) => Err(busy(folder)),
         // Some network file systems have no locks.
         _ => Ok(Lock(lock, Process::current())),
@@ -66,8 +77,14 @@ impl Staging {
         let folder = with_suffix(&target, PARTIAL);
         attempt("make the folder", &folder, fs::create_dir_all(&folder))?;
         let list = serde_json::json!(names).to_string();
-        let staging =
-            Self { target, folder, list, is_finished: false.into(), _lock: Box::new(lock) };
+        let staging = Self {
+            target,
+            folder,
+            list,
+            is_finished: false.into(),
+            _lock: Box::new(lock),
+            guard: None,
+        };
         files::create(&staging.folder.join(LIST), staging.list.as_bytes())?;
         files::sync_folder(&staging.folder).map(|()| staging)
     }
@@ -79,6 +96,7 @@ impl Staging {
     /// All its files have been synced.
     pub fn publish(&self) -> Result<()> {
         let folder = &self.folder;
+        self.guard.iter().try_for_each(|guard| guard())?;
         self.is_finished.set(true);
         let rename = || attempt("rename", folder, fs::rename(folder, &self.target));
         files::sync_folder(folder).and_then(|()| rename()).map_err(|cause| {

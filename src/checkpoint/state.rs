@@ -23,9 +23,9 @@ pub struct State<'a> {
     pub(super) is_for_training: bool,
     pub(super) sampler: Option<&'a mut Sampler>,
     pub(super) values: BTreeMap<String, Value>,
-    rank_values: BTreeMap<String, Value>,
+    pub(super) rank_values: BTreeMap<String, Value>,
     pub(super) attached: BTreeMap<&'a str, &'a [u8]>,
-    mistake: Option<Error>,
+    pub(super) mistake: Option<Error>,
 }
 
 impl<'a> State<'a> {

@@ -19,6 +19,9 @@ pub(super) const YIELDING: Duration = Duration::from_micros(500);
 /// wakes it sooner.
 pub(super) const NAP: Duration = Duration::from_millis(50);
 
+/// The same in an expendable job, whose failure its ranks are to outlive with no delay.
+const SHORT_NAP: Duration = Duration::from_millis(4);
+
 /// How long a model's collective waits before the coordinator looks for a [deadlock](super::deadlock).
 pub(super) const SUSPICIOUS: Duration = Duration::from_millis(250);
 
@@ -72,6 +75,11 @@ impl<'a> ActiveCall<'a> {
         self.record = Some(record);
         self.members.watched.begin_collective(self.number);
         run(self).map(|()| recorder.finish(record))
+    }
+
+    /// How long the call may sleep at a time.
+    pub fn nap(&self) -> Duration {
+        if self.members.client.is_expendable() { SHORT_NAP } else { NAP }
     }
 
     /// Only collectives are numbered.

@@ -21,6 +21,8 @@ pub(crate) struct Channel {
     transport: Option<Box<dyn Transport>>,
     stamps: StampSource,
     tracer: Option<Arc<Tracer>>,
+    /// It tells apart the groups of several replicas, or of several epochs, in one trace.
+    job: u32,
     calls: u64,
     /// How many of those calls were collectives.
     collectives: u64,
@@ -40,6 +42,7 @@ impl Channel {
             stamps: transport.as_ref().map_or(StampSource::Host, |it| it.stamp_source()),
             transport,
             tracer: world.shared_service(),
+            job: world.job() as u32,
             calls: 0,
             collectives: 0,
             narrowed: Pool::new(&Device::CPU),
@@ -66,7 +69,7 @@ impl Channel {
             name: call.kind.name().into(),
             track: Some((Arc::as_ptr(&self.members).addr(), name.clone())),
             args: serde_json::json!({
-                "group": name, "first_rank": ranks[0], "number": self.calls, "unit": call.unit,
+                "job": self.job, "group": name, "first_rank": ranks[0], "number": self.calls, "unit": call.unit,
                 "bytes": call.bytes(), "blocking": self.caller == Caller::Blocked,
             }),
         };

@@ -197,6 +197,11 @@ impl Sampler {
         }
     }
 
+    /// What two replicas must agree on.
+    pub(crate) fn describe(&self) -> String {
+        format!("{} samples in batches of {}", self.place.samples, self.batch)
+    }
+
     /// Passes over one global batch, and returns its start and its size.
     fn advance(&mut self) -> (Place, u64) {
         let start = self.start();

@@ -23,7 +23,7 @@ use super::times::{Stamps, Timeline};
 use crate::comm::{ModelTag, Pending};
 use crate::device::{Buffer, DType, Stamp, kernels};
 use crate::error::{Error, Result, ensure, error};
-use crate::model::{GradientMemory, Param, Progress};
+use crate::model::{GradientMemory, Link, Param, Progress};
 
 pub(super) struct Buckets {
     layout: Arc<BucketLayout>,
@@ -31,7 +31,7 @@ pub(super) struct Buckets {
     /// `None` for one that is being reduced.
     memory: Vec<Option<Arc<Mutex<Buffer>>>>,
     /// Whether `memory` holds sums over all ranks, and not this rank's own gradients.
-    holds_sums: bool,
+    pub holds_sums: bool,
     /// Empty until a step with a hook reduces a second time.
     earlier_sums: Vec<Buffer>,
     has_earlier_sums: bool,
@@ -85,7 +85,8 @@ impl Buckets {
                 std::mem::swap(unshared(&mut self.memory, bucket)?, earlier);
             }
             self.has_earlier_sums = true;
-        } else if self.layout.group.rank() == 0 {
+        } else if self.layout.group.rank() == 0 && progress.link.as_ref().is_none_or(Link::is_first)
+        {
             progress.flags.set_all_written();
         }
         self.holds_sums = false;
@@ -131,9 +132,20 @@ impl Buckets {
                 _ => (memory, None),
             };
             let (len, launched) = (gradients.len(), Stamp::now(layout.group.device())?);
+            let (link, dtype) = (progress.link.clone(), layout.sharding.settings.reduce_dtype);
+            let pass_on = move |sum| match link {
+                Some(link) => link.start_sum(sum, format!("bucket {bucket}"), tag, dtype),
+                None => sum,
+            };
             let reduction = match &mut self.hook {
-                Some(hook) => hook.start(&layout.group, planned, gradients)?,
-                None => hook::start_sum(&layout.group, planned, gradients, Some(tag)).into(),
+                // Only a hook knows when its sum is there, so the link then overlaps nothing.
+                Some(hook) => {
+                    let Reduction(finish) = hook.start(&layout.group, planned, gradients)?;
+                    Reduction::new(move || pass_on(Pending::ready(finish()?)).wait())
+                }
+                None => {
+                    pass_on(hook::start_sum(&layout.group, planned, gradients, Some(tag))).into()
+                }
             };
             // The group keeps its order, so this runs when all that the hook has started has ended.
             let reduced = layout.group.start(Pending::ready(None), |channel, end| {

@@ -162,6 +162,11 @@ impl Reducer for BucketReducer {
         self.buckets.sum_of(unit)?.map(|(bucket, range)| bucket.view_mut().slice(range)).transpose()
     }
 
+    fn adopt(&mut self, unit: usize) -> Result<ViewMut<'_>> {
+        self.buckets.holds_sums = true;
+        Ok(self.reduced_mut(unit)?.expect("the buckets hold sums"))
+    }
+
     fn discard(&mut self, progress: &mut Progress) -> Result<()> {
         // Other ranks may have launched more of an open round. They get zeros for the rest of it.
         progress.clear();

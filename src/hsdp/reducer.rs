@@ -6,7 +6,8 @@
 //! *partial* slice, and an all-reduce sums that into a *reduced* one. Each stage starts when the
 //! one before ends, with no help from the caller's thread, and adds what earlier microbatches left
 //! there. Nothing is scaled: the optimizer does that as it reads. If replicas share the optimizer's
-//! work, a second reduce-scatter takes the all-reduce's place.
+//! work, a second reduce-scatter takes the all-reduce's place. In an elastic run, a last all-reduce
+//! goes over the link.
 
 use std::sync::Arc;
 
@@ -61,13 +62,24 @@ impl ShardReducer {
             self.unsharded.busy.push_back(local);
             self.slices.add(group, slice, &mut self.units[unit].partial);
         }
+        let (replicate, link) = (sharding.groups.replicate.as_ref(), progress.link.clone());
         if sync == GradientSync::Full
-            && let Some(group) = &sharding.groups.replicate
-            && let Some(slice) = self.take_partial(unit, progress)?
+            && let Some(last) = link.as_ref().map(|link| &link.0).or(replicate)
+            && let Some(mut sum) = self.take_partial(unit, progress)?
         {
-            let sum = self.sum_over_replicas(group, unit, slice, progress)?;
+            if let Some(group) = replicate {
+                sum = self.sum_over_replicas(group, unit, sum, progress)?;
+            }
+            if let Some(link) = &link {
+                sum = link.start_sum(
+                    sum,
+                    sharding.unit_name(unit).into(),
+                    progress.tag,
+                    sharding.settings.reduce_dtype,
+                );
+            }
             let sums = self.parts.as_mut().unwrap_or(&mut self.slices);
-            sums.add(group, sum, &mut self.units[unit].reduced);
+            sums.add(last, sum, &mut self.units[unit].reduced);
         }
         Ok(())
     }
@@ -200,6 +212,11 @@ impl Reducer for ShardReducer {
             self.units[unit].complete = Some(zeros);
         }
         Ok(self.units[unit].complete.as_mut().map(Buffer::view_mut))
+    }
+
+    fn adopt(&mut self, unit: usize) -> Result<ViewMut<'_>> {
+        let sum = self.slices.take(self.sharding.updated(self.flat_of(unit)).range.len())?;
+        Ok(self.units[unit].complete.insert(sum).view_mut())
     }
 
     fn discard(&mut self, progress: &mut Progress) -> Result<()> {

@@ -1,6 +1,8 @@
 //! What the supervisor waits for. Each source blocks on its own thread and sends to one channel,
 //! so nothing polls, and events arrive in the order in which they happened.
 
+use std::sync::mpsc::Sender;
+
 use rustix::process::Signal;
 
 use super::cluster::FromRendezvous;
@@ -20,6 +22,12 @@ pub(super) enum Event {
     Rendezvous(FromRendezvous),
     /// No more of the ranks' output will be written.
     OutputDone,
+    /// A replica of an elastic job will not be started again, perhaps for a reason that ends all.
+    ReplicaEnded(Option<Stop>),
+    /// An elastic run has been over for a while. A replica that has not noticed is frozen.
+    RunFinished,
+    /// The sender is dropped once the ranks have been sent the signal.
+    SignalRanks(Signal, Sender<()>),
 }
 
 impl Event {

@@ -2,8 +2,10 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use super::binding::{Binding, Cpus};
@@ -41,7 +43,13 @@ pub struct Job {
     pub(super) id: String,
     pub(super) role: String,
     pub(super) max_restarts: usize,
-    pub(super) on_restart: RestartHook,
+    pub(super) on_restart: Mutex<RestartHook>,
+    /// How many replicas this host's ranks are, if the job is elastic.
+    pub(super) replicas: Option<usize>,
+    pub(super) min_replicas: Option<usize>,
+    /// The `MIN` of `--nnodes MIN:MAX`, if that is less than `MAX`.
+    pub(super) min_nodes: Option<usize>,
+    pub(super) on_news: Arc<dyn Fn(&str) + Send + Sync>,
     pub(super) log_dir: Option<PathBuf>,
     pub(super) routing: Routing,
     /// The signals that stop the job, and are passed on to its ranks.
@@ -75,7 +83,11 @@ impl Job {
             id: "none".into(),
             role: "default".into(),
             max_restarts: 0,
-            on_restart: Box::new(|_, _| {}),
+            on_restart: Mutex::new(Box::new(|_, _| {})),
+            replicas: None,
+            min_replicas: None,
+            min_nodes: None,
+            on_news: Arc::new(|_| {}),
             log_dir: None,
             routing: Routing::default(),
             signals: signals::USUAL.into(),
@@ -127,7 +139,23 @@ impl Job {
 
     /// Calls `hook` before each restart, with its cause and its number, from 1.
     pub fn on_restart(self, hook: impl Fn(&Error, usize) + Send + 'static) -> Self {
-        Self { on_restart: Box::new(hook), ..self }
+        Self { on_restart: Mutex::new(Box::new(hook)), ..self }
+    }
+
+    /// Makes the job [elastic](crate::elastic): this host's ranks are so many replicas, each a job of its own. One that
+    /// fails is started again while the others go on, up to [`max_restarts`](Self::max_restarts) times in a row, or 8.
+    pub fn replicas(self, replicas: usize) -> Self {
+        Self { replicas: Some(replicas), ..self }
+    }
+
+    /// The fewest replicas of all hosts with which an elastic job makes a step. The default is 1.
+    pub fn min_replicas(self, replicas: usize) -> Self {
+        Self { min_replicas: Some(replicas), ..self }
+    }
+
+    /// Calls `hook` with a line of text whenever a replica of an elastic job leaves, starts again or comes back.
+    pub fn on_news(self, hook: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { on_news: Arc::new(hook), ..self }
     }
 
     /// Also copies each rank's output to `attempt_N/RANK/stdout.log` and `stderr.log` in `dir`.
@@ -179,6 +207,20 @@ impl Job {
             node <= last,
             "there is no node {node}: with --nnodes {nodes}, they are 0 to {last}"
         );
+        match self.replicas {
+            Some(replicas) => {
+                ensure!(
+                    replicas > 0 && ranks.is_multiple_of(replicas),
+                    "this host's {ranks} ranks cannot be {replicas} equal replicas"
+                );
+            }
+            None => {
+                ensure!(
+                    self.min_replicas.is_none(),
+                    "--min-replicas is for an elastic job; give --replicas-per-node too"
+                );
+            }
+        }
         for &rank in self.routing.shown.iter().flatten() {
             let last = ranks - 1;
             ensure!(rank <= last, "cannot show rank {rank}: this host has local ranks 0 to {last}");
@@ -208,7 +250,7 @@ impl Job {
         // for each launcher.
         let remote = if self.nodes > 1 { self.nodes * (self.ranks + 2) } else { 0 };
         crate::net::reserve_files(
-            per_rank * self.ranks + 32 + remote,
+            per_rank * self.ranks + 32 + remote + 16 * self.replicas.unwrap_or(0),
             format_args!("{} ranks", self.ranks),
         )
     }

@@ -7,10 +7,12 @@ mod attempt;
 mod binding;
 mod cause;
 mod cluster;
+mod elastic;
 mod end;
 mod event;
 mod exit;
 mod job;
+mod keeper;
 mod monitor;
 mod output;
 mod parent_death;
@@ -24,7 +26,7 @@ pub mod torchrun;
 mod worker_group;
 
 use std::env;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 
 pub use binding::Binding;
 pub use exit::Exit;
@@ -62,11 +64,33 @@ pub fn run(
     if world::launched() {
         return run_as_rank(main).with_warning(trace::unreported_failure());
     }
-    env::current_exe()
-        .map_err(|cause| Error::system("find this program, to start its ranks", cause))
-        .map(|program| Job::new(program).args(env::args_os().skip(1)).ranks(ranks))
-        .and_then(torchrun::heed_variables)
+    this_program()
+        .and_then(|job| torchrun::heed_variables(job.ranks(ranks)))
         .map_or_else(Exit::from, Job::run)
+}
+
+/// As [`run`], for an [elastic](crate::elastic) run of so many `replicas`, each a job of so many `ranks`.
+///
+/// A replica that fails is started again, and stderr is told who left, why, and who came back.
+pub fn run_elastic(
+    replicas: usize,
+    ranks: usize,
+    main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>,
+) -> Exit {
+    if world::launched() {
+        return run(ranks, main);
+    }
+    let job =
+        this_program().map(|job| job.ranks(replicas.saturating_mul(ranks)).replicas(replicas));
+    let tell = |line: &str| _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    job.and_then(|job| torchrun::heed_variables(job.on_news(tell)))
+        .map_or_else(Exit::from, Job::run)
+}
+
+fn this_program() -> Result<Job, Error> {
+    let program = env::current_exe()
+        .map_err(|cause| Error::system("find this program, to start its ranks", cause))?;
+    Ok(Job::new(program).args(env::args_os().skip(1)))
 }
 
 fn run_as_rank(main: impl FnOnce(&World) -> Result<(), Box<dyn std::error::Error>>) -> Exit {

@@ -20,7 +20,7 @@ use crate::world::store::{Notice, SAVES_ON_SIGTERM};
 use crate::{Error, ErrorKind, world};
 
 /// How long ranks have to end by themselves, after a failure or a signal.
-const GRACE: Duration = Duration::from_secs(5);
+pub(super) const GRACE: Duration = Duration::from_secs(5);
 /// How long a job that was told to stop waits for a reader of its output that takes nothing.
 const SLOW_READER: Duration = Duration::from_secs(1);
 
@@ -29,6 +29,10 @@ pub(super) struct Outcome {
     pub stop: Option<Stop>,
     pub cause: Option<Error>,
     pub warning: Option<Error>,
+    /// What a replica has said of its elastic run.
+    pub notices: Vec<Notice>,
+    /// Whether a signal from elsewhere has ended a rank.
+    pub was_killed: bool,
 }
 
 pub(super) struct Monitor<'a> {
@@ -105,6 +109,12 @@ impl<'a> Monitor<'a> {
         Outcome {
             cause: cause.or_else(|| self.failed_save()).or_else(|| self.unfinished_run()),
             warning: cause::notice(&self.workers.store, Notice::Warning).or(abandoned),
+            notices: Vec::from_iter(
+                [Notice::TookPart, Notice::Finished, Notice::RunFailed]
+                    .into_iter()
+                    .filter(|&it| self.has(it)),
+            ),
+            was_killed: self.ends.values().any(|end| matches!(end, End::Signal(_))),
             stop: self.stop,
         }
     }
@@ -142,7 +152,9 @@ impl<'a> Monitor<'a> {
             Event::Rendezvous(FromRendezvous::FirstFailure(cause)) => {
                 self.fail(FirstSign::Reported(cause))
             }
-            Event::Rendezvous(_) => {}
+            Event::RunFinished if !self.has(Notice::Finished) => self.kill(),
+            Event::Rendezvous(_) | Event::ReplicaEnded(_) | Event::RunFinished => {}
+            Event::SignalRanks(signal, _receipt) => self.signal_all(signal),
             Event::Stop(stop) => self.stop(stop),
             Event::Suspend => {
                 self.signal_all(Signal::STOP);
@@ -258,6 +270,10 @@ impl<'a> Monitor<'a> {
         let unfinished = self.unfinished.clone()?;
         let Some(stop) = &self.stop else { return Some(unfinished) };
         Some(Error::new(unfinished.kind(), format_args!("{}; {unfinished}", stop.error())))
+    }
+
+    fn has(&self, notice: Notice) -> bool {
+        self.workers.store.get(notice.key()).is_some()
     }
 
     fn begin_grace(&mut self, grace: Duration) {

@@ -6,6 +6,7 @@ use super::Exit;
 use super::end::signal_name;
 use crate::error::{Error, ErrorKind, error};
 
+#[derive(Clone)]
 pub(super) enum Stop {
     /// A signal, with the host whose launcher got it if that is another host.
     Signal(Signal, Option<String>),

@@ -9,13 +9,17 @@ use super::monitor::{Monitor, Outcome};
 use super::signals::{self, SignalTrap};
 use super::stop::Stop;
 use super::worker_group::WorkerGroup;
-use super::{Exit, Job};
+use super::{Exit, Job, elastic};
 use crate::{Error, Result};
 
 impl Job {
     /// Starts the ranks, and returns when none of them is left.
     pub fn run(mut self) -> Exit {
-        self.prepare().and_then(|()| supervise(&self)).unwrap_or_else(Exit::from)
+        let run = |job: &Self| match job.replicas {
+            Some(replicas) => elastic::supervise(job, replicas),
+            None => supervise(job),
+        };
+        self.prepare().and_then(|()| run(&self)).unwrap_or_else(Exit::from)
     }
 }
 
@@ -49,9 +53,9 @@ impl Supervisor<'_> {
             if trap.is_none() {
                 trap = Some(SignalTrap::set(&self.job.signals, self.sender.clone())?);
             }
-            let workers = WorkerGroup::start(&attempt, self.job, &self.sender)?;
+            let workers = WorkerGroup::start(&attempt, self.job, None, &self.sender)?;
             let monitor = Monitor::new(workers, self.cluster.as_ref(), self.job.shutdown_timeout);
-            let Outcome { stop, cause, warning: latest } = monitor.run(&self.events);
+            let Outcome { stop, cause, warning: latest, .. } = monitor.run(&self.events);
             *warning = latest;
             if let Some(stop) = stop {
                 return Ok(self.leave(stop, cause));
@@ -63,7 +67,7 @@ impl Supervisor<'_> {
                 Ok(Err(cause)) => {
                     restarts += 1;
                     tracing::warn!(%cause, restarts, "restarting all ranks");
-                    (self.job.on_restart)(&cause, restarts);
+                    self.job.on_restart.lock()(&cause, restarts);
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Starting this host's ranks, with the variables that torchrun would set.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::process::Command;
 use std::sync::mpsc::Sender;
 use std::{env, path};
@@ -17,10 +18,12 @@ use crate::error::Result;
 use crate::net::{Reach, TOKEN};
 use crate::trace::{TRACE, clear_trace};
 use crate::world::store::Server;
-use crate::world::{SUPERVISED, error_file};
+use crate::world::{COORDINATOR, REPLICA, SUPERVISED, error_file};
 
 /// This variable is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
 pub(super) const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
+
+const LOOPBACK: &str = "127.0.0.1";
 
 /// Variables that the ranks get unless the user has set them.
 const DEFAULTS: [(&str, &str); 2] = [
@@ -53,28 +56,57 @@ pub(super) struct WorkerGroup {
     pub relay: RelayHandle,
 }
 
+/// Which replica of an elastic run some ranks are.
+pub(super) struct ReplicaPlace<'a> {
+    pub number: usize,
+    /// Their local ranks.
+    pub locals: Range<usize>,
+    /// The address of the run's coordinator.
+    pub coordinator: &'a str,
+}
+
 impl WorkerGroup {
-    pub fn start(attempt: &Attempt, job: &Job, events: &Sender<Event>) -> Result<Self> {
+    pub fn start(
+        attempt: &Attempt,
+        job: &Job,
+        replica: Option<&ReplicaPlace<'_>>,
+        events: &Sender<Event>,
+    ) -> Result<Self> {
         let token = attempt.token.in_effect();
-        let host = &attempt.store_host(&job.host);
-        let store = match attempt.port {
-            Some(_) => Server::bind("127.0.0.1", 0, Reach::ThisHost, token)?,
-            None => Server::bind(host, job.port, Reach::ThisHost, token)?,
+        let host = &if replica.is_some() { LOOPBACK.into() } else { attempt.store_host(&job.host) };
+        let store = match attempt.port.is_some() || replica.is_some() {
+            true => Server::bind(LOOPBACK, 0, Reach::ThisHost, token)?,
+            false => Server::bind(host, job.port, Reach::ThisHost, token)?,
         };
         cause::watch(&store, token, events.clone())?;
         // A job that fails before it has joined must not leave an older trace as its own.
-        if attempt.node == 0
-            && let Some(file) = &job.trace
-        {
+        if let (0, None, Some(file)) = (attempt.node, replica, &job.trace) {
             clear_trace(file)?;
         }
-        let logs =
-            job.log_dir.as_ref().map(|dir| dir.join(format!("attempt_{}", attempt.restarts)));
+        let logs = job.log_dir.as_ref().map(|dir| {
+            let dir = replica
+                .map_or(dir.clone(), |replica| dir.join(format!("replica_{}", replica.number)));
+            dir.join(format!("attempt_{}", attempt.restarts))
+        });
         let (mut relay, mut ranks) = (Relay::new(logs, events.clone()), Vec::new());
-        for (local, rank) in (0..job.ranks).zip(attempt.first_rank..) {
+        let locals = replica.map_or(0..job.ranks, |replica| replica.locals.clone());
+        for (local, rank) in locals.zip(attempt.first_rank..) {
             let name = RankName { rank, local_rank: local, role: &job.role };
             let output = relay.add(name, &job.routing)?;
-            let mut command = command(attempt, job, local, host, store.address());
+            let mut command = command(attempt, job, [rank, local], host, store.address());
+            if let Some(ReplicaPlace { number, coordinator, .. }) = replica {
+                command.env(COORDINATOR, coordinator).env("GROUP_WORLD_SIZE", "1");
+                // A replica that a scheduler has started by itself may have been given its number.
+                if job.replicas > Some(1) || env::var_os(REPLICA).is_none() {
+                    command.env(REPLICA, number.to_string());
+                }
+            }
+            if job.share_gpu {
+                // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
+                let host =
+                    replica.map_or(rank, |replica| replica.number * attempt.world_size + rank);
+                command.envs(ON_ONE_GPU).env("NCCL_HOSTID", format!("devicemesh-{host}"));
+            }
             command.env(TERMINAL, if output.on_terminal { "1" } else { "0" });
             command.stdout(output.stdout).stderr(output.stderr);
             ranks.push(RankProcess::start(rank, command, job.cpus.get(local), events.clone())?);
@@ -83,12 +115,17 @@ impl WorkerGroup {
     }
 }
 
-fn command(attempt: &Attempt, job: &Job, local: usize, host: &str, reports: SocketAddr) -> Command {
-    let rank = attempt.first_rank + local;
+fn command(
+    attempt: &Attempt,
+    job: &Job,
+    [rank, local]: [usize; 2],
+    host: &str,
+    reports: SocketAddr,
+) -> Command {
     let numbers = [
         ("RANK", rank),
         ("LOCAL_RANK", local),
-        ("ROLE_RANK", attempt.first_role_rank + local),
+        ("ROLE_RANK", attempt.first_role_rank + rank - attempt.first_rank),
         ("GROUP_RANK", attempt.node),
         ("WORLD_SIZE", attempt.world_size),
         ("LOCAL_WORLD_SIZE", job.ranks),
@@ -113,9 +150,5 @@ fn command(attempt: &Attempt, job: &Job, local: usize, host: &str, reports: Sock
     command.envs(attempt.token.0.iter().map(|token| (TOKEN, token)));
     command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
     command.env(threads::THREADS, threads::setting());
-    if job.share_gpu {
-        // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
-        command.envs(ON_ONE_GPU).env("NCCL_HOSTID", format!("devicemesh-{rank}"));
-    }
     command
 }

@@ -45,6 +45,20 @@ impl Buffers {
         Ok(LentBuffer { range: 0..all.len(), all })
     }
 
+    /// All values, on the host.
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        // With none, a GPU need not be waited for.
+        if self.sharding.units.buffers().is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.lend_all()?.view().to_vec()
+        }
+    }
+
+    pub fn set(&self, values: &[f32]) -> Result<()> {
+        if values.is_empty() { Ok(()) } else { self.lend_all()?.view_mut().copy_from(values) }
+    }
+
     pub fn expect_none_lent(&self) -> Result<()> {
         self.all.try_lock().map(drop).ok_or_else(still_lent)
     }
@@ -56,7 +70,7 @@ impl Buffers {
     /// Gives all ranks the values of the best [candidate](Candidate), unless even those hold a NaN.
     pub(super) fn share_soundest(&self, had_data: bool, tag: ModelTag) -> Result<()> {
         let Sharding { mesh, units, groups, .. } = &*self.sharding;
-        let values = self.lend_all()?.view().to_vec::<f32>()?;
+        let values = self.to_vec()?;
         let first_with = |is_bad: fn(f32) -> bool| {
             let mut buffers = units.buffers().iter();
             buffers.position(|buffer| values[buffer.range.clone()].iter().copied().any(is_bad))

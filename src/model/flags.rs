@@ -90,6 +90,11 @@ impl GradientFlags {
         self.params[param.index()].used
     }
 
+    /// Notes for each parameter whether this rank or its peers in other replicas have written its gradient.
+    pub(super) fn set_used(&mut self, used: &[bool]) {
+        self.params.iter_mut().zip(used).for_each(|(flags, &used)| flags.used = used);
+    }
+
     /// Whether a gradient's memory holds a value. That memory is leaving, so it counts as leftovers from now on.
     pub fn take_written(&mut self, param: &Param) -> bool {
         std::mem::take(&mut self.params[param.index()].written)

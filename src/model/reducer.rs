@@ -6,7 +6,7 @@ use std::ops::Range;
 use parking_lot::{ArcMutexGuard, RawMutex};
 
 use super::flags::GradientFlags;
-use super::{GradientSync, Param, Phase};
+use super::{GradientSync, Link, Param, Phase};
 use crate::comm::ModelTag;
 use crate::device::{Buffer, View, ViewMut};
 use crate::error::Result;
@@ -27,6 +27,8 @@ pub(crate) struct Progress {
     pub replica_reductions: u32,
     /// The backwards through a trainable unit since the last step or `zero_grad`.
     pub backwards: u64,
+    /// The other replicas of an elastic run, over which a full reduction goes on.
+    pub link: Option<Link>,
 }
 
 impl Progress {
@@ -73,6 +75,9 @@ pub(crate) trait Reducer: Any + Send {
 
     /// The same sum, to be added to. If the unit took no part, it may be zeros.
     fn reduced_mut(&mut self, unit: usize) -> Result<Option<ViewMut<'_>>>;
+
+    /// Memory for a unit's sum that other ranks have worked out. It then counts as reduced.
+    fn adopt(&mut self, unit: usize) -> Result<ViewMut<'_>>;
 
     /// Drops all gradients, and [clears](Progress::clear) the progress.
     fn discard(&mut self, progress: &mut Progress) -> Result<()>;

@@ -13,7 +13,7 @@ pub(crate) struct Selection {
     /// By the parameter's index.
     chosen: Option<Arc<[bool]>>,
     /// Tells it from other selections.
-    pub(super) digest: u64,
+    pub digest: u64,
 }
 
 /// Selected parameters that lie side by side. An optimizer gets each such stretch as one

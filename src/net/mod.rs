@@ -21,7 +21,7 @@ pub use self::address::{
 };
 pub use self::connect::{connect, dial_until};
 pub use self::listener::{ConnectionId, Listener, handshake};
-pub use self::token::{TOKEN, Token};
+pub use self::token::{TOKEN, Token, random_number};
 use crate::error::{Result, error};
 
 /// The usual soft limit on open files, which a program counts on having for itself.
@@ -54,10 +54,21 @@ pub fn reserve_files(needed: usize, users: impl fmt::Display) -> Result<()> {
 pub fn enable_keepalive(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
     let second = Duration::from_secs(1);
     let silence = (timeout / 2).clamp(second, 60 * second);
-    let probes = (silence / 6).max(second);
-    sockopt::set_tcp_keepidle(stream, probes)?;
-    sockopt::set_tcp_keepintvl(stream, probes)?;
     sockopt::set_tcp_user_timeout(stream, silence.as_millis() as u32)?;
+    probe(stream, silence)
+}
+
+/// As [`enable_keepalive`], for a peer that may leave data unread for a long time. It finds a silent host only while
+/// nothing is being sent.
+pub fn enable_probes(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+    sockopt::set_tcp_keepcnt(stream, 3)?;
+    probe(stream, timeout.min(Duration::from_secs(60)))
+}
+
+fn probe(stream: &TcpStream, silence: Duration) -> io::Result<()> {
+    let pause = (silence / 6).max(Duration::from_secs(1));
+    sockopt::set_tcp_keepidle(stream, pause)?;
+    sockopt::set_tcp_keepintvl(stream, pause)?;
     Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 

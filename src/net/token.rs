@@ -45,6 +45,12 @@ impl Token {
     }
 }
 
+/// A number that tells a process or a job from any other.
+pub fn random_number() -> Result<u64> {
+    let bytes = nonce().map_err(|cause| Error::system("draw a random number", cause))?;
+    Ok(u128::from_le_bytes(bytes) as u64)
+}
+
 pub(super) fn nonce() -> std::io::Result<[u8; 16]> {
     let mut bytes = [0; 16];
     getrandom(&mut bytes, GetRandomFlags::empty())?;

@@ -64,6 +64,12 @@ pub(crate) fn clear_trace(path: &Path) -> Result<()> {
     File::create(path).map(drop).map_err(|cause| refused(path, cause))
 }
 
+/// Begins a trace that the ranks of several jobs then share.
+pub(crate) fn begin_trace(path: &Path) -> Result<()> {
+    ensure!(!is_pipe(path), "the trace of an elastic run goes to a file, and {path:?} is a pipe");
+    TraceFile::create(path).map(drop)
+}
+
 impl TraceFile {
     pub fn create(path: &Path) -> Result<Self> {
         clear_trace(path)?;

@@ -9,7 +9,7 @@ mod span;
 mod timeline;
 mod tracer;
 
-pub(crate) use self::file::{TRACE, clear_trace, unreported_failure};
+pub(crate) use self::file::{TRACE, begin_trace, clear_trace, unreported_failure};
 pub(crate) use self::span::Span;
 pub(crate) use self::timeline::SpanInfo;
 pub(crate) use self::tracer::Tracer;

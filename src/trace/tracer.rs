@@ -36,8 +36,11 @@ impl Tracer {
     }
 
     fn start_recording(&self, sink: Sink) {
-        self.timeline
-            .get_or_init(|| Timeline::new(self.client.rank(), self.client.job_size(), sink));
+        let (rank, size) = (self.client.rank(), self.client.job_size());
+        // A number that cannot be read is an error when the replica joins its run.
+        let replica = world::coordinator_address().and_then(|_| world::replica_number().ok());
+        let before = replica.map_or(0, usize::from) * size;
+        self.timeline.get_or_init(|| Timeline::new(before + rank, before + size, sink));
     }
 }
 
@@ -48,7 +51,11 @@ impl ServiceClient for Tracer {
 
     fn before_join(&self) -> Result<()> {
         if let (Some(path), 0) = (&self.path, self.client.rank()) {
-            let file = self.created.get_or_try_init(|| TraceFile::create(path))?;
+            let file = self.created.get_or_try_init(|| match world::coordinator_address() {
+                // The replicas of one launcher share the file that it has begun.
+                Some(_) if path.metadata().is_ok_and(|it| it.len() > 0) => TraceFile::open(path),
+                _ => TraceFile::create(path),
+            })?;
             self.start_recording(Sink::File(file.clone()));
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The first cause of the job's failure, as this rank knows it. Every later call repeats it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use once_cell::sync::OnceCell;
 
@@ -13,6 +14,8 @@ pub(super) struct FirstCause {
     /// Our own launcher prints the first cause, so that the ranks need not.
     launcher: Option<Arc<LauncherStore>>,
     failure: OnceCell<Failure>,
+    /// Whether the process outlives this job, so that neither the error file nor the log is to hear of its failure.
+    pub is_expendable: AtomicBool,
 }
 
 struct Failure {
@@ -22,7 +25,7 @@ struct Failure {
 
 impl FirstCause {
     pub fn new(rank: usize, launcher: Option<Arc<LauncherStore>>) -> Self {
-        Self { rank, launcher, failure: OnceCell::new() }
+        Self { rank, launcher, failure: OnceCell::new(), is_expendable: false.into() }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -32,6 +35,9 @@ impl FirstCause {
     /// Keeps `cause` unless there is an earlier one, and returns the one that is kept.
     pub fn record(&self, cause: Error) -> Error {
         let failure = self.failure.get_or_init(|| {
+            if self.is_expendable.load(Ordering::Relaxed) {
+                return Failure { cause, reached_launcher: false };
+            }
             // The launcher hears first, so that no consequence of this failure can overtake it.
             let reached_launcher =
                 self.launcher.as_ref().is_some_and(|store| store.report_cause(&cause).is_ok());

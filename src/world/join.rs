@@ -110,7 +110,7 @@ pub(super) fn from_env(timeout: Duration, services: &[MakeService]) -> Result<Wo
 }
 
 /// Where this rank listens, given its address on the route to the store's `host`.
-fn own_address(reach: Reach, host: &str, routed: IpAddr) -> Result<IpAddr> {
+pub(crate) fn own_address(reach: Reach, host: &str, routed: IpAddr) -> Result<IpAddr> {
     match (reach, env::setting("DEVICEMESH_INTERFACE")) {
         (Reach::ThisHost, _) if routed.is_loopback() => Ok(routed),
         (Reach::ThisHost, _) => Ok(Ipv4Addr::LOCALHOST.into()),

@@ -11,6 +11,7 @@ mod coordinator;
 pub(crate) mod debug_socket;
 mod env;
 pub(crate) mod error_file;
+mod expendable;
 mod first_cause;
 mod flight_recorder;
 mod host;
@@ -44,21 +45,24 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::client::{CoordinatorClient, Turn};
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
-    CpuBackend, MAX_RANKS, SUPERVISED, describe_launcher, is_inside_a_job, launched, own_variable,
-    timeout, token,
+    COORDINATOR, CpuBackend, MAX_RANKS, REPLICA, SUPERVISED, coordinator_address,
+    describe_launcher, host_and_port, is_inside_a_job, launched, own_variable, replica_number,
+    replica_timeout, timeout, token,
 };
 use self::env::{MAX_TIMEOUT, RankInfo};
+pub(crate) use self::expendable::Expendable;
 pub(crate) use self::flight_recorder::{FlightRecorder, RecordId};
 pub(crate) use self::host::{Whereabouts, name as host_name};
 #[allow(unused_imports, reason = "only optional transports name it")]
 pub(crate) use self::in_flight::InFlightGuard;
 pub(crate) use self::in_flight::{InFlight, Postponed};
+pub(crate) use self::join::own_address;
 use self::membership::Membership;
 pub(crate) use self::rank_list::RankList;
 use self::service::ServiceClient;
 pub(crate) use self::stall_report::Wait;
-pub(crate) use self::state::Network;
-use self::state::{MakeService, WorldState};
+use self::state::WorldState;
+pub(crate) use self::state::{MakeService, Network};
 use self::wire::{Context, Recipients};
 use crate::error::{Error, Result, ensure};
 use crate::net::Token;
@@ -107,6 +111,7 @@ impl World {
             return Ok(Self::of(state));
         }
         let mut state = join::from_env(env::timeout()?, services)?;
+        state.is_replica = coordinator_address().is_some();
         state.finish_joining().map_err(|cause| state.client.fail(cause))?;
         let world = Self::of(Arc::new(state));
         *global = Arc::downgrade(&world.state);
@@ -326,7 +331,8 @@ impl World {
 
     /// As [`service`](Self::service), for background work, which must not keep a `World`.
     pub(crate) fn shared_service<T: ServiceClient>(&self) -> Option<Arc<T>> {
-        let mut services = self.state.services.iter().cloned();
+        let mut services =
+            self.state.services.iter().chain(&self.state.inherited_services).cloned();
         services.find_map(|service| (service as Arc<dyn Any + Send + Sync>).downcast().ok())
     }
 
@@ -347,7 +353,6 @@ impl World {
 
     /// The timeout that the job was joined with, which [`with_timeout`](Self::with_timeout) does
     /// not change.
-    #[allow(dead_code, reason = "only optional transports use it")]
     pub(crate) fn default_timeout(&self) -> Duration {
         self.state.timeout
     }
@@ -355,6 +360,16 @@ impl World {
     /// How many models this rank has built in this job.
     pub(crate) fn models_built(&self) -> &AtomicU32 {
         &self.state.models_built
+    }
+
+    /// A number that tells jobs apart.
+    pub(crate) fn job(&self) -> u64 {
+        self.state.job
+    }
+
+    /// Whether the job is one replica of an elastic run.
+    pub(crate) fn is_replica(&self) -> bool {
+        self.state.is_replica
     }
 
     pub(crate) fn is_same_job(&self, other: &Self) -> bool {

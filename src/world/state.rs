@@ -35,6 +35,12 @@ pub(super) struct WorldState {
     pub recorder: Arc<FlightRecorder>,
     pub in_flight: Arc<InFlight>,
     pub services: Services,
+    /// In an [expendable](super::expendable) job, those of the rank's own job. They stand in for any that it lacks.
+    pub inherited_services: Services,
+    /// A number that tells jobs apart. It is 0 in a world of one.
+    pub job: u64,
+    /// Whether the job is one replica of an elastic run.
+    pub is_replica: bool,
     /// `None` unless our own launcher started this rank.
     pub launcher: Option<Arc<LauncherStore>>,
     /// Held by rank 0, or by all ranks if they are threads.
@@ -83,6 +89,9 @@ impl WorldState {
             recorder: Arc::default(),
             in_flight: Arc::new(InFlight::new(Arc::clone(&client))),
             services: (0..).zip(services).map(|(id, make)| make(&client, ServiceId(id))).collect(),
+            inherited_services: Services::new(),
+            job: 0,
+            is_replica: false,
             client,
             launcher,
             coordinator: Mutex::default(),
@@ -117,7 +126,7 @@ impl WorldState {
         let [own, first_host] = dispatcher.start(to, token, self.timeout)?;
         // Peers take a rank that listens on all addresses to be on rank 0's host.
         let ip = if ip.is_unspecified() && !first_host.is_loopback() { own } else { ip };
-        self.network = Some(Network { ip, first_host, token, backend });
+        (self.network, self.job) = (Some(Network { ip, first_host, token, backend }), to.job);
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use crate::net::Token;
 
 /// How to reach the coordinator of this attempt at the job.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Invitation {
+pub(crate) struct Invitation {
     pub address: SocketAddr,
     /// Further addresses of rank 0's host, to try if the first does not lead to the coordinator.
     pub other_ips: Vec<IpAddr>,

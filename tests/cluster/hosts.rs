@@ -99,7 +99,7 @@ impl Drop for Hosts {
     }
 }
 
-fn followed_by<'a>(command: &'a mut Command, program: &Command) -> &'a mut Command {
+pub fn followed_by<'a>(command: &'a mut Command, program: &Command) -> &'a mut Command {
     let variables = program.get_envs().filter_map(|(name, value)| Some((name, value?)));
     command.envs(variables).arg(program.get_program()).args(program.get_args())
 }

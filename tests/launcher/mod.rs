@@ -147,7 +147,7 @@ mod flags {
         for (flags, words) in [
             ("--nproc-per-node 0 true", "cannot start 0 ranks"),
             ("--nproc-per-node 1025 true", "a host runs 1 to 1024"),
-            ("--nnodes 1:4 true", "a job keeps its number of hosts"),
+            ("--nnodes 0:4 true", "MIN from 1 to MAX"),
             ("--nnodes 0 true", "a job has 1 to 16384 hosts"),
             ("--nnodes 2 --standalone true", "--standalone is for one host"),
             ("--nnodes 2 --master-port 0 true", "hosts cannot meet on port 0"),

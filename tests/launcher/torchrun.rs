@@ -79,7 +79,7 @@ fn a_bad_value_is_named_with_its_flag_or_variable() {
         run(&mut job(flags, "true")).assert_error(words);
     }
     for (variable, words) in [
-        (("PET_NNODES", "1:4"), "for PET_NNODES: a job keeps its number of hosts"),
+        (("PET_NNODES", "4:1"), "for PET_NNODES: expected a number of hosts"),
         (("PET_MODULE", "1"), "PET_MODULE is not supported"),
         (("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "x"), "for TORCH_ELASTIC_SHUTDOWN_TIMEOUT"),
     ] {

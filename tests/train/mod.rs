@@ -1,6 +1,6 @@
 //! `devicemesh train`, on the small models that `scripts/peers` have recorded.
 
-mod chat;
+pub mod chat;
 mod command;
 mod data;
 mod hub;

@@ -2,6 +2,7 @@
 
 mod amounts;
 mod bench;
+mod coordinator;
 mod doctor;
 mod import;
 mod plan;
@@ -30,6 +31,8 @@ struct Cli {
 enum Command {
     /// Start a program as the ranks of one job, with torchrun's flags
     Run(run::Args),
+    /// Say which replicas of an elastic run take part in each step, if they are separate jobs
+    Coordinator(coordinator::Args),
     /// Train a language model from Hugging Face on chats, texts or tokens, in full or with LoRA
     #[cfg(feature = "train")]
     Train(Box<train::Args>),
@@ -76,6 +79,7 @@ fn main() -> Exit {
             `cargo install --path . --features train` in its source"
                 .into())
         }
+        Command::Coordinator(args) => args.run(),
         Command::Plan(args) => args.run().and_then(print),
         Command::Import(args) => args.run().and_then(print),
         Command::Trace(args) => args.run().and_then(print),

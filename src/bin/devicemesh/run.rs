@@ -28,6 +28,14 @@ pub struct Args {
     #[arg(long, alias = "bind_to", value_name = "WHAT", conflicts_with = "numa-binding")]
     bind_to: Option<BindTo>,
 
+    /// Make the job elastic: this host's ranks are N replicas, and the others go on while one is started again
+    #[arg(long, alias = "replicas_per_node", value_name = "N")]
+    replicas_per_node: Option<usize>,
+
+    /// With fewer replicas on all hosts, an elastic job waits [default: 1, or those of the MIN hosts of --nnodes]
+    #[arg(long, alias = "min_replicas", value_name = "N")]
+    min_replicas: Option<usize>,
+
     #[command(flatten)]
     torchrun: TorchrunFlags,
 
@@ -59,7 +67,7 @@ impl Args {
     pub fn run(self) -> Exit {
         let mut command = self.command.into_iter();
         let job = Job::new(command.next().unwrap_or_default()).args(command);
-        let say = |line: String| _ = writeln!(io::stderr(), "{line}");
+        let say = |line: String| _ = io::stderr().write_all((line + "\n").as_bytes());
         let announce = |dir: &Path| say(format!("the ranks' logs are in {dir:?}"));
         let mut job = match self.torchrun.0.apply(job, announce) {
             Ok(job) => job,
@@ -74,8 +82,11 @@ impl Args {
         if self.share_gpu {
             job = job.share_gpu();
         }
+        job = self.replicas_per_node.into_iter().fold(job, Job::replicas);
+        job = self.min_replicas.into_iter().fold(job, Job::min_replicas);
         let limit = self.torchrun.0.max_restarts();
         job.on_restart(move |cause, restart| say(format!("restart {restart} of {limit}: {cause}")))
+            .on_news(move |line| say(line.into()))
             .run()
     }
 }

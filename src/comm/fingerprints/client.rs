@@ -55,6 +55,10 @@ impl Fingerprints {
         self.client.check()
     }
 
+    pub fn is_of_expendable_job(&self) -> bool {
+        self.client.is_expendable()
+    }
+
     /// Tells the checker of a new group. Its first member calls this before the others learn the `id`.
     pub fn announce_group(&self, id: GroupId, name: &str, ranks: &[usize]) {
         if ranks.len() > 1 {

@@ -50,7 +50,10 @@ impl NcclContext {
             ));
             let shared_stream = (!ordered).then(|| gpu.high_priority_stream()).transpose()?;
             let fingerprints = Fingerprints::of(world);
-            gpu.add_collective_check(Arc::<Fingerprints>::clone(&fingerprints));
+            // The results of an expendable job are checked by its user, and its failure must spoil no other read.
+            if !client.is_expendable() {
+                gpu.add_collective_check(Arc::<Fingerprints>::clone(&fingerprints));
+            }
             Ok(Self {
                 watchdog: Watchdog::start(&comms, &fingerprints)?,
                 fingerprints,

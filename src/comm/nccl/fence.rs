@@ -47,6 +47,8 @@ impl Fence {
         self.join()?;
         if self.obligations.blocks_host {
             self.gpu.main_stream().synchronize()
+        } else if self.fingerprints.is_of_expendable_job() {
+            Ok(())
         } else {
             self.fingerprints.check_job()
         }

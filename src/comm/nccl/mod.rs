@@ -115,7 +115,12 @@ impl Transport for Nccl {
     fn begin_launch(&mut self, earlier: &mut dyn Iterator<Item = &Fence>) -> Result<()> {
         let stream = self.route.stream();
         for fence in earlier {
-            self.obligations.calls.extend(&fence.obligations.calls);
+            let calls = fence.obligations.calls.iter().copied();
+            // A place in another job's log means nothing in ours.
+            match Arc::ptr_eq(&fence.fingerprints, &self.route.context.fingerprints) {
+                true => self.obligations.calls.extend(calls),
+                false => calls.for_each(|call| fence.fingerprints.rely_on(call)),
+            }
             self.obligations.user_streams.extend_from_slice(&fence.obligations.user_streams);
             stream.wait_event(&fence.event)?;
         }

@@ -5,7 +5,7 @@ use std::{hint, thread};
 
 use super::memory::GroupMemory;
 use crate::clock::Stopwatch;
-use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
+use crate::comm::active_call::{ActiveCall, Caller, YIELDING};
 use crate::error::Result;
 
 /// So many spins take a few microseconds, in which a peer on another core can answer.
@@ -49,7 +49,7 @@ impl Waiter<'_> {
             }
         }
         loop {
-            let nap = NAP.min(self.members.timeout.saturating_sub(start.elapsed()));
+            let nap = self.nap().min(self.members.timeout.saturating_sub(start.elapsed()));
             self.memory.sleep(nap, || ready() || self.memory.has_failed());
             if ready() {
                 return Ok(());

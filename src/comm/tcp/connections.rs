@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::acceptor::{Acceptor, Ticket};
 use crate::clock::Stopwatch;
-use crate::comm::active_call::{ActiveCall, Caller, NAP, YIELDING};
+use crate::comm::active_call::{ActiveCall, Caller, YIELDING};
 use crate::comm::header::{self, Encoded, Header};
 use crate::comm::members::Members;
 use crate::error::{Error, Result, error};
@@ -29,6 +29,8 @@ pub(super) struct Connections {
     network: Network,
     ticket: Ticket,
     peers: Vec<Peer>,
+    /// For an expendable job, two of whose ranks may lose each other while both reach every coordinator.
+    keepalive: Option<Duration>,
 }
 
 struct Peer {
@@ -118,7 +120,8 @@ impl Connections {
         };
         let infos = world.meet(&members.ranks, purpose, &mine)?;
         let peers = infos.into_iter().map(|info| Peer { info, stream: None }).collect();
-        Ok(Self { network, ticket, peers })
+        let keepalive = members.client.is_expendable().then(|| world.default_timeout());
+        Ok(Self { network, ticket, peers, keepalive })
     }
 
     /// An empty exchange for each member.
@@ -191,8 +194,9 @@ impl Connections {
             }
             // A new connection at the acceptor does not end this `poll`, so it is kept short while
             // one is expected.
-            let soon = (since.elapsed() / 8).clamp(Duration::from_micros(100), NAP);
-            let nap = Timespec::try_from(if unconnected.is_empty() { NAP } else { soon }).ok();
+            let soon = (since.elapsed() / 8).clamp(Duration::from_micros(100), active.nap());
+            let nap =
+                Timespec::try_from(if unconnected.is_empty() { active.nap() } else { soon }).ok();
             if poll(&mut fds, nap.as_ref()).unwrap_or(0) == 0 {
                 // Only unconnected members are checked, since a connected one that has left may
                 // still have bytes on their way.
@@ -212,7 +216,12 @@ impl Connections {
                     self.ticket.claim(member).map_err(|e| cannot_connect(active, member, e))?
                 }
             };
-            let prepared = stream.iter().try_for_each(|stream| stream.set_nonblocking(true));
+            let prepared = stream.iter().try_for_each(|stream| {
+                self.keepalive
+                    .iter()
+                    .try_for_each(|&timeout| net::enable_keepalive(stream, timeout))?;
+                stream.set_nonblocking(true)
+            });
             prepared.map_err(|cause| self.lost(active, member, &cause))?;
             self.peers[member].stream = stream;
         }

@@ -52,7 +52,7 @@ const USE_GREP: &str = "no filtered copy of the output is kept; use grep on the 
 #[rustfmt::skip]
 pub const FLAGS: &[Flag] = &[
     Flag::new("nproc-per-node", "N", Works("Ranks to start: a number, gpu or cpu for one per GPU or core, or auto for gpu if there is one [default: 1]")),
-    Flag::new("nnodes", "N", Works("Hosts in the job, on each of which this command is run [default: 1]")),
+    Flag::new("nnodes", "N", Works("Hosts in the job, on each of which this command is run; MIN:MAX makes the job elastic [default: 1]")),
     Flag::new("node-rank", "N", Works("This host's place among them [default: 0]")),
     Flag::new("master-addr", "HOST", Works("An address of node 0, where the job meets [default: 127.0.0.1]")),
     Flag::new("master-port", "PORT", Works("The port there [default: a free one on one host; 29500 on several, or 29400 with c10d]")),
@@ -61,7 +61,7 @@ pub const FLAGS: &[Flag] = &[
     Flag::new("rdzv-backend", "NAME", Works("How hosts get their places: static, from --node-rank, or c10d, as they arrive [default: static]")),
     Flag::new("rdzv-conf", "KEY=VALUE,...", Works("timeout or join_timeout: seconds to wait for the other hosts; is_host: whether this is node 0 under c10d")),
     Flag::switch("standalone", Works("Run on this host alone, on a free loopback port")),
-    Flag::new("max-restarts", "N", Works("How many times to start all ranks anew after a failure [default: 0]")),
+    Flag::new("max-restarts", "N", Works("How many times to start all ranks anew after a failure, or a replica in a row [default: 0, or 8]")),
     Flag::new("role", "NAME", Works("The name that this host's ranks find in ROLE_NAME [default: default]")),
     Flag::new("log-dir", "DIR", Works("Also write each rank's output to DIR/attempt_N/RANK/{stdout,stderr}.log")),
     Flag::new("redirects", "STREAMS", Works("Log these streams and do not show them: 1 is stdout, 2 stderr, 3 both; or by local rank, as 0:1,1:3")).or('r'),

@@ -96,7 +96,10 @@ impl Options {
     }
 
     fn apply_to_rendezvous(&self, job: &mut Job) -> Result<()> {
-        self.set(&mut job.nodes, "nnodes", values::host_count)?;
+        if let Some([min, max]) = self.get("nnodes", values::host_counts)? {
+            (job.nodes, job.min_nodes) = (max, (min < max).then_some(min));
+            job.replicas = job.replicas.or(job.min_nodes.map(|_| 1));
+        }
         self.set(&mut job.id, "rdzv-id", values::text)?;
         let backend = self.get("rdzv-backend", values::backend)?.unwrap_or(Backend::Static);
         let config = self.get("rdzv-conf", values::rendezvous_config)?.unwrap_or_default();
@@ -175,7 +178,16 @@ pub(super) fn heed_variables(job: Job) -> Result<Job> {
         return Ok(job);
     }
     let (mut options, ranks) = (Options::read(|_| None), job.ranks);
-    let nodes = options.get("nnodes", values::host_count)?.unwrap_or(1);
+    let [least, nodes] = options.get("nnodes", values::host_counts)?.unwrap_or([1, 1]);
+    ensure!(
+        least == nodes || job.replicas.is_some(),
+        "PET_NNODES is {least}:{nodes}, but only an elastic run can change its number of hosts; give one number"
+    );
+    // Each host gets its share of the replicas, and at least one.
+    let per_host =
+        job.replicas.map(|all| ((all / nodes.max(1)).max(all.min(1)), ranks / all.max(1)));
+    let ranks = per_host.map_or(ranks, |(replicas, ranks)| replicas * ranks * nodes);
+    let job = Job { replicas: per_host.map(|(replicas, _)| replicas), ..job };
     if nodes == 1 {
         // On one host the program knows its size, and a free port lets several jobs run at once.
         for name in ["nproc-per-node", "master-port", "rdzv-endpoint"] {

@@ -67,12 +67,12 @@ pub(super) fn rank_count(text: &str) -> Parsed<usize> {
     }
 }
 
-pub(super) fn host_count(text: &str) -> Parsed<usize> {
+/// The fewest hosts, and the most.
+pub(super) fn host_counts(text: &str) -> Parsed<[usize; 2]> {
     let (min, max) = text.split_once(':').unwrap_or((text, text));
     match (count(min), count(max)) {
-        (Ok(min), Ok(max)) if min == max => Ok(max),
-        (Ok(_), Ok(_)) => Err("a job keeps its number of hosts, so give one number".into()),
-        _ => Err("expected a number of hosts".into()),
+        (Ok(min), Ok(max)) if min == max || (1..max).contains(&min) => Ok([min, max]),
+        _ => Err("expected a number of hosts, or MIN:MAX with MIN from 1 to MAX".into()),
     }
 }
 

@@ -3,6 +3,7 @@
 //! It keeps the weights in a [`Store`], counts uses in a [`Schedule`], and takes the gradients from backward
 //! through the norm to the update. A strategy chooses its groups and a [`Policy`], and supplies a [`Reducer`].
 
+mod elastic;
 mod passes;
 mod step;
 mod update;
@@ -15,7 +16,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use once_cell::sync::OnceCell;
 use parking_lot::{Mutex, ReentrantMutex};
+use serde::{Deserialize, Serialize};
 
+use self::elastic::Gate;
+pub(crate) use self::elastic::Tally;
 pub(crate) use self::step::{ScaleOn, StepRequest};
 pub(crate) use self::update::Update;
 use super::agree::Agreement;
@@ -42,7 +46,7 @@ pub(crate) struct Policy {
 }
 
 /// What tells a run from others. A checkpoint carries it over to the job that resumes the run.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct RunIdentity {
     pub id: u128,
     pub seed: u64,
@@ -81,6 +85,10 @@ struct State {
     optimizers: usize,
     /// Whether an average stands in for the weights.
     is_averaged: bool,
+    gate: Gate,
+    /// How many of the current step's optimizers have a state, and the most of any step.
+    with_state: usize,
+    most_with_state: usize,
 }
 
 impl Engine {
@@ -102,12 +110,16 @@ impl Engine {
                 shard_reductions: 0,
                 replica_reductions: 0,
                 backwards: 0,
+                link: None,
             },
             reducer: Box::new(reducer),
             stats: StepStats::new(&sharding)?,
             stepped: vec![false; units.params().len()],
             optimizers: 0,
             is_averaged: false,
+            gate: Gate::None,
+            with_state: 0,
+            most_with_state: 0,
         };
         Ok(Self(Arc::new(Shared {
             attachment: OnceCell::new(),

@@ -102,18 +102,23 @@ impl Engine {
 
     pub(in crate::model) fn count_samples(&self, samples: usize) -> Result<()> {
         self.with_state(|state| {
-            state.progress.phase.expect_accumulating()?;
+            state.progress.phase.expect_accumulating().and(state.gate.expect_not_committed())?;
             state.stats.count(samples)
         })
     }
 
-    pub(in crate::model) fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync {
+    pub(crate) fn set_gradient_sync(&self, sync: GradientSync) -> GradientSync {
         // If the job has failed, the next call says so.
         self.with_state(|state| Ok(mem::replace(&mut state.progress.sync, sync))).unwrap_or(sync)
     }
 
+    pub(crate) fn gradient_sync(&self) -> GradientSync {
+        self.with_state(|state| Ok(state.progress.sync)).unwrap_or_default()
+    }
+
     fn begin_backward(&self, state: &mut State, entered: &[usize]) -> Result<()> {
-        let State { schedule, progress, reducer, is_averaged, .. } = state;
+        let State { schedule, progress, reducer, is_averaged, gate, .. } = state;
+        gate.expect_not_committed()?;
         ensure!(!*is_averaged, "cannot run a backward while an average stands in for the weights");
         progress.phase.expect_accumulating()?;
         schedule.backward(entered)?;

@@ -1,7 +1,7 @@
 //! From the end of backward to the next forward: the clip, each optimizer's step, and `zero_grad`.
 
 use super::update::UNFINISHED;
-use super::{Engine, State, Update, with_setting};
+use super::{Engine, Gate, State, Update, with_setting};
 use crate::comm::ModelTag;
 use crate::error::{Result, ensure, error};
 use crate::hash::random;
@@ -116,6 +116,8 @@ impl Engine {
 
             selected().for_each(|param| state.stepped[param.index()] = true);
             state.optimizers += 1;
+            state.with_state += usize::from(request.lr.is_some());
+            state.most_with_state = state.most_with_state.max(state.with_state);
             self.after_optimizer(state)
         })
     }
@@ -129,25 +131,32 @@ impl Engine {
         Ok(())
     }
 
-    pub(in crate::model) fn zero_grad(&self) -> Result<()> {
+    pub(crate) fn zero_grad(&self) -> Result<()> {
         self.with_state(|state| state.discard_gradients().map(|()| state.schedule.zero_grad()))
     }
 
     /// Completes the gradients' reduction, and exchanges the step's statistics under `tag`.
     fn reduce(&self, state: &mut State, norm: Norm, tag: ModelTag) -> Result<()> {
         state.expect_last_update_applied()?;
-        let State { schedule, progress, reducer, stats, .. } = state;
-        schedule.expect_finished()?;
-        if let Some(unit) = progress.flags.last_open().filter(|_| self.0.policy.takes_any_order) {
-            return Err(self.units().unfinished(unit));
+        self.expect_committed(state)?;
+        if state.gate == Gate::None {
+            self.complete_reduction(state)?;
         }
-        reducer.complete(progress)?;
-        schedule.clear();
+        let State { progress, reducer, stats, .. } = state;
         partial_gradients::sum(self.sharding(), &mut **reducer, tag)?;
         stats.exchange((norm, tag), progress, &mut **reducer, self.buffers())?;
         let verdict = stats.expect_complete();
         progress.phase = verdict.clone().map_or_else(Phase::Refused, |()| Phase::Reduced);
         verdict
+    }
+
+    pub(super) fn complete_reduction(&self, state: &mut State) -> Result<()> {
+        let State { schedule, progress, reducer, .. } = state;
+        schedule.expect_finished()?;
+        if let Some(unit) = progress.flags.last_open().filter(|_| self.0.policy.takes_any_order) {
+            return Err(self.units().unfinished(unit));
+        }
+        reducer.complete(progress).map(|()| schedule.clear())
     }
 
     fn share_buffers(&self, state: &mut State, tag: ModelTag) -> Result<()> {
@@ -181,9 +190,12 @@ impl StepRequest {
 impl State {
     fn discard_gradients(&mut self) -> Result<()> {
         self.reducer.discard(&mut self.progress)?;
-        self.stats.clear();
+        self.stats.set_samples(0.0);
         self.stepped.fill(false);
-        (self.optimizers, self.progress.phase) = (0, Phase::Clear);
+        (self.optimizers, self.with_state, self.progress.phase) = (0, 0, Phase::Clear);
+        if self.gate == Gate::Committed {
+            self.gate = Gate::Shut;
+        }
         Ok(())
     }
 

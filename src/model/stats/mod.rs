@@ -103,8 +103,12 @@ impl StepStats {
         Ok(())
     }
 
-    pub fn clear(&mut self) {
-        self.samples = 0.0;
+    pub fn samples(&self) -> f64 {
+        self.samples
+    }
+
+    pub fn set_samples(&mut self, samples: f64) {
+        self.samples = samples;
     }
 
     /// Whether this rank has trained on anything since the last step.

@@ -7,6 +7,7 @@ mod stall;
 mod turn;
 
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
@@ -47,6 +48,8 @@ pub(crate) struct CoordinatorClient {
     whereabouts: OnceCell<Whereabouts>,
     /// Held during a meeting of the main context, because the coordinator allows a rank one at a time.
     meeting_lock: Mutex<()>,
+    /// What a higher layer adds to the report for `devicemesh doctor`.
+    remark: Mutex<String>,
 }
 
 impl CoordinatorClient {
@@ -62,6 +65,7 @@ impl CoordinatorClient {
             first_rank: OnceCell::new(),
             whereabouts: OnceCell::new(),
             meeting_lock: Mutex::new(()),
+            remark: Mutex::default(),
         }
     }
 
@@ -77,6 +81,20 @@ impl CoordinatorClient {
     pub fn check(&self) -> Result<()> {
         self.expect_own_process()?;
         self.first_cause.check()
+    }
+
+    /// Whether the job is [expendable](super::expendable).
+    pub fn is_expendable(&self) -> bool {
+        self.first_cause.is_expendable.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn make_expendable(&self) {
+        self.first_cause.is_expendable.store(true, Ordering::Relaxed);
+    }
+
+    /// Sets the lines that follow this rank's report for `devicemesh doctor`.
+    pub fn set_remark(&self, lines: String) {
+        *self.remark.lock() = lines;
     }
 
     /// False in a forked child of the rank.

@@ -89,7 +89,7 @@ impl CoordinatorClient {
         self.inbox
             .wait(REPLY + crate::world::membership::POLL_TIME, |heard| heard.report.is_some());
         let report = self.inbox.lock().report.take();
-        report.unwrap_or_else(|| self.no_coordinator())
+        report.unwrap_or_else(|| self.no_coordinator()) + &self.remark.lock()
     }
 
     fn coordinator_answers(&self) -> bool {

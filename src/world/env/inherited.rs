@@ -18,7 +18,7 @@ const JOINED: &str = "DEVICEMESH_JOINED";
 const JOB: &str = "SLURM_JOB_ID";
 
 /// Another launcher, run by a rank, changes at least one variable in each set that it gives.
-fn sets() -> [Vec<&'static str>; 7] {
+fn sets() -> [Vec<&'static str>; 8] {
     let torchrun =
         ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_USE_AGENT_STORE"];
     let by_hand = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", SUPERVISED];
@@ -31,6 +31,7 @@ fn sets() -> [Vec<&'static str>; 7] {
         other_mpi.chain(["MPI_LOCALRANKID", "PMIX_NAMESPACE", "MASTER_PORT", JOB]).collect(),
         vec!["SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_ID", JOB],
         vec!["DEVICEMESH_TRACE"],
+        vec![super::COORDINATOR],
     ]
 }
 

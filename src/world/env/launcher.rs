@@ -67,7 +67,7 @@ impl RankInfo {
     }
 
     pub fn reach(self) -> Reach {
-        if self.local_size == Some(self.size) { Reach::ThisHost } else { Reach::AnyHost }
+        if self.local_size >= Some(self.size) { Reach::ThisHost } else { Reach::AnyHost }
     }
 }
 
@@ -125,10 +125,12 @@ impl Launcher {
         let size = number(&size, 1..=MAX_RANKS)?.ok_or_else(|| self.missing(&size))?;
         let given = number(&rank, 0..=size - 1)?;
         let rank = given.or((size == 1).then_some(0)).ok_or_else(|| self.missing(&rank))?;
-        if size == 1 {
+        // Several replicas on one host number their local ranks together, as those pick the GPUs.
+        let is_replica = super::coordinator_address().is_some();
+        if size == 1 && !is_replica {
             return Ok(RankInfo::on_one_host(0, 1));
         }
-        let local_size = match number(&local_size, 1..=size) {
+        let local_size = match number(&local_size, 1..=if is_replica { MAX_RANKS } else { size }) {
             Err(_) if self == Self::Slurm => None,
             given => given?,
         };

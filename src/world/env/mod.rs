@@ -3,6 +3,7 @@
 mod inherited;
 mod launcher;
 mod pet;
+mod replica;
 mod slurm;
 mod variables;
 
@@ -14,6 +15,9 @@ pub(super) use self::launcher::{Launcher, RankInfo, StoreLocation};
 pub(crate) use self::launcher::{MAX_RANKS, SUPERVISED};
 pub(crate) use self::pet::is_inside_a_job;
 pub(super) use self::pet::require_one_host;
+pub(crate) use self::replica::{
+    COORDINATOR, REPLICA, coordinator_address, host_and_port, replica_number, replica_timeout,
+};
 use self::variables::variable;
 pub(crate) use self::variables::{setting, token};
 use crate::error::{Result, error};
@@ -34,6 +38,11 @@ pub(crate) enum CpuBackend {
 }
 
 impl CpuBackend {
+    /// For ranks that MPI has not started together.
+    pub(crate) fn without_mpi() -> Result<Self> {
+        Ok(if Self::from_env()? == Self::Tcp { Self::Tcp } else { Self::Nearest })
+    }
+
     pub(crate) fn from_env() -> Result<Self> {
         // MPI can join only ranks that were started through its process interface.
         #[cfg(feature = "mpi")]
@@ -85,14 +94,18 @@ pub(crate) fn describe_launcher() -> Result<String> {
 }
 
 pub(crate) fn timeout() -> Result<Duration> {
-    let Some(text) = variable("DEVICEMESH_TIMEOUT") else { return Ok(DEFAULT_TIMEOUT) };
+    Ok(seconds("DEVICEMESH_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT))
+}
+
+fn seconds(name: &str) -> Result<Option<Duration>> {
+    let Some(text) = variable(name) else { return Ok(None) };
     match text.trim().parse::<f64>() {
         Ok(seconds) if seconds > 0.0 => {
-            Ok(Duration::from_secs_f64(seconds.min(MAX_TIMEOUT.as_secs_f64())))
+            Ok(Some(Duration::from_secs_f64(seconds.min(MAX_TIMEOUT.as_secs_f64()))))
         }
         _ => Err(error!(
             Environment,
-            "DEVICEMESH_TIMEOUT is {text:?}, but it must be a positive number of seconds"
+            "{name} is {text:?}, but it must be a positive number of seconds"
         )),
     }
 }

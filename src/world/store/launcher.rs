@@ -17,12 +17,18 @@ pub(crate) const FIRST_CAUSE: &str = "devicemesh/first-cause";
 /// The key that ranks set if they need time to save after SIGTERM.
 pub(crate) const SAVES_ON_SIGTERM: &str = "devicemesh/saves-on-sigterm";
 
-/// What a rank leaves for the launcher to say at the end, and that does not fail the job.
-#[derive(Clone, Copy)]
+/// What a rank leaves for the launcher to read at the end, and that does not fail the job.
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Notice {
     /// The run was pre-empted, and the ranks end with a status that says so.
     Unfinished,
     Warning,
+    /// This replica has made steps of an elastic run.
+    TookPart,
+    /// It has come to that run's end.
+    Finished,
+    /// The run has ended badly, so starting this replica again would not help.
+    RunFailed,
 }
 
 impl Notice {
@@ -30,7 +36,15 @@ impl Notice {
         match self {
             Self::Unfinished => "devicemesh/unfinished",
             Self::Warning => "devicemesh/warning",
+            Self::TookPart => "devicemesh/took-part",
+            Self::Finished => "devicemesh/finished",
+            Self::RunFailed => "devicemesh/run-failed",
         }
+    }
+
+    /// Leaves a notice that needs no words.
+    pub fn mark(self) {
+        self.leave(&Error::other(self.key()));
     }
 
     /// Returns whether a launcher of ours has it. That keeps the first notice of each kind.

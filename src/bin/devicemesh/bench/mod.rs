@@ -4,6 +4,7 @@ mod checkpoint;
 mod collective;
 mod coordinator;
 mod decoder;
+mod elastic;
 mod kernels;
 mod mlp;
 mod optimizer;
@@ -28,6 +29,8 @@ pub enum Benchmark {
     AllGather(collective::Args),
     /// Forward, backward and AdamW of a multi-layer perceptron
     Step(step::Args),
+    /// A line of JSON for each step that each replica of an elastic run makes with that perceptron
+    Elastic(elastic::Args),
     /// A training step of the decoder on one device, against the rate of its matrix products
     Decoder(decoder::Args),
     /// The memory of a real model's training state, and the time of its optimizer
@@ -57,6 +60,7 @@ impl Benchmark {
             Self::ReduceScatter(args) => args.run(Collective::ReduceScatter),
             Self::AllGather(args) => args.run(Collective::AllGather),
             Self::Step(args) => args.run(),
+            Self::Elastic(args) => args.run(),
             Self::Decoder(args) => args.run(),
             Self::Optimizer(args) => args.run(),
             Self::Checkpoint(args) => args.run(),

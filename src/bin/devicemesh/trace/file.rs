@@ -52,6 +52,8 @@ pub enum Category {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Collective {
+    /// It tells apart the replicas of an elastic run, and its epochs.
+    pub job: u32,
     pub group: String,
     /// It tells apart the groups of one dimension.
     pub first_rank: usize,

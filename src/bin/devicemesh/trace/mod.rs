@@ -8,6 +8,7 @@ use std::fs;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use crate::Result;
 
@@ -18,11 +19,12 @@ pub struct Args {
     /// Where the picture of one step goes [default: FILE with .svg added]
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
-    /// The step to draw, where the first in the trace is 1 [default: the last that all those ranks have finished]
-    #[arg(long, value_name = "N")]
-    step: Option<usize>,
+    /// The step to draw, where the first in the trace is 1; or those of the first of --ranks, such as 3-9 [default: the
+    /// last that all those ranks have finished]
+    #[arg(long, value_name = "N", value_parser = run_of::<usize>)]
+    step: Option<RangeInclusive<usize>>,
     /// The ranks to draw, such as 0,4 or 0-3 [default: rank 0 and the slowest]
-    #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = run_of_ranks)]
+    #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = run_of::<u16>)]
     ranks: Vec<RangeInclusive<u16>>,
 }
 
@@ -46,10 +48,10 @@ impl Args {
     }
 }
 
-fn run_of_ranks(text: &str) -> std::result::Result<RangeInclusive<u16>, &'static str> {
+fn run_of<T: FromStr + Ord>(text: &str) -> std::result::Result<RangeInclusive<T>, &'static str> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
-        _ => Err("expected ranks, such as 0,4 or 0-3"),
+        _ => Err("expected a number, or a run of them such as 0-3"),
     }
 }

@@ -1,7 +1,7 @@
 //! One step as an SVG, with a row for each track of some ranks.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::file::{Category, Span, Trace};
 
@@ -12,12 +12,16 @@ const ROW: f64 = 24.0;
 /// The width of a letter, generously.
 const LETTER: f64 = 6.5;
 
-const COLOURS: [(&str, &str); 9] = [
+const COLOURS: [(&str, &str); 13] = [
     ("forward", "#a6cee3"),
     ("backward", "#6baed6"),
     ("optimizer", "#bcbddc"),
     ("wait", "#d9d9d9"),
     ("bubble", "#fb9a99"),
+    ("vote", "#969696"),
+    ("regroup", "#e31a1c"),
+    ("serve", "#ffd92f"),
+    ("heal", "#33a02c"),
     ("all_gather", "#a1d99b"),
     ("reduce_scatter", "#fdd0a2"),
     ("all_reduce", "#fd9d5c"),
@@ -28,18 +32,13 @@ const COLOURS: [(&str, &str); 9] = [
 pub fn draw(
     trace: &Trace,
     ranks: &[usize],
-    step: Option<usize>,
+    steps: Option<RangeInclusive<usize>>,
 ) -> Result<(String, String), String> {
     let spans = |rank: &usize| {
         trace.get(rank).map(Vec::as_slice).ok_or(format!("the trace has no rank {rank}"))
     };
     let drawn = ranks.iter().map(spans).collect::<Result<Vec<_>, _>>()?;
-    let steps = drawn.iter().map(|spans| ends_of_steps(spans).count()).min().unwrap_or(0);
-    if let Some(step) = step.filter(|step| !(1..=steps).contains(step)) {
-        return Err(format!("there is no step {step}: those ranks have finished {steps}"));
-    }
-    let step = step.unwrap_or(steps);
-    let windows = Vec::from_iter(drawn.iter().map(|spans| window(spans, step)));
+    let (what, windows) = windows(&drawn, steps)?;
     let from = windows.iter().map(|it| it.start).min().unwrap_or(0);
     let length = (windows.iter().map(|it| it.end).max().unwrap_or(0) - from).max(1);
     let x = |time: u64| {
@@ -48,13 +47,16 @@ pub fn draw(
 
     let (mut body, mut y, mut used) = (String::new(), 30.0, [false; COLOURS.len()]);
     for ((rank, spans), window) in ranks.iter().zip(drawn).zip(windows) {
-        let mut tracks = BTreeMap::<_, Vec<_>>::new();
+        let (mut tracks, mut track_of_link) = (BTreeMap::<_, Vec<_>>::new(), None);
         let spans =
             spans.iter().filter(|span| span.end() > window.start && span.start < window.end);
         // Stages stand for their units, which would be too small to see.
         let has_stages = spans.clone().any(|span| span.category == Category::Stage);
         for span in spans.filter(|span| !has_stages || span.category != Category::Compute) {
-            tracks.entry(span.track).or_default().push(span);
+            // Each epoch of an elastic run has a track of its own for its link.
+            let is_link = span.args.group == "replicas";
+            let track = if is_link { *track_of_link.get_or_insert(span.track) } else { span.track };
+            tracks.entry(track).or_default().push(span);
         }
         for spans in tracks.into_values() {
             let name = if spans[0].category != Category::Collective {
@@ -81,7 +83,6 @@ pub fn draw(
         body += &text(left + 16.0, y + 10.0, "start", name);
         left += 34.0 + LETTER * name.len() as f64;
     }
-    let what = if step == 0 { "the whole run".into() } else { format!("step {step}") };
     let (title, height) =
         (text(LEFT, 18.0, "start", &format!("{what}, {:.1} ms", length as f64 / 1e3)), y + ROW);
     let frame = format!(
@@ -93,6 +94,28 @@ pub fn draw(
             "<svg {frame}>\n<rect width='100%' height='100%' fill='white'/>\n{title}{body}</svg>\n"
         ),
     ))
+}
+
+/// What is to be drawn, in words, and the time of that for each rank.
+fn windows(
+    ranks: &[&[Span]],
+    steps: Option<RangeInclusive<usize>>,
+) -> Result<(String, Vec<Range<u64>>), String> {
+    let several = steps.clone().filter(|steps| steps.start() < steps.end());
+    // A replica that was lost has made fewer steps, so only one rank's count can serve for all.
+    let counted = if several.is_some() { &ranks[..1] } else { ranks };
+    let made = counted.iter().map(|spans| ends_of_steps(spans).count()).min().unwrap_or(0);
+    let mut ends = steps.iter().flat_map(|steps| [*steps.start(), *steps.end()]);
+    if let Some(step) = ends.find(|step| !(1..=made).contains(step)) {
+        return Err(format!("there is no step {step}: those ranks have finished {made}"));
+    }
+    if let Some((first, last)) = several.map(RangeInclusive::into_inner) {
+        let time = window(ranks[0], first).start..window(ranks[0], last).end;
+        return Ok((format!("steps {first} to {last}"), vec![time; ranks.len()]));
+    }
+    let step = steps.map_or(made, |steps| *steps.start());
+    let what = if step == 0 { "the whole run".into() } else { format!("step {step}") };
+    Ok((what, ranks.iter().map(|spans| window(spans, step)).collect()))
 }
 
 fn ends_of_steps(spans: &[Span]) -> impl Iterator<Item = u64> {

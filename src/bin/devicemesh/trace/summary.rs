@@ -15,6 +15,8 @@ pub struct Summary<'a> {
     in_stages: f64,
     in_bubbles: f64,
     is_cut_short: bool,
+    /// How long each rank that has been healed spent on that.
+    healed: Vec<(usize, f64)>,
     /// How long each rank was held up, least first.
     waits: Vec<(u64, usize)>,
     /// By the group's name and the kind of call.
@@ -47,12 +49,21 @@ impl<'a> Summary<'a> {
             summary.in_stages += time_in(|span| span.category == Category::Stage);
             summary.in_bubbles +=
                 time_in(|span| span.category == Category::Wait && span.name == "bubble");
+            let healing = time_in(|span| span.category == Category::Wait && span.name == "heal");
+            summary.healed.extend((healing > 0.0).then_some((rank, healing)));
             summary.waits.push((time_when(early, |[_, waits, _]| waits), rank));
             // The member who comes last waits for nobody, so its time is that of the call itself.
             for span in spans.iter().filter(|span| span.category == Category::Collective) {
                 let call = &span.args;
                 let briefest = calls
-                    .entry((&call.group, call.first_rank, call.number, &span.name, &call.unit))
+                    .entry((
+                        call.job,
+                        &call.group,
+                        call.first_rank,
+                        call.number,
+                        &span.name,
+                        &call.unit,
+                    ))
                     .or_insert(span);
                 *briefest = std::cmp::min_by_key(*briefest, span, |it| it.length);
             }
@@ -109,6 +120,13 @@ impl fmt::Display for Summary<'_> {
             writeln!(
                 f,
                 "the pipeline's bubble was {share:.0}% of the time that its stages computed"
+            )?;
+        }
+        if let Some((rank, time)) = self.healed.iter().max_by(|a, b| a.1.total_cmp(&b.1)) {
+            let (ranks, time) = (self.healed.len(), time / 1e3);
+            writeln!(
+                f,
+                "{ranks} of them took the run's state from another replica, which took rank {rank} longest: {time:.1} ms"
             )?;
         }
         if self.is_cut_short {

@@ -28,6 +28,9 @@ pub struct Args {
     /// else 1x2]
     #[arg(long, value_name = "SIZES")]
     pub mesh: Option<MeshChoice>,
+    /// Go on when a replica is lost, and start it again. The replicas are those of --mesh [default: 2]
+    #[arg(long)]
+    pub elastic: bool,
     /// The stages on each rank of a pipeline. More leave a smaller bubble, and keep more activations
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     interleave: u16,
@@ -125,6 +128,13 @@ impl Args {
             Some(MeshChoice::Sizes(sizes)) => Some(sizes),
             _ => None,
         }
+    }
+
+    /// In an elastic run, each replica is a job.
+    pub fn sizes_of_job(&self) -> Option<Parallelism> {
+        let mut sizes = self.sizes()?;
+        sizes.replicate = if self.elastic { 1 } else { sizes.replicate };
+        Some(sizes)
     }
 
     /// For samples of so many tokens, on average.

@@ -2,6 +2,7 @@
 
 mod config;
 mod dry_run;
+mod elastic;
 mod flags;
 mod memory;
 mod picture;
@@ -30,11 +31,19 @@ use self::watch::Watch;
 
 /// The ranks with no `--mesh`, no launcher and no GPU.
 const CPU_RANKS: usize = 2;
+/// The replicas of `--elastic` with no `--mesh`.
+const REPLICAS: usize = 2;
 
 impl Args {
     pub fn run(&self, settings: Settings) -> Exit {
         match self.prepare(settings) {
             Ok(job) if self.dry_run => launch::run(1, |world| job.dry_run(world)),
+            Ok(job) if self.elastic => {
+                let replicas = self.sizes().map_or(REPLICAS, |sizes| sizes.replicate);
+                launch::run_elastic(replicas, (self.ranks() / replicas).max(1), |world| {
+                    job.train(world)
+                })
+            }
             Ok(job) => launch::run(self.ranks(), |world| job.train(world)),
             Err(cause) => cause.into(),
         }
@@ -95,7 +104,7 @@ struct Inputs {
 impl Job<'_> {
     fn train(&self, world: &World) -> Outcome {
         let (args, flags) = (self.args, &self.args.flags);
-        let mut mesh = run::make_mesh(world, flags, args.sizes())?;
+        let mut mesh = run::make_mesh(world, flags, args.sizes_of_job())?;
         let mut report = Report::new(&mesh)?;
         run::fetch_auxiliary_files(&self.folder, flags, &report);
         let Inputs { data, validation, prompt, decoder, units } =
@@ -167,14 +176,22 @@ impl Program for Started<'_> {
     fn run<Model: DataParallel + Clone + 'static>(self, model: &Model) -> Outcome {
         let Self { job, training, mut report, decoder, watch, prompt } = self;
         let (args, export) = (job.args, job.export()?);
-        export.iter().try_for_each(|export| export.check(model))?;
         let mut network = Trainee { job, decoder: &decoder, model, export, watch };
-        training.run(model, &mut network, &mut report)?;
-        network.watch.draw(&report)?;
-        if let Some(prompt) = prompt {
-            prompt.answer(&decoder, model, &job.folder, args.answer_tokens.into(), &report)?;
+        let show_result = |watch: &Watch<'_>, report: &mut Report| {
+            watch.draw(report)?;
+            if let Some(prompt) = &prompt {
+                prompt.answer(&decoder, model, &job.folder, args.answer_tokens.into(), report)?;
+            }
+            Outcome::Ok(report.memory()?)
+        };
+        if args.elastic {
+            let mut elastic = network.run_elastic(&training, &mut report)?;
+            elastic.once(|| show_result(&network.watch, &mut report))?;
+            return Ok(elastic.finish()?);
         }
-        Ok(report.memory()?)
+        network.export.iter().try_for_each(|export| export.check(model))?;
+        training.run(model, &mut network, &mut report)?;
+        show_result(&network.watch, &mut report)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use devicemesh::DeviceMesh;
 use devicemesh::train::{Dataset, Loader, Metrics, Sample};
+use devicemesh::{DeviceMesh, ErrorKind};
 
 use super::Args;
 use super::picture::Picture;
@@ -18,6 +18,8 @@ pub struct Watch<'a> {
     validation: Option<(Loader, u64)>,
     writes: bool,
     metrics: Option<Metrics>,
+    /// The figures of each step that could not be written yet, because a frozen replica has the files.
+    backlog: Vec<(u64, Vec<(&'static str, f64)>)>,
     picture: Picture,
 }
 
@@ -35,6 +37,7 @@ impl<'a> Watch<'a> {
             validation,
             writes: mesh.rank() == 0,
             metrics: None,
+            backlog: Vec::new(),
             picture: Picture::default(),
         })
     }
@@ -42,12 +45,34 @@ impl<'a> Watch<'a> {
     /// `done` steps came before this start.
     pub fn start(&mut self, done: u64) -> Outcome {
         if let Some(folder) = self.args.metrics.as_ref().filter(|_| self.writes) {
-            let metrics = self.metrics.insert(Metrics::open(folder, done)?);
-            self.picture = Picture {
-                training: metrics.history(LOSS)?,
-                validation: metrics.history(VALIDATION_LOSS)?,
-            };
+            self.go_on_with(Metrics::open(folder, done)?)?;
         }
+        Ok(())
+    }
+
+    /// As [`start`](Self::start), for a replica that may have just become the leader of an elastic run.
+    pub fn take_over(&mut self, done: u64) -> Outcome {
+        let folder = self.args.metrics.as_ref().filter(|_| self.writes && self.metrics.is_none());
+        let done = self.backlog.first().map_or(done, |(step, _)| step - 1);
+        match folder.map(|folder| Metrics::open(folder, done)) {
+            None => Ok(()),
+            Some(Err(busy)) if busy.kind() == ErrorKind::Invalid => Ok(()),
+            Some(metrics) => self.go_on_with(metrics?),
+        }
+    }
+
+    /// Leaves the files to the leader.
+    pub fn hand_over(&mut self) {
+        (self.metrics, self.backlog) = (None, Vec::new());
+    }
+
+    fn go_on_with(&mut self, mut metrics: Metrics) -> Outcome {
+        self.backlog.drain(..).try_for_each(|(step, figures)| metrics.record(step, &figures))?;
+        self.picture = Picture {
+            training: metrics.history(LOSS)?,
+            validation: metrics.history(VALIDATION_LOSS)?,
+        };
+        self.metrics = Some(metrics);
         Ok(())
     }
 
@@ -95,11 +120,23 @@ impl<'a> Watch<'a> {
         if loss.is_finite() { self.write(step, &[(VALIDATION_LOSS, loss)]) } else { Ok(()) }
     }
 
-    fn write(&mut self, step: u64, figures: &[(&str, f64)]) -> Outcome {
-        Ok(self.metrics.iter_mut().try_for_each(|metrics| metrics.record(step, figures))?)
+    fn write(&mut self, step: u64, figures: &[(&'static str, f64)]) -> Outcome {
+        match &mut self.metrics {
+            Some(metrics) => metrics.record(step, figures)?,
+            None if self.writes && self.args.metrics.is_some() => {
+                self.backlog.push((step, figures.into()))
+            }
+            None => {}
+        }
+        Ok(())
     }
 
     pub fn draw(&self, report: &Report) -> Outcome {
+        if let Some((step, _)) = self.backlog.first() {
+            report.warn(format_args!(
+                "the metrics end before step {step}, since a frozen replica still has their files"
+            ));
+        }
         if let Some(text) = self.picture.to_text() {
             report.note(format_args!("{text}"));
         }

@@ -4,12 +4,12 @@
 //! binary.
 
 mod flags;
-mod imported;
+pub mod imported;
 mod optimizers;
 mod record;
-mod report;
+pub mod report;
 mod resume;
-mod training;
+pub mod training;
 mod tuning;
 
 use std::error::Error;
@@ -83,13 +83,18 @@ pub fn fetch_auxiliary_files(folder: &ModelFolder, flags: &Flags, report: &Repor
 /// With no `sizes`, each host is a replica that is sharded over its ranks.
 pub fn make_mesh(world: &World, flags: &Flags, sizes: Option<Parallelism>) -> Outcome<DeviceMesh> {
     let device = flags.device.map_or_else(|| world.best_device(), Ok)?;
-    if flags.device.is_none() && world.rank() == 0 {
+    if flags.device.is_none() && world.rank() == 0 && is_first_replica() {
         let _ = writeln!(io::stderr(), "using device {device}; choose with --device");
     }
     Ok(match sizes {
         Some(sizes) => DeviceMesh::from_layout(world, device, sizes.layout()?)?,
         None => DeviceMesh::over_hosts(device, DIMENSIONS)?,
     })
+}
+
+/// What all replicas of an elastic run would say at their start, only this one does.
+fn is_first_replica() -> bool {
+    std::env::var_os("DEVICEMESH_REPLICA").is_none_or(|number| number == "0")
 }
 
 pub fn pipeline_ranks(mesh: &DeviceMesh) -> usize {

@@ -4,10 +4,10 @@ use std::fmt;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use devicemesh::train::{DataSummary, Dataset};
+use devicemesh::train::{DataSummary, Dataset, Sample};
 use devicemesh::{Buffer, DType, DeviceMesh, Group, Result, launch};
 
-use super::{Outcome, seven_digits};
+use super::{Outcome, is_first_replica, seven_digits, trained_tokens};
 
 const BAR_WIDTH: usize = 24;
 /// The most figures that a rank gives at once.
@@ -35,6 +35,17 @@ pub struct OwnStep {
     pub time: Duration,
     /// For data and for other ranks.
     pub waited: Duration,
+}
+
+impl OwnStep {
+    /// Adds the tokens of these samples.
+    pub fn count(&mut self, microbatches: &[Vec<Sample>]) {
+        for samples in microbatches {
+            let sequences = samples.iter().flat_map(|sample| &sample.sequences);
+            self.tokens += sequences.map(|sequence| sequence.tokens.len()).sum::<usize>();
+            self.trained_tokens += trained_tokens(samples);
+        }
+    }
 }
 
 /// A step of all ranks.
@@ -68,7 +79,7 @@ impl Report {
 
     /// Says what the data of a `flag` has, and what will be lost of it.
     pub fn describe(&self, flag: &str, data: &Dataset) -> Outcome {
-        if !self.prints() {
+        if !self.prints() || !is_first_replica() {
             return Ok(());
         }
         let (DataSummary { tokens, cut, untrained, .. }, samples, seq_len) =

@@ -1,10 +1,12 @@
 //! The training loop, which is the same under both strategies.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use devicemesh::checkpoint::{Checkpoints, Preemption, Saving, State};
 use devicemesh::data::{SamplerConfig, Tail};
 use devicemesh::model::Units;
+use devicemesh::optim::LrSchedule;
 use devicemesh::train::{Dataset, Loader, ModelFolder};
 use devicemesh::{DType, DataParallel, DeviceMesh};
 
@@ -12,7 +14,7 @@ use super::imported::{self, Imported};
 use super::optimizers::Optimizers;
 use super::report::OwnStep;
 use super::resume::Resumed;
-use super::{Flags, Network, Outcome, Report, Settings, Tuning, pipeline_ranks, trained_tokens};
+use super::{Flags, Network, Outcome, Report, Settings, Tuning, pipeline_ranks};
 
 /// How many checkpoints stay.
 const KEPT: usize = 3;
@@ -30,7 +32,27 @@ pub struct Training<'a> {
     pub data: Dataset,
 }
 
-impl Training<'_> {
+/// What a rank has beside its model.
+pub struct Equipment<'a> {
+    pub loader: Loader,
+    pub optimizers: Optimizers<'a>,
+    pub checkpoints: Option<Checkpoints>,
+    auxiliary_files: Vec<(String, Vec<u8>)>,
+    /// What the run has from PyTorch.
+    imported: Option<Imported>,
+}
+
+impl Equipment<'_> {
+    pub fn inherit(&mut self, model: &impl DataParallel, imported: Option<Imported>) -> Outcome {
+        self.optimizers.configure(model, |param| {
+            imported.as_ref().map(|it| it.config_of(param)).unwrap_or_default()
+        })?;
+        self.imported = imported;
+        Ok(())
+    }
+}
+
+impl<'a> Training<'a> {
     /// Makes the checks that need no weights, and returns the number of the last step, if that is known before a resume.
     pub fn rehearse(&self, units: &Units, report: &Report) -> Outcome<Option<u64>> {
         let loader = self.loader()?;
@@ -54,6 +76,70 @@ impl Training<'_> {
         Ok(steps)
     }
 
+    /// Makes what each rank needs beside its model.
+    pub fn equip(&self, model: &impl DataParallel) -> Outcome<Equipment<'a>> {
+        let checkpoints = self.flags.checkpoint.as_ref().map(|path| {
+            let series = Checkpoints::new(path).keep(KEPT);
+            match has_frozen(model.units()) {
+                true => series.trainable_only(self.flags.model.to_string_lossy()),
+                false => series,
+            }
+        });
+        Ok(Equipment {
+            loader: self.loader()?,
+            optimizers: Optimizers::new(model, self.tuning)?,
+            checkpoints,
+            auxiliary_files: self.folder.auxiliary_files(DType::F32)?,
+            imported: None,
+        })
+    }
+
+    /// Loads the first weights or the latest checkpoint. Returns the steps that are done, and those of the whole run.
+    pub fn start(
+        &self,
+        model: &impl DataParallel,
+        network: &mut impl Network,
+        own: &mut Equipment<'_>,
+        report: &Report,
+    ) -> Outcome<Range<u64>> {
+        let Equipment { loader, optimizers, checkpoints, .. } = own;
+        if checkpoints.is_none() {
+            self.tuning.schedule(self.lr(None), self.last_step(0, loader))?;
+        }
+        // Checkpoints leave the frozen weights out.
+        let has_frozen = has_frozen(model.units());
+        if has_frozen {
+            network.load()?;
+        }
+        let resumed =
+            checkpoints.as_ref().map(|it| self.resume(it, model, (optimizers, loader), report));
+        let resumed = resumed.transpose()?.flatten();
+        if resumed.is_none() && !has_frozen {
+            network.load()?;
+        }
+        let Resumed { step: done, imported } =
+            resumed.unwrap_or(Resumed { step: 0, imported: None });
+        own.inherit(model, imported)?;
+        let last = self.last_step(done, &own.loader);
+        self.schedule(own, last)?;
+        if let Some(checkpoints) = own.checkpoints.as_ref().filter(|_| done < last) {
+            checkpoints.claim(model)?;
+        }
+        network.before_steps(done)?;
+        Ok(done..last)
+    }
+
+    pub fn schedule(&self, own: &Equipment<'_>, last: u64) -> Outcome<LrSchedule> {
+        self.tuning.schedule(self.lr(own.imported.as_ref()), last)
+    }
+
+    /// What a checkpoint has.
+    pub fn state<'s>(&self, model: &'s impl DataParallel, own: &'s mut Equipment<'_>) -> State<'s> {
+        let state = self.record(own.optimizers.add_to(State::of(model)), &mut own.loader);
+        let state = own.imported.iter().fold(state, |all, it| all.value(imported::NAME, it));
+        own.auxiliary_files.iter().fold(state, |all, (name, bytes)| all.file(name, bytes))
+    }
+
     pub fn run(
         &self,
         model: &impl DataParallel,
@@ -67,54 +153,19 @@ impl Training<'_> {
                 "--batch {batch} leaves some of the {ranks} ranks with no sample"
             ));
         }
-        let (mut loader, mut optimizers) = (self.loader()?, Optimizers::new(model, self.tuning)?);
-        let has_frozen = has_frozen(model.units());
-        let checkpoints = flags.checkpoint.as_ref().map(|path| {
-            let series = Checkpoints::new(path).keep(KEPT);
-            if has_frozen { series.trainable_only(flags.model.to_string_lossy()) } else { series }
-        });
-        let auxiliary_files = self.folder.auxiliary_files(DType::F32)?;
+        let mut own = self.equip(model)?;
+        let checkpoints = own.checkpoints.clone();
         let preemption = checkpoints.as_ref().map(|_| Preemption::watch(mesh)).transpose()?;
-
-        if checkpoints.is_none() {
-            self.tuning.schedule(self.lr(None), self.last_step(0, &loader))?;
-        }
-        // Checkpoints leave the frozen weights out.
-        if has_frozen {
-            network.load()?;
-        }
-        let resumed = checkpoints
-            .as_ref()
-            .map(|it| self.resume(it, model, (&mut optimizers, &mut loader), report));
-        let resumed = resumed.transpose()?.flatten();
-        if resumed.is_none() && !has_frozen {
-            network.load()?;
-        }
-        let Resumed { step: done, imported } =
-            resumed.unwrap_or(Resumed { step: 0, imported: None });
-        optimizers.configure(model, |param| {
-            imported.as_ref().map(|it| it.config_of(param)).unwrap_or_default()
-        })?;
-        let last = self.last_step(done, &loader);
-        let schedule = self.tuning.schedule(self.lr(imported.as_ref()), last)?;
-        if let Some(checkpoints) = checkpoints.as_ref().filter(|_| done < last) {
-            checkpoints.claim(model)?;
-        }
-        network.before_steps(done)?;
+        let Range { start: done, end: last } = self.start(model, network, &mut own, report)?;
+        let schedule = self.schedule(&own, last)?;
 
         let mut saving: Option<Saving> = None;
         for step in (done..last).map(|before| before + 1) {
             if step > 1 {
                 network.after_step(step - 1, false, report)?;
             }
-            let own = self.step(
-                model,
-                network,
-                (&mut optimizers, &mut loader),
-                step,
-                schedule.lr(step - 1),
-            )?;
-            network.record(&report.step(own, last)?)?;
+            let figures = self.step(model, network, &mut own, step, schedule.lr(step - 1))?;
+            network.record(&report.step(figures, last)?)?;
 
             let preempted = preemption.as_ref().map_or(Ok(false), Preemption::is_due)?;
             let is_last = preempted || step == last;
@@ -123,10 +174,7 @@ impl Training<'_> {
                 report.note(format_args!("saved {:?}", earlier.wait()?));
             }
             if let Some(checkpoints) = checkpoints.as_ref().filter(|_| due) {
-                let state = self.record(optimizers.add_to(State::of(model)), &mut loader);
-                let state = imported.iter().fold(state, |all, it| all.value(imported::NAME, it));
-                let state =
-                    auxiliary_files.iter().fold(state, |all, (name, bytes)| all.file(name, bytes));
+                let state = self.state(model, &mut own);
                 if is_last {
                     report.note(format_args!("saved {:?}", checkpoints.save(step, state)?));
                 } else {
@@ -146,7 +194,7 @@ impl Training<'_> {
         &self,
         model: &impl DataParallel,
         network: &impl Network,
-        (optimizers, loader): (&mut Optimizers<'_>, &mut Loader),
+        Equipment { optimizers, loader, .. }: &mut Equipment<'_>,
         number: u64,
         lr: f64,
     ) -> Outcome<OwnStep> {
@@ -155,25 +203,30 @@ impl Training<'_> {
         let mut own = OwnStep { number, lr, waited: start.elapsed(), ..OwnStep::default() };
         if share.has_trained_tokens {
             own.loss = network.learn(&share.microbatches)?;
-            for samples in &share.microbatches {
-                let sequences = samples.iter().flat_map(|sample| &sample.sequences);
-                own.tokens += sequences.map(|sequence| sequence.tokens.len()).sum::<usize>();
-                own.trained_tokens += trained_tokens(samples);
-            }
-            own.grad_norm = model.clip_grad_norm(self.tuning.max_norm())?;
-            if !own.grad_norm.is_finite() {
-                Err(format!(
-                    "the gradient norm of step {number} is {}; try a lower --lr",
-                    own.grad_norm
-                ))?;
-            }
-            optimizers.step(model, lr)?;
+            own.count(&share.microbatches);
+            own.grad_norm = self.update(model, optimizers, number, lr)?;
         }
         Ok(OwnStep {
             waited: own.waited + (model.waited() - waited_before),
             time: start.elapsed(),
             ..own
         })
+    }
+
+    /// Clips the gradients, applies them, and returns their norm.
+    pub fn update(
+        &self,
+        model: &impl DataParallel,
+        optimizers: &mut Optimizers<'_>,
+        step: u64,
+        lr: f64,
+    ) -> Outcome<f32> {
+        let norm = model.clip_grad_norm(self.tuning.max_norm())?;
+        if !norm.is_finite() {
+            Err(format!("the gradient norm of step {step} is {norm}; try a lower --lr"))?;
+        }
+        optimizers.step(model, lr)?;
+        Ok(norm)
     }
 
     fn loader(&self) -> Outcome<Loader> {

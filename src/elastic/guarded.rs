@@ -1,0 +1,52 @@
+//! Reading from another replica, or writing to it, with no deadline but the coordinator's.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use super::session::Shared;
+use crate::quorum::wire::Key;
+
+/// A stream to another replica, on which a wait lasts only while its key is open.
+pub(super) struct Guarded {
+    pub stream: TcpStream,
+    shared: Arc<Shared>,
+    key: Key,
+}
+
+impl Guarded {
+    /// The stream must have short timeouts.
+    pub fn new(stream: TcpStream, shared: &Arc<Shared>, key: Key) -> Self {
+        Self { stream, shared: Arc::clone(shared), key }
+    }
+
+    fn patiently(
+        &self,
+        mut call: impl FnMut(&TcpStream) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match call(&self.stream) {
+                Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
+                Err(_) if self.shared.is_open(self.key) => {}
+                Err(_) => return Err(ErrorKind::ConnectionAborted.into()),
+                done => return done,
+            }
+        }
+    }
+}
+
+impl Read for Guarded {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.patiently(|mut stream| stream.read(bytes))
+    }
+}
+
+impl Write for Guarded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.patiently(|mut stream| stream.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
