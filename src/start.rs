@@ -11,7 +11,7 @@ pub(crate) const CHECKS: &[MakeService] = &[Fingerprints::service, DeadlockWatch
 
 impl World {
     /// The job of this process, as its launcher's variables describe it. The first call joins it,
-    /// and returns once all ranks have.
+    /// and returns once all ranks have. It reads and extends the environment, so no other thread may set a variable meanwhile.
     pub fn global() -> Result<Self> {
         Self::of_process(&[Fingerprints::service, DeadlockWatch::service, Tracer::service])
             .inspect_err(error_file::write)

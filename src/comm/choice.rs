@@ -16,7 +16,12 @@ impl World {
                     tracing::warn!(%cause, "choosing the CPU, although this host has GPUs");
                 }
             };
-            let mine = GpuClaim::find(self.local_rank()).inspect_err(warn).ok();
+            // The replicas of one host must all choose alike.
+            let neighbours = (0..self.local_size()).filter(|_| self.local_size() > self.size());
+            let neighbours = neighbours.map(|rank| Ok((rank, GpuClaim::find(rank)?)));
+            let mine = (neighbours.collect::<Result<Vec<_>>>().and_then(GpuClaim::check))
+                .and_then(|()| GpuClaim::find(self.local_rank()));
+            let mine = mine.inspect_err(warn).ok();
             let all_have_one = |claims: Vec<Option<GpuClaim>>| {
                 let claims: Option<Vec<_>> = claims.into_iter().collect();
                 claims.is_some_and(|claims| GpuClaim::check((0..).zip(claims)).is_ok())

@@ -80,7 +80,7 @@ impl Elastic {
         if !is_committed {
             return Ok(None);
         }
-        (self.state, self.commits) = (Held::Current(membership.id), self.commits + 1);
+        self.commits += 1;
         if self.commits == PROOF_OF_HEALTH && self.ranks.world().rank() == 0 {
             Notice::TookPart.mark();
         }

@@ -29,9 +29,11 @@ impl Elastic {
             state.is_of(&self.engine),
             "this `State` is of another model than the one that has joined the run"
         );
+        self.excuse_failed_chore();
         self.rewind(&mut state)?;
         state.expect_fit_to_copy()?;
         let deadline = Deadline::after(self.ranks.world().timeout());
+        let mut has_tried_to_save = false;
         let membership = loop {
             if !matches!(self.state, Held::Nothing) && self.steps.is_empty() {
                 return Ok(None);
@@ -47,7 +49,9 @@ impl Elastic {
                 (Task::Wait | Task::Pause { saves: false }, _) => {}
                 (Task::Pause { saves: true }, _) => {
                     // The state is still in memory, so a save that fails is no reason to give up.
-                    if let Err(cause) = self.rescue(&mut state) {
+                    if !std::mem::replace(&mut has_tried_to_save, true)
+                        && let Err(cause) = self.rescue(&mut state)
+                    {
                         tracing::warn!("the run waits for replicas, and cannot save: {cause}");
                     }
                 }
@@ -67,6 +71,7 @@ impl Elastic {
                 }
                 (Task::Train(key, epoch), _) => {
                     if let membership @ Some(_) = self.enter(id, key, epoch, &state)? {
+                        self.state = Held::Current(id);
                         break membership;
                     }
                 }
@@ -96,7 +101,7 @@ impl Elastic {
         if self.ranks.any([rescue.is_preempted.load(Ordering::Relaxed)])? == [false] {
             return Ok(());
         }
-        // With no coordinator to ask, the guard refuses the save and says why.
+        // With no coordinator to ask, the save waits for one.
         let place = || self.session.shared.wait(self.session.terms.deadline, |known| known.place());
         if matches!(self.state, Held::Current(_))
             && self.ranks.follow_first(place)?.is_none_or(|it| it == Place::Leader)
@@ -110,8 +115,7 @@ impl Elastic {
         let step = self.steps.start;
         match &mut self.rescue {
             Some(rescue) if rescue.saved != Some(step) => {
-                rescue.saved = Some(step);
-                rescue.checkpoints.save(step, state.reborrow()).map(drop)
+                rescue.checkpoints.save(step, state.reborrow()).map(|_| rescue.saved = Some(step))
             }
             _ => Ok(()),
         }
@@ -188,7 +192,7 @@ impl Elastic {
             .any(|member| !epoch.base.members.contains(member))
             .then(|| state.hash())
             .transpose()?;
-        let leader_s_hash = sharding.waits.count_as("regroup", || {
+        let first_hash = sharding.waits.count_as("regroup", || {
             self.links.connect(&self.session, &sharding.mesh, key, [place, epoch.members.len()])?;
             match (self.links.link(), hash) {
                 (Some(Link(group)), Some(own)) => {
@@ -197,14 +201,14 @@ impl Elastic {
                 _ => Ok(hash),
             }
         });
-        if leader_s_hash.as_ref().is_ok_and(|theirs| *theirs != hash) {
+        if first_hash.as_ref().is_ok_and(|theirs| *theirs != hash) {
             return Err(self.ranks.world().fail(error!(
                 Mismatch,
-                "after step {made}, this replica's state differs from the leader's; the `State` must have all that an \
+                "after step {made}, this replica's state differs from that of the others; the `State` must have all that an \
                  update depends on, and all replicas must run one program with the same settings"
             )));
         }
-        if self.is_sound(&membership, leader_s_hash.err(), &mut Vec::new())? {
+        if self.is_sound(&membership, first_hash.err(), &mut Vec::new())? {
             return Ok(Some(membership));
         }
         // If a member has died, the coordinator is about to say so.
@@ -223,11 +227,13 @@ impl Elastic {
         if let Some(cause) = &failure {
             tracing::debug!(%cause, "the link between replicas has failed");
             // One of the two sides must go, and the newest member has the least to lose.
-            if cause.kind() == ErrorKind::Mismatch && place + 1 == epoch.members.len() {
+            let is_lasting = matches!(cause.kind(), ErrorKind::Mismatch | ErrorKind::Unavailable);
+            if is_lasting && place + 1 == epoch.members.len() {
+                let kind = cause.kind();
                 let cause = format_args!(
-                    "this replica differs from others, among which it is rank {place}: {cause}"
+                    "this replica does not fit the others, among which it is rank {place}: {cause}"
                 );
-                return Err(self.ranks.world().fail(Error::new(ErrorKind::Mismatch, cause)));
+                return Err(self.ranks.world().fail(Error::new(kind, cause)));
             }
         }
         figures.push(failure.is_some().into());

@@ -28,6 +28,7 @@ impl Elastic {
         &mut self,
         chore: impl FnOnce() -> Result<T, E>,
     ) -> Result<Option<T>, E> {
+        self.excuse_failed_chore();
         let (step, last) = (self.steps.start, self.last_chore);
         self.last_chore =
             Chore { step, number: if last.step == step { last.number + 1 } else { 1 } };
@@ -35,16 +36,25 @@ impl Elastic {
             return Ok(None);
         }
         let result = chore();
-        // A leader that was dropped in the middle of a save fails in it, and then heals like any other.
-        let place = || self.session.shared.wait(self.session.terms.deadline, |known| known.place());
-        if result.is_err() && !matches!(place(), Ok(Some(Place::Behind | Place::Follower))) {
-            return result.map(Some);
-        }
-        if self.ranks.any([result.is_err()])? == [true] {
+        // A leader that was dropped in the middle of a save fails in it, and the chore is then another's.
+        let place =
+            || self.session.shared.wait(self.ranks.world().timeout(), |known| known.place());
+        let is_own_failure =
+            result.is_err() && !matches!(place(), Ok(Some(Place::Behind | Place::Follower)));
+        if !is_own_failure && self.ranks.any([result.is_err()])? == [false] {
+            self.report_done(self.last_chore);
+        } else if is_own_failure || self.await_turn(self.last_chore)? == Turn::Ours {
+            self.has_failed_chore = true;
+        } else {
             return Ok(None);
         }
-        self.report_done(self.last_chore);
         result.map(Some)
+    }
+
+    pub(super) fn excuse_failed_chore(&mut self) {
+        if std::mem::take(&mut self.has_failed_chore) {
+            self.report_done(self.last_chore);
+        }
     }
 
     /// Ends the run, after its last [chore](Self::once). Replicas that are behind or are still starting then end too.

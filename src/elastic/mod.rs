@@ -92,6 +92,8 @@ pub struct Elastic {
     /// The program's own values that came with the state, until the next attempt takes them.
     values: BTreeMap<String, String>,
     last_chore: Chore,
+    /// Whether this replica has failed at that chore. If the program goes on, the others may too.
+    has_failed_chore: bool,
     /// How many steps this replica has been a member of.
     commits: u64,
     rescue: Option<Rescue>,
@@ -143,6 +145,7 @@ impl Elastic {
             rewind,
             values,
             last_chore,
+            has_failed_chore: false,
             commits: 0,
             rescue,
         };
@@ -158,7 +161,7 @@ impl Elastic {
             (elastic.steps, elastic.state) = (found()?, Held::Current(briefing.id));
             elastic.session.loaded(elastic.steps.start);
         }
-        checkpoint::set_guard(&elastic.engine, elastic.session.guard());
+        checkpoint::set_guard(&elastic.engine, elastic.session.guard(world.timeout()));
         Ok(elastic)
     }
 

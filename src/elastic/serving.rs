@@ -25,6 +25,9 @@ use crate::quorum::wire::{Key, ToCoordinator};
 /// The most steps that wait to be sent. If a healing falls further behind, training waits for it.
 pub(super) const MOST_BEHIND: usize = 8;
 
+/// A healer that takes nothing for so many times as long as a connection may take is stuck, and holds up training no longer.
+const STUCK: u32 = 5;
+
 pub(super) struct Serving {
     pub healer: Id,
     pub key: Key,
@@ -47,7 +50,11 @@ impl Serving {
         let (parcels, queue) = mpsc::sync_channel(MOST_BEHIND);
         let serve = move || match shared.dial(key, 0, token, patience) {
             // The healer sees any failure too, and asks again.
-            Ok(stream) => _ = send(Guarded::new(stream, &shared, key), &queue),
+            Ok(stream) => {
+                let mut stream = Guarded::new(stream, &shared, key);
+                stream.patience = STUCK * patience;
+                let _ = send(stream, &queue);
+            }
             Err(cause) => {
                 // A healer that has died is no news.
                 if let Ok(None) =

@@ -214,8 +214,8 @@ impl Session {
     }
 
     /// What fails unless this replica leads the run.
-    pub fn guard(&self) -> impl Fn() -> Result<()> + Send + Sync + use<> {
-        let (shared, patience) = (Arc::clone(&self.shared), 2 * self.terms.deadline);
+    pub fn guard(&self, patience: Duration) -> impl Fn() -> Result<()> + Send + Sync + use<> {
+        let shared = Arc::clone(&self.shared);
         move || match shared
             .wait(patience, |known| known.place().or(known.has_ended.then_some(Place::Leader)))?
         {
@@ -348,7 +348,7 @@ impl Known {
             (Duty::Load, ..) => Task::Load,
             (Duty::Heal, _, Some(key)) => Task::Heal(key),
             (_, Some(epoch), Some(key)) => Task::Train(key, epoch.clone()),
-            (&Duty::Pause { saves }, ..) => Task::Pause { saves },
+            (Duty::Pause, ..) => Task::Pause { saves: self.place() == Some(Place::Leader) },
             _ => Task::Wait,
         }
     }

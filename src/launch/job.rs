@@ -42,7 +42,7 @@ pub struct Job {
     pub(super) port: u16,
     pub(super) id: String,
     pub(super) role: String,
-    pub(super) max_restarts: usize,
+    pub(super) max_restarts: Option<usize>,
     pub(super) on_restart: Mutex<RestartHook>,
     /// How many replicas this host's ranks are, if the job is elastic.
     pub(super) replicas: Option<usize>,
@@ -68,6 +68,9 @@ impl Job {
     /// The most ranks that one host may start. More is surely a typing error, and a costly one.
     pub const MAX_RANKS_PER_NODE: usize = 1024;
 
+    /// The name of a job that was given none.
+    pub(super) const NO_ID: &str = "none";
+
     /// One rank of `program`, which is looked up on `PATH` unless it has a slash.
     pub fn new(program: impl Into<OsString>) -> Self {
         Self {
@@ -80,9 +83,9 @@ impl Job {
             join_timeout: None,
             host: "127.0.0.1".into(),
             port: 0,
-            id: "none".into(),
+            id: Self::NO_ID.into(),
             role: "default".into(),
-            max_restarts: 0,
+            max_restarts: None,
             on_restart: Mutex::new(Box::new(|_, _| {})),
             replicas: None,
             min_replicas: None,
@@ -134,7 +137,7 @@ impl Job {
 
     /// How many times all ranks are started anew after a failure. The default is never.
     pub fn max_restarts(self, max_restarts: usize) -> Self {
-        Self { max_restarts, ..self }
+        Self { max_restarts: Some(max_restarts), ..self }
     }
 
     /// Calls `hook` before each restart, with its cause and its number, from 1.

@@ -1,5 +1,6 @@
 //! Keeps one replica of an elastic job running.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -12,8 +13,9 @@ use super::stop::Stop;
 use super::worker_group::{ReplicaPlace, WorkerGroup};
 use crate::clock::Deadline;
 use crate::error::{Error, Result};
+use crate::quorum::news::Herald;
 use crate::quorum::{Coordinator, Stage};
-use crate::world::store::Notice;
+use crate::world::{self, store::Notice};
 
 /// How often in a row a replica is started again without making a step, unless the job says otherwise.
 const RESTARTS: usize = 8;
@@ -29,6 +31,7 @@ pub(super) struct Run {
     /// `None` if it is in another process.
     pub coordinator: Option<Coordinator>,
     pub has_finished: AtomicBool,
+    pub herald: Arc<Herald>,
 }
 
 pub(super) struct Keeper<'a> {
@@ -62,7 +65,7 @@ impl Run {
         self.has_finished.load(Ordering::Relaxed) || self.stage() == Some(Stage::Finished)
     }
 
-    fn stage(&self) -> Option<Stage> {
+    pub fn stage(&self) -> Option<Stage> {
         self.coordinator.as_ref().map(Coordinator::stage)
     }
 
@@ -82,8 +85,10 @@ impl Keeper<'_> {
 
     fn keep(&self, fate: &mut Fate) -> Result<()> {
         let (job, run) = (self.job, self.run);
-        let limit = if job.max_restarts == 0 { RESTARTS } else { job.max_restarts };
-        let number = job.node_rank.unwrap_or(0) * job.replicas.unwrap_or(1) + self.index;
+        let limit = job.max_restarts.unwrap_or(RESTARTS);
+        let first = job.node_rank.unwrap_or(0) * job.replicas.unwrap_or(1)
+            + usize::from(world::replica_number()?);
+        let number = first + self.index;
         let (mut in_a_row, mut has_ever_taken_part) = (0, false);
         for restarts in 0.. {
             let Outcome { stop, cause, warning, notices, was_killed } =
@@ -97,34 +102,39 @@ impl Keeper<'_> {
                 took_part,
                 is_after_run,
             });
-            // That the run is lost says less than the failure before.
-            let earlier = fate.failure.take().filter(|_| run_failed && !took_part && run.is_over());
+            // That the run has ended says less than the failure before.
+            let earlier = fate.failure.take().filter(|_| run_failed && !took_part);
             *fate = Fate { stop, failure: earlier.or(failure), warning };
-            let (Some(cause), None, false) = (cause, &fate.stop, is_after_run) else {
-                run.has_finished.fetch_or(fate.stop.is_none(), Ordering::Relaxed);
+            run.has_finished.fetch_or(is_after_run, Ordering::Relaxed);
+            let (Some(cause), None, false) = (cause, &fate.stop, run_failed || run.is_over())
+            else {
                 break;
             };
             has_ever_taken_part |= took_part;
-            // A program that fails before the run's first step, as on a bad flag, would do so again.
-            match run.stage() {
-                Some(Stage::Starting) if !was_killed => return Err(cause),
-                None if !was_killed && !has_ever_taken_part => break,
-                _ => in_a_row = if took_part { 1 } else { in_a_row + 1 },
+            in_a_row = if took_part { 1 } else { in_a_row + 1 };
+            // A program that fails before its first step, as on a bad flag, would do so again.
+            let is_hopeless =
+                !was_killed && !has_ever_taken_part && run.stage() != Some(Stage::Training);
+            if is_hopeless && run.stage() == Some(Stage::Starting) {
+                return Err(cause);
             }
-            if run_failed || run.is_over() {
-                break;
-            }
-            if in_a_row > limit {
-                (job.on_news)(&format!(
-                    "replica {number} is given up after {limit} restarts in a row: {cause}"
-                ));
+            if is_hopeless || in_a_row > limit {
+                // A launcher's only replica leaves its cause as the launcher's error.
+                if job.replicas > Some(1) || run.coordinator.is_some() {
+                    let when = if is_hopeless {
+                        "before its first step".into()
+                    } else {
+                        format!("after {limit} restarts in a row")
+                    };
+                    run.herald.tell(&format!("replica {number} is given up {when}: {cause}"));
+                }
                 break;
             }
             let pause = in_a_row
                 .checked_sub(2)
                 .map_or(Duration::ZERO, |n| (PAUSE * (1 << n.min(16))).min(LONGEST_PAUSE));
             let when = if pause.is_zero() { String::new() } else { format!(" in {pause:?}") };
-            (job.on_news)(&format!("replica {number} starts again{when}: {cause}"));
+            run.herald.tell(&format!("replica {number} starts again{when}: {cause}"));
             fate.stop = self.pause(pause);
             if fate.stop.is_some() || run.is_over() {
                 fate.failure.take_if(|_| fate.stop.is_some());

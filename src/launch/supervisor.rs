@@ -63,7 +63,9 @@ impl Supervisor<'_> {
             match self.verdict(cause.map_or(Ok(()), Err)) {
                 Err(stop) => return Ok(self.leave(stop, None)),
                 Ok(Ok(())) => return Ok(Exit::SUCCESS),
-                Ok(Err(cause)) if restarts == self.job.max_restarts => return Ok(cause.into()),
+                Ok(Err(cause)) if restarts == self.job.max_restarts.unwrap_or(0) => {
+                    return Ok(cause.into());
+                }
                 Ok(Err(cause)) => {
                     restarts += 1;
                     tracing::warn!(%cause, restarts, "restarting all ranks");

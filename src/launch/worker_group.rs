@@ -84,8 +84,12 @@ impl WorkerGroup {
             clear_trace(file)?;
         }
         let logs = job.log_dir.as_ref().map(|dir| {
-            let dir = replica
-                .map_or(dir.clone(), |replica| dir.join(format!("replica_{}", replica.number)));
+            // Hosts that have no --node-rank all number their replicas from 0.
+            let is_ambiguous = job.nodes > 1 && job.node_rank.is_none();
+            let host =
+                if is_ambiguous { format!("_{}", attempt.first_host) } else { String::new() };
+            let dir =
+                replica.map_or(dir.clone(), |it| dir.join(format!("replica_{}{host}", it.number)));
             dir.join(format!("attempt_{}", attempt.restarts))
         });
         let (mut relay, mut ranks) = (Relay::new(logs, events.clone()), Vec::new());
@@ -96,10 +100,7 @@ impl WorkerGroup {
             let mut command = command(attempt, job, [rank, local], host, store.address());
             if let Some(ReplicaPlace { number, coordinator, .. }) = replica {
                 command.env(COORDINATOR, coordinator).env("GROUP_WORLD_SIZE", "1");
-                // A replica that a scheduler has started by itself may have been given its number.
-                if job.replicas > Some(1) || env::var_os(REPLICA).is_none() {
-                    command.env(REPLICA, number.to_string());
-                }
+                command.env(REPLICA, number.to_string());
             }
             if job.share_gpu {
                 // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.
@@ -133,7 +134,7 @@ fn command(
         ("GROUP_WORLD_SIZE", job.nodes),
         ("MASTER_PORT", attempt.port.unwrap_or(reports.port()).into()),
         ("TORCHELASTIC_RESTART_COUNT", attempt.restarts),
-        ("TORCHELASTIC_MAX_RESTARTS", job.max_restarts),
+        ("TORCHELASTIC_MAX_RESTARTS", job.max_restarts.unwrap_or(0)),
     ];
     let mut command = Command::new(&job.program);
     command.args(&job.args).envs(numbers.map(|(name, n)| (name, n.to_string()))).envs([

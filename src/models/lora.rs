@@ -29,7 +29,7 @@ impl Lora {
     pub const LINEARS: [&str; 7] =
         ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
     /// The highest rank.
-    pub const MAX_RANK: usize = 1 << 14;
+    pub(crate) const MAX_RANK: usize = 1 << 14;
 
     /// Adapters of this rank.
     pub fn new(rank: usize) -> Self {

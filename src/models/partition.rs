@@ -105,6 +105,7 @@ impl Partition {
     }
 
     /// The floating-point operations of a rank in forward and backward of one sequence of the usual length.
+    #[doc(hidden)]
     pub fn operations(&self, rank: usize) -> f64 {
         let head = if self.is_last(rank) { self.head_cost() } else { 0 };
         let cost = self.layers(rank) as f64 * self.layer_cost() as f64 + head as f64;
@@ -112,6 +113,7 @@ impl Partition {
     }
 
     /// The elements that a rank sends over `tp` and over `cp`, in forward and backward of one such sequence.
+    #[doc(hidden)]
     pub fn traffic(&self, rank: usize) -> [f64; 2] {
         let (Parallelism { cp, tp, .. }, length) = (self.mesh, self.staging.length as f64);
         let to_others =
@@ -124,6 +126,7 @@ impl Partition {
 
     /// About the most bytes that a rank needs for activations, in a step of so many `microbatches` of so many `tokens`.
     /// The model's first `recomputed` layers keep only their input.
+    #[doc(hidden)]
     pub fn activation_bytes(
         &self,
         rank: usize,

@@ -80,7 +80,7 @@ impl Linear {
     }
 
     /// As [`backward`](Self::backward), but adds the gradient of `x` to `dx`, for an input that several layers share.
-    pub fn backward_adding(
+    pub(crate) fn backward_adding(
         &self,
         params: &Params,
         grads: &mut Grads<'_>,

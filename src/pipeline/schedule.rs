@@ -50,7 +50,7 @@ pub struct Schedule {
 
 impl Schedule {
     /// The most stages times microbatches in a step.
-    pub const MAX_TASKS: usize = 1 << 22;
+    const MAX_TASKS: usize = 1 << 22;
 
     /// The schedule of p `ranks` that have v stages each (`interleave`), for m `microbatches`.
     pub fn new(ranks: usize, interleave: usize, microbatches: usize) -> Result<Self> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::connections::{Connection, Connections, Presence};
 use super::news::News;
@@ -36,8 +36,11 @@ pub(super) struct Roster {
     members: Vec<Id>,
     failures: Option<(usize, Stopwatch)>,
     suspect: Option<Id>,
+    /// It changes only when it is lost, so that one which wakes up takes no chore back.
+    leader: Option<Id>,
     done: Chore,
     is_lost: bool,
+    last_message: Instant,
 }
 
 impl Roster {
@@ -56,8 +59,10 @@ impl Roster {
             members,
             failures,
             suspect,
+            leader: None,
             done,
             is_lost,
+            last_message: Instant::now(),
         }
     }
 
@@ -71,9 +76,14 @@ impl Roster {
     }
 
     /// Whether any rank has been heard within the deadline.
-    pub fn has_company(&self) -> bool {
+    fn has_company(&self) -> bool {
         let mut ranks = self.replicas.values().flat_map(|replica| replica.ranks.iter().flatten());
         ranks.any(|rank| !rank.is_silent(self.terms.deadline))
+    }
+
+    /// How long there has been no company.
+    pub fn idle_time(&self) -> Duration {
+        if self.has_company() { Duration::ZERO } else { self.last_message.elapsed() }
     }
 
     pub fn join(&mut self, stream: Arc<TcpStream>, join: Join) {
@@ -118,6 +128,7 @@ impl Roster {
         message: ToCoordinator,
     ) {
         let deadline = self.terms.deadline;
+        self.last_message = Instant::now();
         let Some(connection) = self.connection((job, rank), stream) else { return };
         match message {
             ToCoordinator::Ping { sent, done } => {
@@ -294,7 +305,7 @@ impl Roster {
         }
     }
 
-    /// Members that reach the coordinator may still not reach each other. The leader stays, so that some side does.
+    /// Members that reach the coordinator may still not reach each other. The first stays, so that some side does.
     fn count_failure(&mut self, accuser: Id) {
         let (count, since) = self.failures.get_or_insert_with(|| (0, Stopwatch::start()));
         *count += 1;
@@ -360,7 +371,7 @@ impl Roster {
             }
             (Order::Serve(_), _) => return Some(self.latest),
             (Order::Commit { outcome, .. }, _) => self.note_commit(outcome),
-            (Order::Pause { saves: true }, _) => {
+            (Order::Pause, next) if !matches!(next, Some((_, Order::Pause))) => {
                 let (left, Terms { replicas, .. }) = (self.machine.holders().len(), self.terms);
                 self.news.tell(format_args!(
                     "the run waits, since {left} of its {replicas} replicas are too few"
@@ -390,7 +401,8 @@ impl Roster {
     }
 
     fn send_views(&mut self) {
-        let leader = self.machine.holders().first().copied();
+        let holders = self.machine.holders();
+        self.leader = self.leader.filter(|id| holders.contains(id)).or(holders.first().copied());
         let address_of = |id: Id| {
             let ranks = self.replicas[&self.job_of(id)?].ranks.iter();
             Some(Vec::from_iter(ranks.map(|rank| rank.as_ref().map(|it| it.join.address))))
@@ -408,7 +420,7 @@ impl Roster {
         let news = mem::take(&mut self.news.unsent);
         for replica in self.replicas.values_mut() {
             let place = match replica.id.and_then(|id| self.machine.role(id)) {
-                Some(Role::Holder { .. }) if replica.id == leader => Place::Leader,
+                Some(Role::Holder { .. }) if replica.id == self.leader => Place::Leader,
                 Some(Role::Holder { .. }) => Place::Follower,
                 Some(Role::Healing { .. }) => Place::Behind,
                 Some(Role::New(_)) | None => Place::Unknown,

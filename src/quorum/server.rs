@@ -5,11 +5,11 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::news::News;
+use super::news::{Herald, News};
 use super::roster::{Job, Roster};
 use super::wire::{Join, Terms, ToCoordinator};
 use crate::clock::LONGEST_NAP;
@@ -19,6 +19,7 @@ use crate::world;
 
 /// The most replicas of a run.
 const MAX_REPLICAS: usize = 1024;
+const LINGER: Duration = Duration::from_secs(2);
 
 /// The server that says which replicas take part in each step. Dropping it closes every connection.
 pub struct Coordinator {
@@ -60,9 +61,12 @@ impl Coordinator {
                 "the coordinator needs a DEVICEMESH_TOKEN; give it and all replicas the same secret"
             )
         })?;
-        Self::start(net::listen(&host, port, Reach::AnyHost)?, Token::of(&token), terms, news)
+        let herald = Herald::start(news)?;
+        let listener = net::listen(&host, port, Reach::AnyHost)?;
+        Self::start(listener, Token::of(&token), terms, move |line| herald.tell(line))
     }
 
+    /// `news` must not wait.
     pub(crate) fn start(
         listener: TcpListener,
         token: Token,
@@ -98,7 +102,7 @@ impl Coordinator {
 
     /// Returns once the run has finished or is lost, and its ranks have gone.
     pub fn wait(self) -> Result<()> {
-        while matches!(self.stage(), Stage::Starting | Stage::Training) || self.has_company() {
+        while matches!(self.stage(), Stage::Starting | Stage::Training) || self.is_in_use() {
             thread::sleep(LONGEST_NAP);
         }
         if self.stage() == Stage::Lost { Err(super::lost()) } else { Ok(()) }
@@ -108,9 +112,9 @@ impl Coordinator {
         self.roster.lock().stage()
     }
 
-    /// Whether any rank is there and answers.
-    pub(crate) fn has_company(&self) -> bool {
-        self.roster.lock().has_company()
+    /// Whether any rank answers, or has just done so. A replica that is starting again is to hear how the run has ended.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.roster.lock().idle_time() < LINGER
     }
 }
 

@@ -28,6 +28,8 @@ enum Fault {
     KillSource,
     KillTwo,
     Freeze,
+    /// The leader wakes while the next one makes its save.
+    FreezeInSave,
     RestartCoordinator,
     /// A replica loses its network.
     Cut,
@@ -35,7 +37,7 @@ enum Fault {
     CutBetween,
 }
 
-const ON_ONE_HOST: [Fault; 9] = [
+const ON_ONE_HOST: [Fault; 10] = [
     Fault::Kill(Moment::Sum),
     Fault::Kill(Moment::Vote),
     Fault::Kill(Moment::Healing),
@@ -44,6 +46,7 @@ const ON_ONE_HOST: [Fault; 9] = [
     Fault::KillSource,
     Fault::KillTwo,
     Fault::Freeze,
+    Fault::FreezeInSave,
     Fault::RestartCoordinator,
 ];
 
@@ -147,6 +150,7 @@ impl Campaign {
                     moment,
                     replicas,
                     rank,
+                    freezes: false,
                     delay: if moment == Moment::Vote { delay / 4 } else { delay },
                 });
                 if moment == Moment::Healing {
@@ -174,6 +178,18 @@ impl Campaign {
                 self.folder.signal([replica, rank], Signal::STOP);
                 self.await_steps(REPLICAS - 1);
                 self.folder.signal([replica, rank], Signal::CONT);
+            }
+            Fault::FreezeInSave => {
+                self.folder.set(&Trap {
+                    moment: Moment::Save,
+                    replicas: (0..REPLICAS).collect(),
+                    rank,
+                    freezes: true,
+                    delay,
+                });
+                await_departures(1);
+                thread::sleep(delay);
+                (0..REPLICAS).for_each(|replica| self.folder.signal([replica, rank], Signal::CONT));
             }
             Fault::RestartCoordinator => self.start_coordinator(),
             Fault::Cut => {
@@ -267,7 +283,7 @@ fn tail(text: &str) -> String {
 
 #[test]
 fn hsdp_on_one_host_makes_the_undisturbed_run() {
-    campaign(Folder::new(), None, "", &ON_ONE_HOST, 9);
+    campaign(Folder::new(), None, "", &ON_ONE_HOST, 10);
 }
 
 #[test]

@@ -185,6 +185,7 @@ fn flags_that_make_no_run_are_refused() {
         ("--replicas-per-node 2 --min-replicas 3", "must be from 1 to the run's 2 replicas, not 3"),
         ("--min-replicas 1", "--min-replicas is for an elastic job"),
         ("--nnodes 3:2", "MIN from 1 to MAX"),
+        ("--nnodes 1:2", "set one DEVICEMESH_TOKEN on all hosts, or at least --rdzv-id"),
     ] {
         run(launcher(here(), 4, flags).arg("true")).assert_error(words);
     }
@@ -238,4 +239,14 @@ fn on_one_host_all_listen_on_loopback() {
         listeners.len() > 4 && listeners.iter().all(|it| it.starts_with("127.")),
         "{listeners:?}"
     );
+}
+
+#[test]
+fn a_replica_that_ends_well_before_the_run_does_ends_no_other() {
+    let script = "test $DEVICEMESH_REPLICA = 0 || { sleep 5.5; kill -9 $$; }";
+    let ended =
+        run(launcher(here(), 2, "--replicas-per-node 2 --max-restarts 0")
+            .args(["sh", "-c", script]));
+    ended.assert_error("error: rank 0 was killed by SIGKILL");
+    assert!(ended.stderr.starts_with("replica 1 is given up after 0 restarts"), "{ended:?}");
 }

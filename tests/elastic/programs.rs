@@ -147,7 +147,7 @@ mod train {
         let place = Workplace::new()?;
         for (index, (mesh, ranks, flags)) in [
             ("pp=2,shard=2", 4, "--optimizer muon"),
-            ("cp=2", 2, "--strategy ddp --adapter adapter"),
+            ("cp=2", 2, "--strategy ddp --adapter adapter --data chats.jsonl --weights 3,1"),
         ]
         .into_iter()
         .enumerate()
@@ -159,11 +159,15 @@ mod train {
             let own = format!(
                 "--elastic --mesh replicate=2,{mesh} --steps 100000 --checkpoint run{index} --metrics metrics{index}"
             );
-            let found = lose_the_leader(
-                Background::start(&mut place.command(&format!("{usual} {own}"))),
-                ranks,
-                |_| (),
-            );
+            // With no step in between, the state is served just after an attempt has been given up.
+            let mut paused = launcher(here(), 2 * ranks, "--replicas-per-node 2 --min-replicas 2");
+            let mut program = place.command(&format!("{usual} {own}"));
+            let job = if index == 0 {
+                &mut program
+            } else {
+                followed_by(paused.current_dir(place.path("")), &program)
+            };
+            let found = lose_the_leader(Background::start(job), ranks, |_| ());
             assert_same_run(
                 &found,
                 |last| place.command(&format!("{usual} --mesh 1 --steps {last}")),

@@ -63,12 +63,13 @@ pub enum Moment {
     Save,
 }
 
-/// The first of `replicas` to come to the `moment` has this rank die after the `delay`.
+/// The first of `replicas` to come to the `moment` has this rank die or freeze after the `delay`.
 #[derive(Serialize, Deserialize)]
 pub struct Trap {
     pub moment: Moment,
     pub replicas: Vec<usize>,
     pub rank: usize,
+    pub freezes: bool,
     pub delay: Duration,
 }
 
@@ -374,6 +375,10 @@ impl<'a> Rank<'a> {
                     checkpoints.save(step, own.state(model))
                 })?;
             }
+            // A chore may fail, and the program go on.
+            if step.is_multiple_of(7) {
+                let _ = elastic.once(|| Outcome::<()>::Err("no room".into()));
+            }
             if stop > 0.0 {
                 break;
             }
@@ -394,12 +399,12 @@ impl<'a> Rank<'a> {
             (trap.moment, trap.rank) == (moment, self.world.rank())
                 && trap.replicas.contains(&self.replica)
         };
-        if let Some(Trap { delay, .. }) =
+        if let Some(Trap { delay, freezes, .. }) =
             read(&path).filter(is_ours).filter(|_| fs::remove_file(&path).is_ok())
         {
             thread::spawn(move || {
                 thread::sleep(delay);
-                kill_process(getpid(), Signal::KILL)
+                kill_process(getpid(), if freezes { Signal::STOP } else { Signal::KILL })
             });
         }
     }

@@ -231,7 +231,7 @@ impl Connections {
     fn dial(&self, active: &ActiveCall<'_>, member: usize) -> Result<TcpStream> {
         let (Members { client, timeout, .. }, since) = (active.members, Stopwatch::start());
         let keep_waiting = || {
-            since.elapsed() < *timeout
+            since.elapsed() < self.keepalive.unwrap_or(*timeout)
                 && active.expect_present(&[member]).is_ok()
                 && active.keep_waiting(&[member], &since).is_ok()
         };

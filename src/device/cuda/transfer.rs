@@ -28,9 +28,9 @@ struct Slot {
 #[derive(Default)]
 pub(super) struct Downloads(Option<&'static mut [u8]>);
 
-/// Zeroed host memory that the GPU reaches directly, and that is never freed. Pinning waits for the GPU.
+/// Zeroed host memory that the GPU reaches directly. Pinning waits for the GPU.
 pub(super) fn pin(size: usize) -> Result<&'static mut [u8]> {
-    // SAFETY: The memory is of this size, is zeroed before it is borrowed, and is never freed.
+    // SAFETY: The memory is of this size, is zeroed before it is borrowed, and is freed only by whoever owns the slice.
     unsafe {
         let start = result::malloc_host(size, 0).or_cannot("pin memory for copies")?.cast::<u8>();
         start.write_bytes(0, size);

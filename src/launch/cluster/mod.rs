@@ -49,7 +49,7 @@ impl Cluster {
             node: job.node_rank.or(rendezvous.as_ref().map(|_| 0)),
             nodes: job.nodes,
             ranks: job.ranks,
-            max_restarts: job.max_restarts,
+            max_restarts: job.max_restarts.unwrap_or(0),
             role: job.role.clone(),
             dialled: stream.peer_addr().ok().map(|address| address.ip().to_canonical()),
         };

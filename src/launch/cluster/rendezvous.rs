@@ -70,7 +70,7 @@ impl RendezvousServer {
             host: job.host.clone(),
             ip: listener.local_addr().map_err(refused)?.ip(),
             size: job.nodes,
-            max_restarts: job.max_restarts,
+            max_restarts: job.max_restarts.unwrap_or(0),
             timeout,
             join_timeout: job.join_timeout.unwrap_or(timeout),
             token: DrawnToken::new()?,

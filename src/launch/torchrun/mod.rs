@@ -67,7 +67,7 @@ impl Options {
     pub fn apply(&self, mut job: Job, made_log_dir: impl FnOnce(&Path)) -> Result<Job> {
         self.check_support()?;
         self.set(&mut job.ranks, "nproc-per-node", values::rank_count)?;
-        self.set(&mut job.max_restarts, "max-restarts", values::count)?;
+        job.max_restarts = self.get("max-restarts", values::count)?.or(job.max_restarts);
         self.set(&mut job.role, "role", values::text)?;
         self.set(&mut job.signals, "signals-to-handle", values::signals)?;
         job.shutdown_timeout = self.get("shutdown-timeout", values::seconds)?;

@@ -41,7 +41,7 @@ pub(crate) enum Role {
     /// It has the last commit. If a vote is binding, it may have that sum too.
     Holder {
         has_binding_sum: bool,
-        pause: Option<bool>,
+        is_paused: bool,
     },
     Healing {
         source: Option<Id>,
@@ -49,7 +49,7 @@ pub(crate) enum Role {
     },
 }
 
-const HOLDER: Role = Role::Holder { has_binding_sum: false, pause: None };
+const HOLDER: Role = Role::Holder { has_binding_sum: false, is_paused: false };
 
 impl Coordinator {
     pub fn new(replicas: usize, least: usize) -> Self {
@@ -254,7 +254,7 @@ impl Coordinator {
                 }
             };
             self.orders.extend(order.map(|order| (id, order)));
-            self.present.insert(id, Role::Holder { has_binding_sum, pause: None });
+            self.present.insert(id, Role::Holder { has_binding_sum, is_paused: false });
             // A part of a step costs less than healing this replica would.
             if binding.is_none() {
                 self.abort();
@@ -262,7 +262,7 @@ impl Coordinator {
         }
     }
 
-    /// The leader comes last, since it has the saving to do.
+    /// The oldest member comes last, since as a rule it has the saving to do.
     fn assign_sources(&mut self) {
         if self.progress.as_ref().is_some_and(|progress| progress.binding.is_some()) {
             return;
@@ -324,8 +324,8 @@ impl Coordinator {
             let epoch = Epoch { number: self.highest_epoch, members, base, kept_sum };
             for &member in &epoch.members {
                 self.orders.push((member, Order::Begin(epoch.clone())));
-                if let Some(Role::Holder { pause, .. }) = self.present.get_mut(&member) {
-                    *pause = None;
+                if let Some(Role::Holder { is_paused, .. }) = self.present.get_mut(&member) {
+                    *is_paused = false;
                 }
             }
             self.epoch = Some((epoch, BTreeSet::new()));
@@ -333,11 +333,11 @@ impl Coordinator {
     }
 
     fn pause(&mut self) {
-        for (place, id) in self.holders().into_iter().enumerate() {
-            if let Some(Role::Holder { pause, .. }) = self.present.get_mut(&id)
-                && pause.replace(place == 0) != Some(place == 0)
+        for id in self.holders() {
+            if let Some(Role::Holder { is_paused, .. }) = self.present.get_mut(&id)
+                && !mem::replace(is_paused, true)
             {
-                self.orders.push((id, Order::Pause { saves: place == 0 }));
+                self.orders.push((id, Order::Pause));
             }
         }
     }

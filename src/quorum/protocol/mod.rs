@@ -39,7 +39,7 @@ pub(crate) struct Standing {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Epoch {
     pub number: u64,
-    /// The first is the *leader*.
+    /// Those of the commit before come first.
     pub members: Vec<Id>,
     /// The commit that its next step follows.
     pub base: Outcome,
@@ -79,10 +79,8 @@ pub(crate) enum Order {
         ends_epoch: bool,
     },
     Abort,
-    /// Too few replicas are left. One of them is told to save.
-    Pause {
-        saves: bool,
-    },
+    /// Too few replicas are left.
+    Pause,
     /// Say hello again.
     Recall,
     /// Drop the state, which is out of date, and say hello under a new id.

@@ -17,9 +17,7 @@ pub(crate) enum Duty {
     /// Make the epoch's next step, and vote.
     Train(Epoch),
     /// Too few replicas are left.
-    Pause {
-        saves: bool,
-    },
+    Pause,
 }
 
 impl Replica {
@@ -53,7 +51,7 @@ impl Replica {
                 (self.standing.committed, self.standing.vote) = (Some(outcome), None);
             }
             Order::Abort => (self.standing.vote, self.duty) = (None, Duty::Wait),
-            Order::Pause { saves } => self.duty = Duty::Pause { saves },
+            Order::Pause => self.duty = Duty::Pause,
             Order::Recall => return Some(self.hello()),
             Order::Stale => {
                 *self = Self::new(self.id.wrapping_add(1));

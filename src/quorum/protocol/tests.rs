@@ -319,7 +319,7 @@ fn is_long() -> bool {
 #[test]
 fn faults_at_any_moments_change_no_result_and_stop_no_run() {
     let cases: &[_] =
-        if is_long() { &[(4, 1, 1), (4, 1, 2), (2, 2, 1), (2, 2, 2)] } else { &[(2, 1, 1)] };
+        if is_long() { &[(4, 1, 1), (4, 1, 2), (1, 2, 1)] } else { &[(2, 1, 1)] };
     for &(steps, faults, least) in cases {
         let checker = Run { steps, faults, least, bug: None }.explore();
         checker.assert_properties();

@@ -77,6 +77,7 @@ impl Job<'_> {
             (_, Some(MeshChoice::Auto)) => {
                 (1..=ranks).filter(|&it| ranks.is_multiple_of(it)).map(with_shards).collect()
             }
+            (_, None) if args.elastic => vec![with_shards((ranks / super::REPLICAS).max(1))],
             (_, None) => {
                 vec![with_shards(if world.size() > 1 { world.local_size() } else { ranks })]
             }

@@ -52,7 +52,8 @@ impl<Model: DataParallel> Trainee<'_, Model> {
                 break;
             };
             inherit(&attempt, model, &mut own, &token_hash)?;
-            let (step, share) = (attempt.step(), own.loader.next_share()?);
+            let (step, before, share) =
+                (attempt.step(), own.loader.sampler().clone(), own.loader.next_share()?);
             last = attempt.last_step();
             let mut figures = OwnStep {
                 number: step,
@@ -65,7 +66,11 @@ impl<Model: DataParallel> Trainee<'_, Model> {
                 figures.loss +=
                     if part.is_empty() { self.learn(&[Vec::new()])? } else { self.learn(part)? };
             }
-            let Some([loss]) = attempt.commit([figures.loss])? else { continue };
+            let Some([loss]) = attempt.commit([figures.loss])? else {
+                // The next state's values are worked out from the sampler before `begin` rewinds it.
+                *own.loader.sampler() = before;
+                continue;
+            };
             if share.has_trained_tokens {
                 figures.count(&share.microbatches);
                 figures.grad_norm =

@@ -79,13 +79,16 @@ impl Report {
 
     /// Says what the data of a `flag` has, and what will be lost of it.
     pub fn describe(&self, flag: &str, data: &Dataset) -> Outcome {
-        if !self.prints() || !is_first_replica() {
+        if !self.prints() {
             return Ok(());
         }
         let (DataSummary { tokens, cut, untrained, .. }, samples, seq_len) =
             (data.summary()?, data.samples(), data.seq_len());
         if untrained == samples {
             Err(format!("no sample of {flag} has a trained token within --seq-len {seq_len}"))?;
+        }
+        if !is_first_replica() {
+            return Ok(());
         }
         self.to_stderr(format_args!("{flag} has {samples} samples, with {tokens} tokens\n"));
         if cut > 0 {
