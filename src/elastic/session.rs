@@ -112,8 +112,10 @@ impl Session {
         };
 
         let id = Id::from(replica) << RANDOM_BITS | job >> (Id::BITS - RANDOM_BITS + 1);
-        let known =
-            Known { machine: (world.rank() == 0).then(|| Replica::new(id)), ..Known::default() };
+        let mut machine = Replica::new(id);
+        machine.standing.seen =
+            (world.is_replica() && std::env::var_os(world::REJOINS).is_some()).into();
+        let known = Known { machine: (world.rank() == 0).then_some(machine), ..Known::default() };
         let (known, job_client) = (Mutex::new(known), Arc::clone(world.client()));
         let shared = Arc::new(Shared {
             known,

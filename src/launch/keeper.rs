@@ -92,7 +92,7 @@ impl Keeper<'_> {
         let (mut in_a_row, mut has_ever_taken_part) = (0, false);
         for restarts in 0.. {
             let Outcome { stop, cause, warning, notices, was_killed } =
-                self.start(number, restarts)?;
+                self.start(number, restarts, has_ever_taken_part)?;
             let [took_part, is_after_run, run_failed] =
                 [Notice::TookPart, Notice::Finished, Notice::RunFailed]
                     .map(|notice| notices.contains(&notice));
@@ -144,7 +144,7 @@ impl Keeper<'_> {
         Ok(())
     }
 
-    fn start(&self, number: usize, restarts: usize) -> Result<Outcome> {
+    fn start(&self, number: usize, restarts: usize, rejoins: bool) -> Result<Outcome> {
         let (job, ranks) = (self.job, self.job.ranks / self.job.replicas.unwrap_or(1));
         let attempt =
             Attempt { token: self.run.token.clone(), ..Attempt::on_one_host(ranks, restarts)? };
@@ -152,6 +152,7 @@ impl Keeper<'_> {
             number,
             locals: self.index * ranks..(self.index + 1) * ranks,
             coordinator: &self.run.address,
+            rejoins,
         };
         let workers = WorkerGroup::start(&attempt, job, Some(&place), &self.sender)?;
         Ok(Monitor::new(workers, None, job.shutdown_timeout).run(&self.events))

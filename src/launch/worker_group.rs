@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::net::{Reach, TOKEN};
 use crate::trace::{TRACE, clear_trace};
 use crate::world::store::Server;
-use crate::world::{COORDINATOR, REPLICA, SUPERVISED, error_file};
+use crate::world::{COORDINATOR, REJOINS, REPLICA, SUPERVISED, error_file};
 
 /// This variable is `1` for a rank whose stderr, a pipe, the launcher shows on a terminal.
 pub(super) const TERMINAL: &str = "DEVICEMESH_STDERR_IS_TERMINAL";
@@ -63,6 +63,8 @@ pub(super) struct ReplicaPlace<'a> {
     pub locals: Range<usize>,
     /// The address of the run's coordinator.
     pub coordinator: &'a str,
+    /// Whether it has made steps before.
+    pub rejoins: bool,
 }
 
 impl WorkerGroup {
@@ -98,9 +100,9 @@ impl WorkerGroup {
             let name = RankName { rank, local_rank: local, role: &job.role };
             let output = relay.add(name, &job.routing)?;
             let mut command = command(attempt, job, [rank, local], host, store.address());
-            if let Some(ReplicaPlace { number, coordinator, .. }) = replica {
+            if let Some(ReplicaPlace { number, coordinator, rejoins, .. }) = replica {
                 command.env(COORDINATOR, coordinator).env("GROUP_WORLD_SIZE", "1");
-                command.env(REPLICA, number.to_string());
+                command.env(REPLICA, number.to_string()).envs(rejoins.then_some((REJOINS, "1")));
             }
             if job.share_gpu {
                 // NCCL lets two ranks have one GPU only if it takes them to be on different hosts.

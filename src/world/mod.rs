@@ -45,7 +45,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::client::{CoordinatorClient, Turn};
 use self::coordinator::Coordinator;
 pub(crate) use self::env::{
-    COORDINATOR, CpuBackend, MAX_RANKS, REPLICA, SUPERVISED, coordinator_address,
+    COORDINATOR, CpuBackend, MAX_RANKS, REJOINS, REPLICA, SUPERVISED, coordinator_address,
     describe_launcher, host_and_port, is_inside_a_job, launched, own_variable, replica_number,
     replica_timeout, timeout, token,
 };

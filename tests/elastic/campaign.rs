@@ -1,4 +1,6 @@
 //! Seeded faults, one after the other, in a run of 3 replicas of 2 ranks.
+//!
+//! `DEVICEMESH_TEST_SEED` picks other moments, and `DEVICEMESH_TEST_FAULT` the kinds that have it in their name.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -97,15 +99,19 @@ impl Campaign {
     fn until(&self, what: &str, holds: impl Fn() -> bool) {
         let start = Instant::now();
         while !holds() {
-            let errors = || {
-                Vec::from_iter(self.launchers.iter().map(|it| tail(&it.so_far().stderr))).join("\n")
-            };
-            assert!(
-                start.elapsed() < TIMEOUT * 2 / 3,
-                "gave up waiting until {what}:\n{}\n{}",
-                tail(&self.news()),
-                errors()
-            );
+            if start.elapsed() > TIMEOUT * 2 / 3 {
+                let errors =
+                    Vec::from_iter(self.launchers.iter().map(|it| tail(&it.so_far().stderr)));
+                let ranks = String::from_iter(
+                    (1..=self.launchers.len())
+                        .map(|host| run(self.on(host).args([BINARY, "doctor", "--job"])).stdout),
+                );
+                let (step, news) = (self.step(), tail(&self.news()));
+                panic!(
+                    "after step {step}, gave up waiting until {what}:\n{news}\n{}\n{ranks}",
+                    errors.join("\n")
+                );
+            }
             thread::sleep(Duration::from_millis(1));
         }
     }
@@ -271,9 +277,12 @@ fn campaign(folder: Folder, hosts: Option<Hosts>, quirks: &str, kinds: &[Fault],
     let address = format!("{}:{port}", if hosts.is_some() { "a" } else { "127.0.0.1" });
     let seed = env::var("DEVICEMESH_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     let random = Xoshiro256PlusPlus::seed_from_u64(seed + quirks.len() as u64);
+    let only = env::var("DEVICEMESH_TEST_FAULT").unwrap_or_default();
+    let kinds =
+        Vec::from_iter(kinds.iter().copied().filter(|kind| format!("{kind:?}").contains(&only)));
     let campaign =
         Campaign { folder, hosts, address, coordinator: None, launchers: Vec::new(), random };
-    campaign.run(quirks, kinds, cases(count) as usize);
+    campaign.run(quirks, &kinds, cases(count) as usize);
 }
 
 fn tail(text: &str) -> String {

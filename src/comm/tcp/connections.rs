@@ -269,7 +269,9 @@ impl Connections {
                 "rank {rank} cannot reach rank {peer} ({place}) at {address}: {cause}; {WRONG_NETWORK}"
             ),
         };
-        (client.await_explanation(CAUSE_DELAY.min(*timeout), Some(peer), &symptom))
+        // Nobody needs the cause of an expendable job's end as much as its ranks need to go on.
+        let delay = if client.is_expendable() { active.nap() } else { CAUSE_DELAY.min(*timeout) };
+        (client.await_explanation(delay, Some(peer), &symptom))
             .or(active.expect_present(&[member]).err())
             .unwrap_or(symptom.blaming(peer))
     }

@@ -25,6 +25,8 @@ pub(crate) struct Coordinator {
     present: BTreeMap<Id, Role>,
     dead: BTreeSet<Id>,
     is_late: bool,
+    /// Whether any replica has known of the run. It is then never founded again, even if that replica dies.
+    has_begun: bool,
     /// The replica that is loading the run's first state.
     founder: Option<Id>,
     progress: Option<Progress>,
@@ -60,6 +62,7 @@ impl Coordinator {
             present,
             dead,
             is_late: false,
+            has_begun: false,
             founder,
             progress,
             epoch,
@@ -74,6 +77,7 @@ impl Coordinator {
             Event::Request(id, Request::Hello(standing)) => {
                 self.remove(id);
                 self.highest_epoch = self.highest_epoch.max(standing.seen);
+                self.has_begun |= standing.seen > 0 || standing.committed.is_some();
                 self.founder.take_if(|founder| *founder == id);
                 self.present.insert(id, Role::New(standing));
             }
@@ -217,7 +221,7 @@ impl Coordinator {
                 Role::New(standing) => Some((id, standing)),
                 _ => None,
             }));
-        if standings.values().any(|standing| standing.committed.is_some()) {
+        if self.has_begun {
             self.progress = Progress::recover(&standings, self.is_late);
         } else if standings.len() >= if self.is_late { self.least } else { self.replicas } {
             self.founder = standings.keys().next().copied();

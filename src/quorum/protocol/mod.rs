@@ -28,7 +28,7 @@ pub(crate) struct Outcome {
 /// All that a replica knows, and a coordinator needs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Standing {
-    /// The highest epoch that it has heard of.
+    /// The highest epoch that it has heard of. It is at least 1 in a replica that was started again during the run.
     pub seen: u64,
     /// `None` until it has the run's state and has voted.
     pub committed: Option<Outcome>,

@@ -16,7 +16,8 @@ pub(crate) use self::launcher::{MAX_RANKS, SUPERVISED};
 pub(crate) use self::pet::is_inside_a_job;
 pub(super) use self::pet::require_one_host;
 pub(crate) use self::replica::{
-    COORDINATOR, REPLICA, coordinator_address, host_and_port, replica_number, replica_timeout,
+    COORDINATOR, REJOINS, REPLICA, coordinator_address, host_and_port, replica_number,
+    replica_timeout,
 };
 use self::variables::variable;
 pub(crate) use self::variables::{setting, token};

@@ -11,6 +11,9 @@ pub(crate) const COORDINATOR: &str = "DEVICEMESH_COORDINATOR";
 /// The replica's number in messages and traces.
 pub(crate) const REPLICA: &str = "DEVICEMESH_REPLICA";
 
+/// Set by our launcher for a replica that it starts again after that has made steps.
+pub(crate) const REJOINS: &str = "DEVICEMESH_REJOINS";
+
 pub(crate) fn coordinator_address() -> Option<String> {
     own_variable(COORDINATOR).filter(|address| !address.is_empty())
 }
