@@ -5,7 +5,7 @@ use std::{fmt, mem};
 
 use serde::de::DeserializeOwned;
 
-use super::serving::{Parcel, Serving};
+use super::serving::{self, Serving};
 use super::{Elastic, Held};
 use crate::checkpoint::State;
 use crate::data::Place;
@@ -85,13 +85,7 @@ impl Elastic {
             Notice::TookPart.mark();
         }
         let is_behind = |serving: &&Serving| !membership.epoch.members.contains(&serving.healer);
-        let behind = Vec::from_iter(self.serving.iter().filter(is_behind));
-        if !behind.is_empty() {
-            engine.sharding().waits.count_as("serve", || {
-                Parcel::step(&engine, &tally)
-                    .map(|parcel| behind.iter().for_each(|serving| serving.send(&parcel)))
-            })?;
-        }
+        serving::send_step(self.serving.iter().filter(is_behind), &engine, &tally)?;
         Ok(Some(tally))
     }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use super::attempt::{Membership, Rewind};
 use super::healing::Healing;
-use super::serving::{MOST_BEHIND, Parcel, Serving};
+use super::serving::{self, MOST_BEHIND, Serving};
 use super::session::{Briefing, Task};
 use super::{Attempt, Elastic, Held};
 use crate::checkpoint::{Preemption, State};
@@ -127,14 +127,13 @@ impl Elastic {
         healers.retain(|&(_, key)| has_state && shared.is_open(key));
         // One rank may skip what another does, so the copy must not communicate.
         if !healers.is_empty() {
-            let snapshot = self
-                .engine
+            let new = healers.into_iter().map(|healer| Serving::start(&self.session, healer));
+            let new = new.collect::<Result<Vec<_>>>()?;
+            self.engine
                 .sharding()
                 .waits
-                .count_as("serve", || Parcel::snapshot(state, &self.steps))?;
-            for healer in healers {
-                self.serving.push(Serving::start(&self.session, healer, &snapshot)?);
-            }
+                .count_as("serve", || serving::send_snapshot(&new, state, &self.steps))?;
+            self.serving.extend(new);
         }
         self.serving.retain(|serving| has_state && shared.is_open(serving.key));
         Ok(())

@@ -50,6 +50,7 @@ mod connection;
 mod guarded;
 mod healing;
 mod link;
+mod parcel;
 mod ranks;
 mod serving;
 mod session;

@@ -131,7 +131,10 @@ impl Coordinator {
     pub fn is_lost(&self) -> bool {
         let are_dead =
             |outcome: &Outcome| outcome.members.iter().all(|member| self.dead.contains(member));
-        self.committed().is_some_and(are_dead) && self.holders().is_empty()
+        let is_blank = |role: &&Role| matches!(role, Role::New(Standing { committed: None, .. }));
+        let are_all_blank = self.present.values().filter(is_blank).count() >= self.replicas;
+        self.committed().map_or(self.has_begun && are_all_blank, are_dead)
+            && self.holders().is_empty()
     }
 
     fn hear(&mut self, id: Id, request: &Request) {
