@@ -86,6 +86,7 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/hsdp-tp.md")]
 #[doc = include_str!("../docs/context.md")]
 #[doc = include_str!("../docs/pipelines.md")]
+#[doc = include_str!("../docs/elastic.md")]
 struct Manual;
 
 #[cfg(all(doctest, feature = "cuda"))]

@@ -23,7 +23,7 @@
 //!         let mut optimizer = Sgd::new(&model, 0.5, SgdConfig::default())?;
 //!         let mut sampler = Sampler::new(&mesh, 12, 12, SamplerConfig::default())?;
 //!
-//!         let mut elastic = Elastic::join(&model, || devicemesh::Result::Ok(0..20))?;
+//!         let mut elastic = Elastic::join(&model, || Ok::<_, devicemesh::Error>(0..20))?;
 //!         while let Some(attempt) = elastic.begin(State::of(&model).optimizer(&mut optimizer).sampler(&mut sampler))? {
 //!             for samples in attempt.microbatches(&sampler.next_batch().indices) {
 //!                 model.count_samples(samples.len())?;

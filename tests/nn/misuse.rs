@@ -143,7 +143,7 @@ fn a_split_weight_is_refused_where_a_part_would_give_wrong_numbers() {
             (Matrix::zeros(mesh.device(), [1, 2])?, Targets::new(mesh.device(), [Some(0)])?);
         let loss = hsdp(&alone, units)?
             .evaluate(unit, |params| HeadLoss::new(layer).forward(params, &x, &targets));
-        assert_error(loss, Invalid, "is split, and its loss needs all the scores");
+        assert_error(loss, Invalid, "is split, and its loss needs it whole");
         Ok(())
     });
 }

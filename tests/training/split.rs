@@ -31,8 +31,9 @@ fn parts_start_apart_and_what_cannot_take_them_says_so() {
         let export = Export::new(folder.path().join("out"), DType::F32);
         assert_error(export.check(&model), Invalid, words);
         assert_error(export.save(&model), Invalid, words);
+        assert_eq!(hsdp(mesh, units.clone())?.mesh().shape(), data.shape());
         assert_error(
-            hsdp(mesh, units.clone()),
+            hsdp(&mesh.flatten(0..2)?, units.clone()),
             Invalid,
             "the strategy needs the other dimensions alone",
         );
