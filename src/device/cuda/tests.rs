@@ -63,7 +63,7 @@ fn the_real_nvrtc_gives_the_kernels_vector_loads_and_stores() {
             | "mark_non_finite"
             | "clip" => continue,
             _ if BY_ELEMENTS.iter().any(|prefix| name.starts_with(prefix)) => continue,
-            "sum_squares" => [Some(16), None],
+            "sum_squares" | "summarize_scores" => [Some(16), None],
             "cast_bf16_f32" | "cast_f16_f32" | "cast_i32_i64" => [Some(8), Some(16)],
             "cast_f32_bf16" | "cast_f32_f16" | "cast_i64_i32" => [Some(16), Some(8)],
             "cast_u8_i64" => [Some(2), Some(16)],
