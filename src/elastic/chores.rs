@@ -1,5 +1,7 @@
 //! Work that one replica does for all, and the end of the run.
 
+use std::time::Instant;
+
 use serde::{Deserialize, Serialize};
 
 use super::session::Known;
@@ -37,10 +39,7 @@ impl Elastic {
         }
         let result = chore();
         // A leader that was dropped in the middle of a save fails in it, and the chore is then another's.
-        let place =
-            || self.session.shared.wait(self.ranks.world().timeout(), |known| known.place());
-        let is_own_failure =
-            result.is_err() && !matches!(place(), Ok(Some(Place::Behind | Place::Follower)));
+        let is_own_failure = result.is_err() && !self.has_been_replaced();
         if !is_own_failure && self.ranks.any([result.is_err()])? == [false] {
             self.report_done(self.last_chore);
         } else if is_own_failure || self.await_turn(self.last_chore)? == Turn::Ours {
@@ -77,6 +76,18 @@ impl Elastic {
             Notice::Finished.mark();
             Ok(())
         })
+    }
+
+    /// Each rank asks the coordinator anew, since its own view may be older than the one by which rank 0 took the turn.
+    /// A collective would hang if the chore has failed on some ranks only.
+    fn has_been_replaced(&self) -> bool {
+        let shared = &self.session.shared;
+        let renewed = Instant::now() + self.session.terms.deadline;
+        shared.known.lock().ping(shared.origin);
+        let place = shared.wait(self.ranks.world().timeout(), |known| {
+            known.place().filter(|_| known.lease >= Some(renewed))
+        });
+        matches!(place, Ok(Some(Place::Behind | Place::Follower)))
     }
 
     fn await_turn(&mut self, chore: Chore) -> Result<Turn> {
