@@ -69,6 +69,10 @@ fn draw(rng: &mut Rng, most_ranks: usize) -> (Parallelism, Recipe) {
     if family == "mistral" {
         config["sliding_window"] = rng.random_range(2..12).into();
     }
+    // Its norm of a head of two elements magnifies rounding so much that one process can differ from itself by 4e-5.
+    if family == "qwen3" && config["head_dim"] == 2 {
+        config["head_dim"] = 8.into();
+    }
     let mut lora = Lora::new(rng.random_range(1..4));
     (lora.alpha, lora.dropout, lora.targets) = (2.0, 0.2, vec![Lora::ALL_LINEAR.into()]);
     let recipe = Recipe {
