@@ -155,7 +155,8 @@ impl Elastic {
         Ok(())
     }
 
-    /// If there is none, or this replica would never catch up while the others train, it asks to take part.
+    /// Whether the source has sent the gradients of another step. The replica asks to become a member once no step
+    /// is waiting, or once it has replayed so many that it may never catch up while the others train.
     fn has_step_to_catch_up(&mut self) -> Result<bool> {
         let Held::Copy(healing) = &mut self.state else { return Ok(false) };
         let [lacks_next] = self.ranks.any([!healing.has_next()])?;

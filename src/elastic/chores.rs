@@ -60,7 +60,7 @@ impl Elastic {
     pub fn finish(self) -> Result<()> {
         let (world, shared) = (self.ranks.world(), &self.session.shared);
         let has_state = matches!(self.state, Held::Current(_));
-        self.ranks.any([false])?;
+        self.ranks.barrier()?;
         if has_state {
             self.report_done(Chore::END);
         }
@@ -96,7 +96,7 @@ impl Elastic {
         }
         let (shared, timeout) = (&self.session.shared, self.ranks.world().timeout());
         // Rank 0 decides only once no rank of its replica is frozen.
-        self.ranks.any([false])?;
+        self.ranks.barrier()?;
         let turn = self.ranks.follow_first(|| {
             let turn = self
                 .engine

@@ -54,6 +54,11 @@ impl Ranks {
         self.reduce(&mut flags, ReduceOp::Max).map(|()| flags.map(|flag| flag > 0))
     }
 
+    /// Returns once all ranks have come. It is the same collective as [`any`](Self::any) with one flag.
+    pub fn barrier(&self) -> Result<()> {
+        self.any([false]).map(drop)
+    }
+
     pub fn sum(&self, figures: &mut Vec<f64>) -> Result<()> {
         self.reduce(figures, ReduceOp::Sum)
     }

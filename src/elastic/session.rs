@@ -90,7 +90,8 @@ impl Session {
     /// Returns once the coordinator has welcomed this rank.
     pub fn start(ranks: &Ranks) -> Result<Self> {
         let (world, replica) = (ranks.world(), world::replica_number()?);
-        let (mut coordinator, job) = (None, ranks.follow_first(net::random_number)?);
+        let (mut coordinator, job) =
+            (None, ranks.follow_first(|| net::random_number("the replica's id"))? as u64);
         let ((host, port), token) = match world::coordinator_address()
             .filter(|_| world.is_replica())
         {

@@ -25,7 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// What the replicas of one launcher share.
 pub(super) struct Run {
-    /// That of the coordinator.
+    /// The coordinator's address.
     pub address: String,
     pub token: DrawnToken,
     /// `None` if it is in another process.
@@ -102,7 +102,7 @@ impl Keeper<'_> {
                 took_part,
                 is_after_run,
             });
-            // That the run has ended says less than the failure before.
+            // A restarted replica that only learns of the run's end keeps its earlier failure, which names the cause.
             let earlier = fate.failure.take().filter(|_| run_failed && !took_part);
             *fate = Fate { stop, failure: earlier.or(failure), warning };
             run.has_finished.fetch_or(is_after_run, Ordering::Relaxed);
@@ -158,7 +158,7 @@ impl Keeper<'_> {
         Ok(Monitor::new(workers, None, job.shutdown_timeout).run(&self.events))
     }
 
-    /// It ends early with a stop, or with the run.
+    /// Waits before a restart. The wait ends early if the job is stopped or the run is over.
     fn pause(&self, pause: Duration) -> Option<Stop> {
         let deadline = Deadline::after(pause);
         while !deadline.has_passed() && !self.run.is_over() {

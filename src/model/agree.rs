@@ -4,14 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use super::{Settings, Units};
 use crate::comm::Group;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::hash::stable_hash;
 use crate::mesh::DeviceMesh;
+use crate::net::random_number;
 use crate::world::World;
 
 pub(crate) struct Agreement {
@@ -79,7 +79,7 @@ pub(crate) fn agree(
     let mut proposal = Proposal { number, ..Proposal::default() };
     // Equal proposals travel once, so the other ranks leave out what would not count.
     if mesh.place() == 0 {
-        (proposal.seed, proposal.run) = (settings.seed, random_run()?);
+        (proposal.seed, proposal.run) = (settings.seed, random_number("the run's identity")?);
     }
     let facts = Vec::from_iter([strategy.to_owned()].into_iter().chain(describe(&units)));
     // Ranks that compare their models differ in one of these, and must agree on the other two.
@@ -170,11 +170,4 @@ fn describe(units: &Units) -> impl Iterator<Item = String> {
     let summed = units.layer_group().map(|_| "tensor-parallel layers".to_owned());
     let spread = units.context_group.as_ref().map(|_| "context parallelism".to_owned());
     params.chain(buffers).chain(holders).chain(summed).chain(spread)
-}
-
-fn random_run() -> Result<u128> {
-    let mut bytes = [0; size_of::<u128>()];
-    getrandom(&mut bytes, GetRandomFlags::empty())
-        .map_err(|cause| Error::system("draw the run's identity", cause))?;
-    Ok(u128::from_le_bytes(bytes))
 }

@@ -22,8 +22,7 @@ impl Token {
 
     /// The text of a new, random token.
     pub fn draw() -> Result<String> {
-        let bytes = nonce().map_err(|cause| Error::system("draw a token", cause))?;
-        Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+        Ok(format!("{:032x}", random_number("a token")?))
     }
 
     /// A number that only the token's holders can compute, and that does not give the token away.
@@ -45,10 +44,11 @@ impl Token {
     }
 }
 
-/// A number that tells a process or a job from any other.
-pub fn random_number() -> Result<u64> {
-    let bytes = nonce().map_err(|cause| Error::system("draw a random number", cause))?;
-    Ok(u128::from_le_bytes(bytes) as u64)
+/// `purpose` completes "cannot draw ...".
+pub fn random_number(purpose: &str) -> Result<u128> {
+    nonce()
+        .map(u128::from_le_bytes)
+        .map_err(|cause| Error::system(format_args!("draw {purpose}"), cause))
 }
 
 pub(super) fn nonce() -> std::io::Result<[u8; 16]> {

@@ -73,7 +73,8 @@ impl Coordinator {
         terms: Terms,
         news: impl Fn(&str) + Send + 'static,
     ) -> Result<Self> {
-        let roster = Roster::new(terms, net::random_number()?, News::new(news));
+        let roster =
+            Roster::new(terms, net::random_number("the coordinator's id")? as u64, News::new(news));
         let (roster, (inputs, arrivals)) = (Arc::new(Mutex::new(roster)), mpsc::channel());
         let (sender, shared) = (inputs.clone(), Arc::clone(&roster));
         // A connection that gets no thread is closed, and its rank tries again.

@@ -13,7 +13,7 @@ use devicemesh::{DeviceKind, DeviceMesh, Hsdp, HsdpConfig, Optimizer, World};
 use serde_json::json;
 
 use super::Result;
-use super::mlp::Mlp;
+use super::mlp::Sizes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,15 +27,8 @@ pub struct Args {
     plain: bool,
     #[arg(long, default_value_t = 20)]
     steps: u64,
-    /// Linear layers, each with a ReLU
-    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..))]
-    layers: u16,
-    /// The inputs and outputs of each layer
-    #[arg(long, default_value_t = 2048, value_parser = value_parser!(u16).range(1..))]
-    width: u16,
-    /// Samples on each rank, when no replica is missing
-    #[arg(long, default_value_t = 32, value_parser = value_parser!(u16).range(1..=8192))]
-    rows: u16,
+    #[command(flatten)]
+    sizes: Sizes,
     /// cpu or cuda
     #[arg(long, default_value = "cpu")]
     device: DeviceKind,
@@ -57,10 +50,7 @@ impl Args {
             [replicas, world.size() / replicas],
             ["replicate", "shard"],
         )?;
-        let ((mlp, units), shape) = (
-            Mlp::describe(self.layers.into(), self.width.into()),
-            [self.rows, self.width].map(usize::from),
-        );
+        let ((mlp, units), shape) = (self.sizes.describe(), self.sizes.input_shape());
         let model = Hsdp::new(&mesh, units, HsdpConfig::default().divisor(self.replicas.into()))?;
         let mut optimizer = AdamW::new(&model, 1e-4, AdamWConfig::default())?;
         let wave = Vec::from_iter((0..shape[0] * shape[1]).map(|index| (index as f32).sin()));

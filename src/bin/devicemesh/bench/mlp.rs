@@ -2,10 +2,36 @@
 
 use std::time::Instant;
 
+use clap::value_parser;
 use devicemesh::model::{UnitId, Units};
 use devicemesh::nn::Activation::Relu;
 use devicemesh::nn::{Linear, Loss, Matrix};
 use devicemesh::{DataParallel, Result};
+
+/// The flags for the model and its input.
+#[derive(clap::Args)]
+pub struct Sizes {
+    /// Linear layers, each with a ReLU
+    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..))]
+    layers: u16,
+    /// The inputs and outputs of each layer
+    #[arg(long, default_value_t = 2048, value_parser = value_parser!(u16).range(1..))]
+    width: u16,
+    /// Samples on each rank
+    #[arg(long, default_value_t = 32, value_parser = value_parser!(u16).range(1..=8192))]
+    rows: u16,
+}
+
+impl Sizes {
+    pub fn describe(&self) -> (Mlp, Units) {
+        Mlp::describe(self.layers.into(), self.width.into())
+    }
+
+    /// The shape of one rank's input.
+    pub fn input_shape(&self) -> [usize; 2] {
+        [self.rows, self.width].map(usize::from)
+    }
+}
 
 pub struct Mlp {
     layers: Vec<(UnitId, Linear)>,

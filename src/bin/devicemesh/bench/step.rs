@@ -15,7 +15,7 @@ use devicemesh::{
 };
 use serde::Serialize;
 
-use super::mlp::Mlp;
+use super::mlp::{Mlp, Sizes};
 use super::{Common, MAX_REPEATS, Result, combine, median, size};
 
 #[derive(clap::Args)]
@@ -31,15 +31,8 @@ pub struct Args {
     /// Untimed steps before those
     #[arg(long, default_value_t = 2)]
     warmup: u32,
-    /// Linear layers, each with a ReLU
-    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..))]
-    layers: u16,
-    /// The inputs and outputs of each layer
-    #[arg(long, default_value_t = 2048, value_parser = value_parser!(u16).range(1..))]
-    width: u16,
-    /// Samples on each rank
-    #[arg(long, default_value_t = 32, value_parser = value_parser!(u16).range(1..=8192))]
-    rows: u16,
+    #[command(flatten)]
+    sizes: Sizes,
     /// Under ddp, the size at which the first bucket is closed
     #[arg(long, default_value = "1MiB", value_name = "SIZE", value_parser = size)]
     first_bucket_cap: u64,
@@ -124,7 +117,7 @@ impl Args {
         let mesh = DeviceMesh::from_layout(world, self.common.device, layout)?;
         let everyone = mesh.flatten(0..mesh.ndim())?.group(0)?.clone();
         let idle_mib = mib(&everyone)?;
-        let (mlp, units) = Mlp::describe(self.layers.into(), self.width.into());
+        let (mlp, units) = self.sizes.describe();
         let run = Run { mlp, everyone, idle_mib, parts: 1 };
         let dtype = if self.bf16 { DType::BF16 } else { DType::F32 };
         match self.strategy {
@@ -160,7 +153,7 @@ impl Args {
         let (mesh, device) = (model.mesh(), everyone.device());
         let parameters = model.units().params().iter().map(|param| param.len()).sum();
         let mut optimizer = AdamW::new(model, 1e-4, AdamWConfig::default())?;
-        let shape = [self.rows, self.width].map(usize::from);
+        let shape = self.sizes.input_shape();
         let [input, target] = [1.0, 2.0].map(|pitch| {
             let wave = |index: usize| (pitch * (index + mesh.rank()) as f32).sin();
             Matrix::from_slice(device, shape, &Vec::from_iter((0..shape[0] * shape[1]).map(wave)))
